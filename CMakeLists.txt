@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(stretto VERSION ${version} LANGUAGES CXX)
+
+option(STRETTO_TESTS "Build the C++ tests and benchmarks" OFF)
+option(STRETTO_UNITY "Compile many files at once" ON)
+set(STRETTO_SANITIZE "" CACHE STRING "Sanitizers, such as thread or address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/Dependencies.cmake)
+find_package(Threads REQUIRED)
+stretto_find_highway()
+
+# Contraction into fused multiply-adds would make the bits depend on the instruction set.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+# GCC 12 sees overlaps in std::string's own code, and takes files in a unity build for headers.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-psabi;-Wno-restrict;-Wno-subobject-linkage>")
+if(STRETTO_SANITIZE)
+  add_compile_options(-fsanitize=${STRETTO_SANITIZE} -fno-sanitize-recover=all
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${STRETTO_SANITIZE})
+endif()
+
+# A few large translation units compile three times as fast as many small ones, and let the
+# compiler inline along a call's whole path.
+add_library(stretto_core OBJECT)
+set_target_properties(stretto_core PROPERTIES UNITY_BUILD ${STRETTO_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(unit "base;shm" "runtime" "collectives;group")
+  list(GET unit 0 name)
+  list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${unit})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+  target_sources(stretto_core PRIVATE ${sources})
+endforeach()
+target_sources(stretto_core PRIVATE src/kernels/reduce.cpp src/kernels/splitter.cpp)
+target_include_directories(stretto_core PUBLIC include src)
+target_include_directories(stretto_core SYSTEM PRIVATE ${STRETTO_HIGHWAY_DIR})
+target_compile_definitions(stretto_core PUBLIC STRETTO_VERSION="${PROJECT_VERSION}")
+target_compile_options(stretto_core PRIVATE -fno-semantic-interposition)
+target_link_libraries(stretto_core PUBLIC Threads::Threads)
+
+add_library(stretto SHARED $<TARGET_OBJECTS:stretto_core>)
+add_library(stretto::stretto ALIAS stretto)
+target_compile_features(stretto PUBLIC cxx_std_20)
+target_include_directories(stretto PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:include>)
+target_link_libraries(stretto PRIVATE Threads::Threads)
+# Its threads and its exit handler run until the process ends, so it must not be unloaded.
+target_link_options(stretto PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+
+if(SKBUILD)
+  include(cmake/PythonPackage.cmake)
+else()
+  include(cmake/Install.cmake)
+endif()
+
+if(STRETTO_TESTS)
+  add_subdirectory(tests)
+  add_subdirectory(benchmarks)
+endif()

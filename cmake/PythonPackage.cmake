@@ -1,0 +1,21 @@
+# The wheel holds the compiled core, and the source of the PyTorch adapter, which is compiled later
+# against the user's own PyTorch.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_core NO_EXTRAS src/python/module.cpp)
+target_include_directories(_core PRIVATE src)
+target_compile_definitions(_core PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE stretto)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS stretto _core LIBRARY DESTINATION stretto)
+
+install(DIRECTORY include/stretto src/torch DESTINATION stretto/_source)
+foreach(
+  header
+  base/clock.h base/dtype.h base/errors.h base/text.h group/assembly.h runtime/call.h
+  runtime/communicator.h runtime/lane.h runtime/operation.h runtime/program.h runtime/task.h
+  shm/doorbell.h shm/liveness.h)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES src/${header} DESTINATION stretto/_source/${folder})
+endforeach()

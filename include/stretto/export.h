@@ -1,0 +1,3 @@
+#pragma once
+
+#define STRETTO_API __attribute__((visibility("default")))

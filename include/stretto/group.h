@@ -1,0 +1,101 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "stretto/export.h"
+#include "stretto/store.h"
+#include "stretto/types.h"
+#include "stretto/work.h"
+
+namespace stretto {
+
+namespace detail {
+class Communicator;
+struct Call;
+struct GroupAccess;
+}  // namespace detail
+
+inline constexpr int kAnySource = -1;
+
+/// Lends the caller's own threads to large copies and reductions.
+struct Parallel {
+  /// How many threads `run` can use now.
+  std::function<int()> threads;
+  /// Calls `body(i)` for each i below `count`, and returns when all have returned.
+  std::function<void(int count, const std::function<void(int)>& body)> run;
+};
+
+struct GroupOptions {
+  /// Appears in errors. Ranks of one group give the same name, and groups that are set up through
+  /// one store at the same time need different names.
+  std::string name = "world";
+  /// How long a call may make no progress. Zero means for ever.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  Parallel parallel = {};
+};
+
+/// One rank's handle to a set of ranks. Every rank makes the same collective calls in the same
+/// order on each stream. Any thread may call. Inputs may overlap outputs. Failures throw Error.
+class STRETTO_API Group {
+ public:
+  /// Blocks until all ranks have arrived.
+  Group(Store& store, int rank, int size, const GroupOptions& options = {});
+  /// Gives unfinished calls a moment to finish, and cancels the rest. Waits for no idle rank.
+  ~Group();
+  Group(Group&&) noexcept;
+  Group& operator=(Group&&) noexcept;
+
+  /// The group of these ranks, numbered in this order. Only they call it.
+  Group subgroup(const std::vector<int>& ranks, const std::string& name);
+
+  int rank() const;
+  int size() const;
+
+  Work all_reduce(ConstBuffer in, Buffer out, Reduction reduction = {}, const Launch& = {});
+  /// out = the sum of all ranks' `in`, plus this rank's `residual`, in one pass.
+  Work all_reduce_add(ConstBuffer in, ConstBuffer residual, Buffer out, const Launch& = {});
+  /// Only the root's `out` is used.
+  Work reduce(ConstBuffer in, Buffer out, int root, Reduction reduction = {}, const Launch& = {});
+  Work broadcast(Buffer data, int root, const Launch& = {});
+
+  // The larger buffer of each of these holds one equal part for each rank, in rank order. It is
+  // used only on the root, where there is one.
+  Work scatter(ConstBuffer in, Buffer out, int root, const Launch& = {});
+  Work gather(ConstBuffer in, Buffer out, int root, const Launch& = {});
+  Work all_gather(ConstBuffer in, Buffer out, const Launch& = {});
+  Work reduce_scatter(ConstBuffer in, Buffer out, Reduction reduction = {}, const Launch& = {});
+  Work all_to_all(ConstBuffer in, Buffer out, const Launch& = {});
+
+  /// The counts are in elements, one for each rank.
+  Work all_to_all(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+                  std::span<const std::size_t> out_counts, const Launch& = {});
+
+  Work barrier(const Launch& = {});
+
+  // Sends match receives by peer and tag, first in first out. Counts and dtypes must be equal.
+  Work send(ConstBuffer in, int peer, int tag = 0, const Launch& = {});
+  Work recv(Buffer out, int peer = kAnySource, int tag = 0, const Launch& = {});
+
+  /// Fails the group's calls, present and future, on all ranks.
+  void abort();
+
+ private:
+  friend struct detail::GroupAccess;
+
+  explicit Group(std::shared_ptr<detail::Communicator> communicator);
+  detail::Communicator& communicator() const;
+  Work issue(const detail::Call& call, const Launch& launch);
+
+  std::shared_ptr<detail::Communicator> communicator_;
+};
+
+/// Uninitialised memory that peers read in place, with no staging copy.
+STRETTO_API std::shared_ptr<void> shared_memory(std::size_t bytes);
+
+}  // namespace stretto

@@ -1,0 +1,125 @@
+"""Finds, builds and loads the one part that is compiled against the user's own PyTorch."""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _compiler, _core
+from ._compiler import BuildError
+
+_PACKAGE = Path(__file__).parent
+_SOURCE = _PACKAGE / "_source"
+_MODULE = "_stretto_adapter"
+
+
+@functools.cache
+def _file_name() -> str:
+    """Changes with anything that the adapter's binary depends on, but with no path."""
+    libraries = Path(torch.__file__).parent / "lib"
+    digest = hashlib.sha256()
+    for part in (
+        _core.version,
+        torch.__version__,
+        torch.version.git_version,
+        torch.compiled_with_cxx11_abi(),
+        sorted((file.name, file.stat().st_size) for file in libraries.glob("libtorch_*.so")),
+        sysconfig.get_config_var("EXT_SUFFIX"),
+    ):
+        digest.update(repr(part).encode())
+    for file in sorted(_SOURCE.rglob("*.*")):
+        digest.update(file.read_bytes())
+    return f"adapter-{digest.hexdigest()[:24]}.so"
+
+
+def _cache() -> Path:
+    if chosen := os.environ.get("STRETTO_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "stretto"  # noqa: PTH111
+
+
+def _exists(file: Path) -> bool:
+    return os.access(file, os.R_OK)
+
+
+def find() -> Path | None:
+    return next(filter(_exists, (_PACKAGE / _file_name(), _cache() / _file_name())), None)
+
+
+def _build_in(folder: Path) -> Path:
+    target = folder / _file_name()
+    compiler = _compiler.find()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _exists(target):  # Another rank has built it meanwhile.
+            return target
+        print(
+            f"stretto: compiling the adapter for PyTorch {torch.__version__} into {folder}; "
+            "this happens once, and takes under a minute",
+            file=sys.stderr,
+            flush=True,
+        )
+        sources = sorted((_SOURCE / "torch").glob("*.cpp"))
+        # Each unit parses PyTorch's headers once, which is most of the time.
+        units = [[s for s in sources if s.name.startswith("python_") == p] for p in (True, False)]
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".building-") as scratch:
+            built = Path(scratch) / target.name
+            _compiler.build(compiler, units, built, [_SOURCE], [_PACKAGE / "libstretto.so"])
+            built.chmod(0o755)
+            built.replace(target)
+    finally:
+        os.close(lock)
+    return target
+
+
+def build_for_keeps() -> Path:
+    """Into STRETTO_CACHE if that is set, or else into the package if that can be written to."""
+    in_package = not os.environ.get("STRETTO_CACHE") and os.access(_PACKAGE, os.W_OK)
+    folder = _PACKAGE if in_package else _cache()
+    if _exists(folder / _file_name()):
+        return folder / _file_name()
+    try:
+        return _build_in(folder)
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to {folder} ({error.strerror}); set STRETTO_CACHE"
+        ) from None
+
+
+def _build_on_first_use() -> Path:
+    try:
+        if not _cache().is_absolute() and not os.environ.get("STRETTO_CACHE"):
+            raise BuildError("there is no home folder to keep it in")
+        return _build_in(_cache())
+    except OSError as error:
+        problem = f"cannot write to {_cache()} ({error.strerror})"
+    except BuildError as error:
+        problem = str(error)
+    raise BuildError(
+        f"Stretto's adapter for PyTorch {torch.__version__} is not built. Run `stretto build` "
+        f"where there is a C++ compiler, such as when making the image. Here, {problem}"
+    )
+
+
+@functools.cache
+def load() -> Any:
+    file = find() or _build_on_first_use()
+    spec = importlib.util.spec_from_file_location(_MODULE, file)
+    if spec is None or spec.loader is None:
+        raise BuildError(f"cannot load {file}")
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise BuildError(f"cannot load {file}; delete it to have it rebuilt: {error}") from None
+    spec.loader.exec_module(module)
+    return module

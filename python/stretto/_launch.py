@@ -1,0 +1,67 @@
+"""`stretto run`: torchrun, in an environment in which "gloo" means Stretto."""
+
+import argparse
+import os
+import sys
+from typing import NoReturn
+
+from . import _core, _cpus
+
+
+def _wrong_call(message: str) -> NoReturn:
+    print(f"stretto run: {message} (see stretto run --help)", file=sys.stderr)
+    sys.exit(2)
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    from torch.distributed.run import get_args_parser
+
+    parser = get_args_parser()
+    parser.error = _wrong_call  # type: ignore[method-assign]
+    arguments = parser.parse_args(words)
+    if arguments.training_script is None:
+        _wrong_call("name the script to run")
+    is_file = not (arguments.module or arguments.no_python)
+    if is_file and not os.access(arguments.training_script, os.F_OK):
+        _wrong_call(f"there is no script {arguments.training_script!r}")
+    return arguments
+
+
+def _bind_first(arguments: argparse.Namespace) -> None:
+    """Has each rank bind itself before Python, or any thread, starts."""
+    if arguments.run_path:
+        _wrong_call("--bind cannot be combined with --run-path")
+    command = [arguments.training_script, *arguments.training_script_args]
+    if not arguments.no_python:
+        python = os.environ.get("PYTHON_EXEC", sys.executable)
+        command = [python, "-u", *(["-m"] if arguments.module else []), *command]
+    arguments.training_script, arguments.training_script_args = _cpus.__name__, command
+    arguments.module, arguments.no_python = True, False
+
+
+def run(words: list[str], *, bind_numa: bool) -> int:
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from . import _adapter
+
+    arguments = _parse(words)
+    try:
+        ranks = torchrun.determine_local_world_size(arguments.nproc_per_node)
+    except ValueError as error:
+        _wrong_call(str(error))
+    if ranks < 1:
+        _wrong_call(f"--nproc-per-node is {ranks}, but must be at least 1")
+    if bind_numa:
+        _bind_first(arguments)
+    _adapter.load()  # Compiles once, here, and not while some rank's timeout runs.
+    os.environ["STRETTO_REPLACE_GLOO"] = "1"
+    if not os.environ.get("OMP_NUM_THREADS"):
+        share = _cpus.threads_per_rank(ranks, os.sched_getaffinity(0), _core.cpu_quota())
+        os.environ["OMP_NUM_THREADS"] = os.environ.get("MKL_NUM_THREADS") or str(share)
+    try:
+        torchrun.run(arguments)
+    except ChildFailedError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0

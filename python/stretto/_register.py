@@ -1,0 +1,55 @@
+"""PyTorch's entry points. Every `import torch` loads this file, so it imports nothing itself."""
+
+import os
+import sys
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
+
+
+def _create(options: object, _backend_options: object) -> object:
+    from ._backend import create
+
+    return create(options)
+
+
+def register(name: str = "stretto") -> None:
+    from torch.distributed import Backend, ProcessGroup
+
+    Backend.register_backend(name, _create, extended_api=True, devices=["cpu"])  # type: ignore[arg-type]
+    # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type
+    # GLOO to Gloo's class. Nothing looks for UCC.
+    Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC
+
+
+def _replace_gloo_by_name() -> None:
+    """For releases that make Gloo without asking the registry."""
+    from torch.distributed import distributed_c10d as c10d
+
+    make_group = c10d._new_process_group_helper
+
+    def redirected(*arguments: object, **keywords: object) -> object:
+        size, rank, ranks, backend, *rest = arguments
+        backend = str(backend).replace("gloo", "stretto")
+        return make_group(size, rank, ranks, backend, *rest, **keywords)  # type: ignore[arg-type]
+
+    c10d._new_process_group_helper = redirected  # type: ignore[assignment]
+    c10d.Backend.default_device_backend_map["cpu"] = "stretto"
+
+
+def on_import_torch() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        return
+    has_entry_points = hasattr(dist.Backend, "_ensure_backend_registered")
+    if not has_entry_points:
+        register()
+    setting = os.environ.get("STRETTO_REPLACE_GLOO", "").strip().lower()
+    if setting in _ON and has_entry_points:
+        register("gloo")
+    elif setting in _ON:
+        _replace_gloo_by_name()
+    elif setting not in _OFF:
+        # An exception here would break `import torch`.
+        print(f"stretto: ignoring STRETTO_REPLACE_GLOO={setting!r}; use 1 or 0", file=sys.stderr)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <chrono>
+
+namespace stretto::detail {
+
+using Clock = std::chrono::steady_clock;
+using Duration = std::chrono::nanoseconds;
+
+// Longer than any wait, and still safe to add to a time point.
+inline constexpr Duration kForever = std::chrono::hours(24 * 365 * 100);
+
+// Zero, and anything too long to count in nanoseconds, mean no limit.
+constexpr Duration limit_from(std::chrono::milliseconds limit) {
+  const bool none =
+      limit.count() <= 0 || limit > std::chrono::duration_cast<std::chrono::milliseconds>(kForever);
+  return none ? kForever : Duration(limit);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace stretto::detail {
+
+inline constexpr std::size_t kKiB = 1024;
+inline constexpr std::size_t kMiB = 1024 * kKiB;
+inline constexpr std::size_t kLineBytes = 64;
+// Prefetchers fetch lines in pairs, so words with different writers stay this far apart.
+inline constexpr std::size_t kApartBytes = 128;
+
+constexpr std::size_t divide_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit;
+}
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return divide_up(value, unit) * unit;
+}
+constexpr std::size_t round_down(std::size_t value, std::size_t unit) {
+  return value / unit * unit;
+}
+
+// A bijection in which each input bit flips about half of the output bits.
+constexpr std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+}  // namespace stretto::detail

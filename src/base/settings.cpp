@@ -1,0 +1,54 @@
+#include "base/settings.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <string>
+
+#include "base/errors.h"
+
+namespace stretto::detail {
+namespace {
+
+// Trimmed and in lower case; empty when unset.
+std::string variable(const char* name) {
+  const char* raw = std::getenv(name);
+  std::string value = raw != nullptr ? raw : "";
+  constexpr const char* kBlanks = " \t\r\n";
+  value.erase(value.find_last_not_of(kBlanks) + 1);
+  value.erase(0, value.find_first_not_of(kBlanks));
+  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return value;
+}
+
+std::optional<Duration> read_timeout() {
+  const std::string value = variable("STRETTO_TIMEOUT");
+  if (value.empty()) return std::nullopt;
+  if (value == "none") return kForever;
+  double number = 0;
+  const char* end = value.data() + value.size();
+  if (std::from_chars(value.data(), end, number).ptr != end || !(number > 0)) {
+    reject("STRETTO_TIMEOUT is ", quote(value),
+           ", but must be a positive number of seconds or none");
+  }
+  const std::chrono::duration<double> timeout(number);
+  return timeout < kForever ? std::chrono::duration_cast<Duration>(timeout) : kForever;
+}
+
+bool read_switch(const char* name) {
+  const std::string value = variable(name);
+  if (value == "1" || value == "true" || value == "yes" || value == "on") return true;
+  if (value.empty() || value == "0" || value == "false" || value == "no" || value == "off") {
+    return false;
+  }
+  reject(name, " is ", quote(value), ", but must be 1 or 0");
+}
+
+}  // namespace
+
+Settings Settings::read() {
+  return {.timeout = read_timeout(), .loose_dtypes = read_switch("STRETTO_LOOSE_DTYPES")};
+}
+
+}  // namespace stretto::detail

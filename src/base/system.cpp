@@ -1,0 +1,80 @@
+#include "base/system.h"
+
+#include <pthread.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <fstream>
+#include <limits>
+#include <string>
+#include <system_error>
+
+#include "base/errors.h"
+
+namespace stretto::detail {
+namespace {
+
+std::atomic<int> own_threads = 0;
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::uint64_t random_id() {
+  std::uint64_t id = 0;
+  while (id == 0) {
+    if (getrandom(&id, sizeof id, 0) < 0 && errno != EINTR) {
+      throw_system_error("get random bytes", errno);
+    }
+  }
+  return id;
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct BlockedSignals {
+    BlockedSignals() {
+      sigset_t blocked;
+      sigfillset(&blocked);
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+      pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+    }
+    ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+    sigset_t previous{};
+  } const inherited_by_the_thread;
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      ++own_threads;
+      body();
+      --own_threads;
+    });
+  } catch (const std::system_error& error) {
+    throw_system_error("start a thread (check `ulimit -u` and `ulimit -v`)", error.code().value());
+  }
+}
+
+int program_threads() {
+  const int own = own_threads;
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    int threads = 0;
+    if (word == "Threads:" && status >> threads) return threads - own;
+  }
+  return std::numeric_limits<int>::max();
+}
+
+int ForkGuard::forks = 0;
+
+ForkGuard::ForkGuard() {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    ++forks;
+    own_threads = 0;
+  });
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stretto::detail {
+
+template <class... Parts>
+std::string cat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+// "rank 3", or "ranks 0, 2-3".
+std::string rank_list(std::vector<int> ranks);
+
+// "0.25 s", "1800 s".
+std::string seconds(std::chrono::nanoseconds duration);
+
+// In double quotes, with control characters escaped.
+std::string quote(std::string_view text);
+
+// Copies as much as fits, without splitting a UTF-8 character, and ends it with a zero.
+void copy_text(std::string_view text, char* out, std::size_t capacity);
+
+// One line on standard error.
+void warn(std::string_view message);
+
+}  // namespace stretto::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "collectives/channel.h"
+#include "runtime/call.h"
+
+// Whether all ranks made the same call. Every rank reads the same headers, so all reach the same
+// verdict, in the same words.
+namespace stretto::detail {
+
+// Over all ranks, the balances add up to zero exactly when every piece has the size that its taker
+// expects (but for a chance of 2^-64): each giver adds a hash of (giver, taker, count), and each
+// taker subtracts it. It is zero where the counts in the headers already say it all.
+std::uint64_t balance_of(const Call& call, int rank, int size);
+
+// Throws kMismatch, having failed the group, unless the signatures and counts in this round's
+// headers agree. The caller has found that they are not identical.
+void check_signatures(Channel& channel);
+
+// When the balances don't add up, one more round shows all counts to all ranks.
+void stage_counts(Channel& channel, const Call& call);
+[[noreturn]] void report_counts(Channel& channel, const Call& call);
+
+}  // namespace stretto::detail

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstddef>
+
+#include "collectives/channel.h"
+#include "collectives/route.h"
+#include "runtime/call.h"
+
+namespace stretto::detail {
+
+// A collective as a series of rounds: stage, post, wait for all ranks, collect. Neither step waits,
+// so the same code serves a blocking call on the stack and an asynchronous one on the heap.
+class Algorithm {
+ public:
+  Algorithm(Channel& channel, const Call& call)
+      : channel_(channel),
+        call_(call),
+        route_(call, channel.rank()),
+        element_bytes_(size_of(call.signature.dtype)) {}
+  virtual ~Algorithm() = default;
+
+  // Writes this rank's part of the next round; the first time also the header's choices and
+  // payload.
+  virtual void stage(std::size_t round) = 0;
+  // Reads the round that has arrived, and says whether it was the last.
+  virtual bool collect(std::size_t round) = 0;
+
+ protected:
+  // If all that this rank gives away lies in its arena and is worth it, writes each peer's Offset
+  // into the next buffer.
+  template <class PieceFor>
+  bool expose(std::size_t bytes, PieceFor piece_for) {
+    const Members& members = channel_.members();
+    if (bytes < members.tuning().in_place) return false;
+    const Mapping& arena = members[channel_.rank()].process->mapping();
+    Offset* offsets = nullptr;
+    for (int rank = 0; rank < channel_.size(); ++rank) {
+      const Piece piece = piece_for(rank);
+      if (rank == channel_.rank() || piece.count == 0) continue;
+      const auto offset = arena.find(piece.data, piece.count * element_bytes_);
+      if (!offset) return false;
+      offsets = reinterpret_cast<Offset*>(channel_.next_buffer(channel_.size() * sizeof(Offset)));
+      offsets[rank] = *offset;
+    }
+    return offsets != nullptr;
+  }
+
+  // The other end of expose, for a rank that gives this one something; null if it staged instead.
+  const std::byte* exposed_by(int rank) const {
+    if ((channel_.header(rank).choices & Header::kInputInPlace) == 0) return nullptr;
+    return in_arena_of(rank,
+                       reinterpret_cast<const Offset*>(channel_.buffer(rank))[channel_.rank()]);
+  }
+
+  const std::byte* in_arena_of(int rank, Offset offset) const {
+    return channel_.members()[rank].process->mapping().at(offset);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+    channel_.tally.bytes_read += bytes;
+    channel_.members().splitter().copy(to, from, bytes);
+  }
+
+  void reduce(ReduceOp op, const ReduceArgs& args, std::size_t bytes) {
+    channel_.tally.bytes_read += bytes * args.source_count;
+    const std::size_t count = bytes >> std::countr_zero(element_bytes_);
+    channel_.members().splitter().reduce(call_.signature.dtype, op, args, count);
+  }
+
+  // Reduces the channel's operands.
+  void reduce_operands(std::byte* out, const std::byte* residual, std::size_t bytes) {
+    reduce(call_.signature.reduction,
+           {out, channel_.operands.data(), channel_.size(), channel_.factors.data(), residual},
+           bytes);
+  }
+
+  bool has_factor() const { return call_.signature.reduction == ReduceOp::kPremulSum; }
+  void read_factors() {
+    for (int rank = 0; has_factor() && rank < channel_.size(); ++rank) {
+      channel_.factors[rank] = channel_.header(rank).details.factor;
+    }
+  }
+
+  // How many of a piece's bytes fall into the window of `window_bytes` that starts at `offset`.
+  static std::size_t part(std::size_t piece_bytes, std::size_t offset, std::size_t window_bytes) {
+    return offset < piece_bytes ? std::min(window_bytes, piece_bytes - offset) : 0;
+  }
+
+  Channel& channel_;
+  const Call& call_;
+  const Route route_;
+  const std::size_t element_bytes_;
+};
+
+}  // namespace stretto::detail

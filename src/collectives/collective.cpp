@@ -1,0 +1,156 @@
+#include "collectives/collective.h"
+
+#include "base/errors.h"
+#include "collectives/agreement.h"
+#include "runtime/wait.h"
+
+namespace stretto::detail {
+
+void Collective::run() {
+  Runtime& runtime = members().runtime();
+  try {
+    start();
+    if (channel_.connected()) {
+      begin();
+      while (spin_briefly(runtime.crowding(), [&] { return channel_.arrived(); })) {
+        if (step()) return;
+      }
+    }
+  } catch (const std::exception&) {
+    throw give_up(as_error(std::current_exception()));
+  }
+  block_on(runtime, *this);
+}
+
+Progress Collective::advance() {
+  if (members().failed()) members().check();
+  if (phase_ == Phase::kQueued) {
+    start();
+    call_ = job_->next();
+    if (call_ == nullptr) return Progress::kDone;
+  }
+  if (phase_ == Phase::kConnecting) {
+    if (!channel_.connected()) return Progress::kBlocked;
+    begin();
+    return Progress::kMoved;
+  }
+  if (!channel_.arrived()) return Progress::kBlocked;
+  if (!step()) return Progress::kMoved;
+  call_ = nullptr;
+  call_ = job_ != nullptr ? job_->next() : nullptr;
+  if (call_ == nullptr) return Progress::kDone;
+  begin();
+  return Progress::kMoved;
+}
+
+void Collective::start() {
+  members().check();
+  ++channel_.calls;
+  phase_ = Phase::kConnecting;
+}
+
+// The one place that chooses among the algorithms.
+void Collective::begin() {
+  if (output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
+    snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
+    call_ = &snapshot_->call();
+  }
+  const Signature signature = call_->signature;
+  const std::size_t count = longest_piece(*call_);
+  if (!reduces(signature.op)) {
+    algorithm_ = &storage_.emplace<Move>(channel_, *call_);
+  } else if (deals(signature.op) ||
+             count * size_of(signature.dtype) <= members().tuning().one_shot) {
+    algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
+  } else {
+    algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
+  }
+  post_first_round();
+  channel_.record(signature, count);
+}
+
+void Collective::post_first_round() {
+  phase_ = Phase::kData;
+  round_ = 0;
+  const std::uint64_t balance = balance_of(*call_, channel_.rank(), channel_.size());
+  algorithm_->stage(0);
+  Header& header = channel_.next_header();
+  header.signature = call_->signature;
+  header.count = longest_piece(*call_);
+  header.balance = balance;
+  channel_.post();
+}
+
+bool Collective::step() {
+  channel_.wake_sleepers();
+  if (phase_ == Phase::kClosing) return true;
+  if (phase_ == Phase::kExplaining) report_counts(channel_, *call_);
+  if (round_ == 0 && !read_headers()) return false;
+  if (!algorithm_->collect(round_)) {
+    algorithm_->stage(++round_);
+  } else if (!read_in_place_.empty()) {
+    close();
+  } else {
+    return true;
+  }
+  channel_.post();
+  return false;
+}
+
+// False if the call cannot go on as it began; the next round is posted then.
+bool Collective::read_headers() {
+  const Signature signature = call_->signature;
+  const std::size_t count = longest_piece(*call_);
+  bool identical = true;
+  std::uint64_t balance = 0;
+  std::uint32_t choices = 0;
+  read_in_place_.clear();
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const Header& header = channel_.header(rank);
+    identical &= header.signature.word() == signature.word() &&
+                 (header.count == count || counts_vary(signature.op));
+    balance += header.balance;
+    choices |= header.choices;
+    if (header.choices != 0) read_in_place_.push_back(rank);
+  }
+  if (!identical) check_signatures(channel_);
+  if (balance != 0) {
+    phase_ = Phase::kExplaining;
+    stage_counts(channel_, *call_);
+    channel_.post();
+    return false;
+  }
+  if ((choices & Header::kWantsTwoShot) != 0) {
+    algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
+    post_first_round();
+    return false;
+  }
+  return true;
+}
+
+// A rank that has failed has its tensor back, and may have changed it under its readers. It cannot
+// have finished normally, because this rank has not yet posted the closing round.
+void Collective::close() {
+  phase_ = Phase::kClosing;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (const int rank : read_in_place_) {
+    if (members()[rank].block->ended.load()) {
+      throw lose_ranks(members(), situation().where, *call_, {rank});
+    }
+  }
+}
+
+GroupOperation::Situation Collective::situation() {
+  if (phase_ == Phase::kQueued) return {.where = channel_.name()};
+  Situation now = {.where = cat(channel_.name(), ", call ", channel_.calls),
+                   .call = call_,
+                   .missing = channel_.missing(),
+                   .headway = channel_.round()};
+  if (phase_ == Phase::kConnecting && channel_.stream() != nullptr) {
+    now.hint = cat(" The stream ", quote(*channel_.stream()), " has never been used by ",
+                   rank_list(members().global(now.missing)), ".");
+  }
+  return now;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,152 @@
+#include "collectives/host_communicator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/errors.h"
+#include "collectives/collective.h"
+#include "collectives/transfer.h"
+
+namespace stretto::detail {
+
+std::shared_ptr<HostCommunicator> HostCommunicator::join(Setup setup,
+                                                         const std::optional<Tuning>& tuning) {
+  Runtime& runtime = *setup.runtime;
+  runtime.check_not_forked();
+  if (setup.size < 1 || setup.size > kMostRanks) {
+    reject("a group's size must be from 1 to ", kMostRanks, ", not ", setup.size);
+  }
+  if (setup.rank < 0 || setup.rank >= setup.size) {
+    reject("rank ", setup.rank, " is out of range; the group has ranks 0 to ", setup.size - 1);
+  }
+  setup.known.resize(setup.size);
+  if (setup.global_ranks.empty()) {
+    setup.global_ranks.resize(setup.size);
+    std::iota(setup.global_ranks.begin(), setup.global_ranks.end(), 0);
+  }
+  runtime.release_retired();
+  // In a forked child the memory and the peers are still the parent's.
+  std::shared_ptr<HostCommunicator> group(new HostCommunicator(setup, tuning), [](auto* self) {
+    if (!self->runtime_.in_forked_child()) delete self;
+  });
+  runtime.enrol(group);
+  return group;
+}
+
+HostCommunicator::HostCommunicator(const Setup& setup, const std::optional<Tuning>& tuning)
+    : Communicator(setup.rank, setup.size),
+      runtime_(*setup.runtime),
+      members_(setup, Settings::read(), tuning),
+      main_(members_, nullptr, std::make_shared<Lane>()),
+      mailbox_(members_),
+      options_(setup.options) {}
+
+HostCommunicator::~HostCommunicator() { close(kClosingGrace); }
+
+Channel& HostCommunicator::channel_of(StreamId stream) {
+  if (stream == nullptr) return main_;
+  const std::scoped_lock lock(mutex_);
+  std::unique_ptr<Channel>& channel = streams_[stream];
+  if (channel) return *channel;
+  try {
+    channel = std::make_unique<Channel>(members_, stream, runtime_.lane_of(stream));
+  } catch (const Error& error) {
+    throw members_.fail(Error(error.kind(), cat(main_.name(), ": rank ", members_.global(rank()),
+                                                " gave up: ", error.what())));
+  }
+  return *channel;
+}
+
+int HostCommunicator::run(const Call& call) {
+  runtime_.check_not_forked();
+  validate(call, size());
+  Engine& engine = runtime_.engine();
+  engine.sweep();
+  const StreamId stream = current_stream();
+  if (is_transfer(call.signature.op)) {
+    if (stream != nullptr && !runtime_.lane_of(stream)->idle()) {
+      return run_queued(TaskKind::kTransfer, call);
+    }
+    Transfer transfer(mailbox_, call);
+    transfer.run();
+    return transfer.source();
+  }
+  Channel& channel = channel_of(stream);
+  if (!channel.lane()->try_enter()) return run_queued(TaskKind::kCollective, call);
+  struct Leaver {
+    ~Leaver() { engine.leave(lane); }
+    Engine& engine;
+    Lane& lane;
+  } const leaver = {engine, *channel.lane()};
+  Collective(channel, call).run();
+  return -1;
+}
+
+int HostCommunicator::run_queued(TaskKind kind, const Call& call) {
+  const auto task = submit(kind, std::make_unique<SingleJob>(call, nullptr));
+  task->wait();
+  return task->source();
+}
+
+std::shared_ptr<Task> HostCommunicator::submit(TaskKind kind, std::unique_ptr<Job> job) {
+  runtime_.check_not_forked();
+  if (members_.failed()) members_.check();
+  Submission submission = {.kind = kind, .stream = current_stream(), .owner = this};
+  if (kind == TaskKind::kTransfer) {
+    if (submission.stream != nullptr) submission.lane = runtime_.lane_of(submission.stream);
+    submission.operation = std::make_unique<Transfer>(mailbox_, *job);
+  } else {
+    members_.check();
+    Channel& channel = channel_of(submission.stream);
+    submission.lane = channel.lane();
+    submission.operation = std::make_unique<Collective>(channel, *job);
+  }
+  submission.job = std::move(job);
+  auto task = runtime_.engine().submit(std::move(submission));
+  // If the group failed since the check above, the engine may have missed this task.
+  if (members_.failed()) runtime_.engine().on_failure();
+  return task;
+}
+
+void HostCommunicator::abort() {
+  if (runtime_.in_forked_child()) return;
+  members_.fail(members_.alarm().value_or(Error(
+      ErrorKind::kAborted, cat(main_.name(), " was aborted by rank ", members_.global(rank())))));
+}
+
+void HostCommunicator::close(Duration grace) {
+  if (runtime_.in_forked_child()) return;
+  runtime_.engine().drain(this, grace);
+  members_.close();
+  runtime_.engine().drain(this, kForever);
+}
+
+std::optional<Error> HostCommunicator::failure() {
+  return runtime_.in_forked_child() ? std::nullopt : members_.alarm();
+}
+
+void HostCommunicator::rename(const std::string& name) {
+  members_.rename(name);
+  main_.relabel();
+  mailbox_.relabel();
+}
+
+Setup HostCommunicator::subgroup(const std::vector<int>& ranks) const {
+  Setup setup = {.runtime = &runtime_,
+                 .rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin()),
+                 .size = static_cast<int>(ranks.size()),
+                 .options = options_};
+  for (const int member : ranks) {
+    if (member < 0 || member >= size()) {
+      reject("subgroup: rank ", member, " is out of range; the group has ranks 0 to ", size() - 1);
+    }
+    if (std::ranges::count(ranks, member) > 1)
+      reject("subgroup: rank ", member, " is listed twice");
+    setup.global_ranks.push_back(members_.global(member));
+    setup.known.push_back(members_[member].process);
+  }
+  if (setup.rank == setup.size) reject("subgroup: rank ", rank(), " is not one of its members");
+  return setup;
+}
+
+}  // namespace stretto::detail

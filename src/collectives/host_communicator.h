@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "collectives/channel.h"
+#include "collectives/mailbox.h"
+#include "collectives/members.h"
+#include "runtime/communicator.h"
+
+namespace stretto::detail {
+
+// The Communicator of ranks that share one host.
+class HostCommunicator final : public Communicator {
+ public:
+  // Blocks until all ranks have met. Tests pass a `tuning` with tiny limits, the same on all ranks.
+  static std::shared_ptr<HostCommunicator> join(Setup setup,
+                                                const std::optional<Tuning>& tuning = {});
+
+  int run(const Call& call) override;
+  std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override;
+  void abort() override;
+  void close(Duration grace) override;
+  std::optional<Error> failure() override;
+  void set_timeout(Duration timeout) override { members_.set_timeout(timeout); }
+  void rename(const std::string& name) override;
+  Setup subgroup(const std::vector<int>& ranks) const override;
+
+  // Of the calls without a stream. None may be running.
+  Tally tally() const { return main_.tally; }
+
+ private:
+  HostCommunicator(const Setup& setup, const std::optional<Tuning>& tuning);
+  ~HostCommunicator() override;
+
+  Channel& channel_of(StreamId stream);
+  int run_queued(TaskKind kind, const Call& call);
+
+  Runtime& runtime_;
+  Members members_;
+  Channel main_;
+  Mailbox mailbox_;
+  GroupOptions options_;
+  std::mutex mutex_;
+  std::map<StreamId, std::unique_ptr<Channel>> streams_;
+};
+
+}  // namespace stretto::detail

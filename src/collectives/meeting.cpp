@@ -1,0 +1,227 @@
+// Setting a group up.
+//
+// A rank pairs with a block by writing that block's nonce in its own seat for it, and is done when
+// all peers have paired with it. A sighting may be left over from an earlier group under the same
+// key. Such a block has lost its nonce, or has ended, or is paired with this rank's earlier block
+// (or else this rank could not have finished that group), so it is passed over. A block whose
+// set-up failed is never freed, because nobody knows who may still be reading it.
+#include "collectives/meeting.h"
+
+#include <new>
+#include <thread>
+
+#include "base/errors.h"
+#include "collectives/rendezvous.h"
+#include "runtime/runtime.h"
+
+namespace stretto::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+class Meeting {
+ public:
+  Meeting(const Setup& setup, const Settings& settings)
+      : setup_(setup),
+        runtime_(*setup.runtime),
+        timeout_(settings.timeout.value_or(limit_from(setup.options.timeout))),
+        members_(setup.size),
+        unreachable_(setup.size) {
+    const std::size_t bytes = GroupBlock::bytes_for(setup.size);
+    range_ = runtime_.node().arena().allocate(bytes, bytes);
+    own_ = new (runtime_.node().self()->mapping().at(range_.offset)) GroupBlock;
+    for (int rank = 0; rank < setup.size; ++rank) new (&own_->seat(rank)) GroupBlock::Seat;
+    const Parallel& parallel = setup.options.parallel;
+    own_->means = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1};
+    own_->loose_dtypes = settings.loose_dtypes;
+    own_->seat(setup.rank).nonce.store(nonce_);
+    own_->nonce.store(nonce_);
+    members_[setup.rank] = {runtime_.node().self(), own_};
+  }
+
+  Met run() {
+    try {
+      wait_for_all();
+    } catch (const Error& error) {
+      throw withdraw(error);
+    } catch (...) {
+      withdraw(Error(ErrorKind::kAborted, cat(name(setup_.rank), " gave up")));
+      throw;
+    }
+    return {range_, std::move(members_)};
+  }
+
+ private:
+  std::string name(int rank) const { return cat("rank ", setup_.global_ranks[rank]); }
+  std::string where() const { return cat("group ", quote(setup_.options.name), ", set-up: "); }
+
+  bool paired_with_me(int rank) const {
+    GroupBlock* block = members_[rank].block;
+    return block != nullptr && block->seat(setup_.rank).nonce.load() == nonce_;
+  }
+
+  void wait_for_all() {
+    std::unique_ptr<Rendezvous> rendezvous;
+    for (Duration pause = 20us;; pause = std::min<Duration>(pause * 5 / 4, kTick)) {
+      try {
+        if (!rendezvous) {
+          rendezvous = Rendezvous::open(setup_, nonce_, range_.offset, [this] { check(); });
+        }
+        look_around(*rendezvous);
+      } catch (const Error&) {
+        throw;
+      } catch (...) {
+        // The store may have gone down with a rank, which is the better explanation.
+        std::this_thread::sleep_for(kTick);
+        check_peers();
+        throw;
+      }
+      if (missing().empty()) return;
+      check();
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  void look_around(Rendezvous& rendezvous) {
+    // Stopping at the first absent rank spares the store, but a warning has to name them all.
+    const bool thorough = Clock::now() - start_ > warning_time(timeout_) / 2;
+    for (int rank = 0; rank < setup_.size; ++rank) {
+      if (members_[rank].block != nullptr) continue;
+      const auto sighting = rendezvous.look_for(rank);
+      if (!sighting && !thorough) return;
+      unreachable_[rank] = sighting && !sighting->process;
+      if (sighting && sighting->process) pair(rank, *sighting);
+    }
+  }
+
+  void pair(int rank, const Sighting& sighting) {
+    auto* block = sighting.process->mapping().at<GroupBlock>(sighting.block);
+    if (block->nonce.load() != sighting.nonce) return;
+    const bool same_size = sighting.size == setup_.size;
+    const std::uint64_t partner = same_size ? block->seat(setup_.rank).nonce.load() : 0;
+    if (partner != nonce_) {
+      const bool over = block->ended.load() || sighting.process->life() != Life::kAlive;
+      if (partner != 0 || over || block->nonce.load() != sighting.nonce) return;
+    }
+    if (same_size) {
+      members_[rank] = {sighting.process, block};
+      own_->seat(rank).nonce.store(sighting.nonce);
+    } else if (Clock::now() - start_ > 1s && !is_complete(*block, sighting.size)) {
+      // The delay lets the other rank see this one too.
+      throw Error(ErrorKind::kMismatch, cat(name(rank), " expects ", sighting.size, " ranks, but ",
+                                            name(setup_.rank), " expects ", setup_.size));
+    }
+  }
+
+  static bool is_complete(GroupBlock& block, int size) {
+    for (int rank = 0; rank < size; ++rank) {
+      if (block.seat(rank).nonce.load() == 0) return false;
+    }
+    return true;
+  }
+
+  // Those that have not arrived; failing that, those that have not yet found this rank.
+  std::vector<int> missing() const {
+    std::vector<int> absent;
+    std::vector<int> slow;
+    for (int rank = 0; rank < setup_.size; ++rank) {
+      if (members_[rank].block == nullptr) absent.push_back(rank);
+      if (!paired_with_me(rank)) slow.push_back(rank);
+    }
+    return absent.empty() ? slow : absent;
+  }
+
+  const Process* process_of(int rank) const {
+    return (members_[rank].process ? members_[rank].process : setup_.known[rank]).get();
+  }
+
+  void check_peers() const {
+    for (const bool causes_only : {true, false}) {
+      for (int rank = 0; rank < setup_.size; ++rank) {
+        const Process* process = process_of(rank);
+        GroupBlock* block = members_[rank].block;
+        const Life life = process != nullptr ? process->life() : Life::kAlive;
+        const auto cause = block != nullptr ? block->cause.read() : std::nullopt;
+        // A peer may finish, and leave, once every rank has paired with it.
+        if (block != nullptr && is_complete(*block, setup_.size)) continue;
+        if (cause) {
+          throw Error(static_cast<ErrorKind>(cause->kind), std::string(cause->message.view()));
+        }
+        if (life == Life::kAlive || causes_only) continue;
+        const int global_rank = setup_.global_ranks[rank];
+        throw Error(ErrorKind::kRankLost,
+                    cat(fate_of({global_rank}, life), ". ", account_of(*process, global_rank)));
+      }
+    }
+  }
+
+  void check() {
+    check_peers();
+    const Duration waited = Clock::now() - start_;
+    if (waited >= next_interrupt_check_) {
+      next_interrupt_check_ = waited + kTick;
+      runtime_.program().check_interrupt();
+    }
+    if (waited >= timeout_)
+      throw Error(ErrorKind::kTimeout, cat("timed out after", absence(timeout_)));
+    if (waited >= warning_time(timeout_) && !std::exchange(warned_, true)) {
+      warn(cat(where(), name(setup_.rank), " has spent", absence(warning_time(timeout_))));
+    }
+  }
+
+  std::string absence(Duration waited) const {
+    std::vector<int> ranks;
+    std::string details;
+    for (const int rank : missing()) {
+      ranks.push_back(setup_.global_ranks[rank]);
+      if (ranks.size() > 3) continue;
+      if (const Process* process = process_of(rank)) {
+        details += " " + account_of(*process, ranks.back());
+      } else if (unreachable_[rank]) {
+        details +=
+            cat(" The process that last announced itself as ", name(rank), " does not answer.");
+      }
+    }
+    return cat(" ", seconds(waited), " waiting for ", rank_list(ranks), ".", details);
+  }
+
+  Error withdraw(const Error& cause) {
+    const std::string_view text = cause.what();
+    Error error(cause.kind(), text.starts_with(where()) ? std::string(text) : cat(where(), text));
+    own_->cause.write({static_cast<std::uint64_t>(error.kind()), {error.what()}});
+    own_->ended.store(true);
+    runtime_.set_last_error(error.what());
+    for (int rank = 0; rank < setup_.size; ++rank) {
+      if (paired_with_me(rank)) members_[rank].block->seat(setup_.rank).released.store(true);
+    }
+    return error;
+  }
+
+  const Setup& setup_;
+  Runtime& runtime_;
+  Duration timeout_;
+  std::uint64_t nonce_ = random_id();
+  Clock::time_point start_ = Clock::now();
+  Duration next_interrupt_check_ = kTick;
+  bool warned_ = false;
+  Range range_;
+  GroupBlock* own_ = nullptr;
+  std::vector<Member> members_;
+  std::vector<bool> unreachable_;
+};
+
+}  // namespace
+
+std::string fate_of(const std::vector<int>& global_ranks, Life life) {
+  const char* fate = " left the group";
+  if (life == Life::kDied) fate = " died (killed or crashed)";
+  if (life == Life::kCrashed) fate = " exited with an error";
+  if (life == Life::kLeft) fate = " exited";
+  return rank_list(global_ranks) + fate;
+}
+
+Met meet_group(const Setup& setup, const Settings& settings) {
+  return Meeting(setup, settings).run();
+}
+
+}  // namespace stretto::detail

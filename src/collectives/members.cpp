@@ -1,0 +1,104 @@
+#include "collectives/members.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+
+namespace stretto::detail {
+namespace {
+
+Tuning tuning_for(const std::vector<Member>& members) {
+  std::vector<Means> means;
+  means.reserve(members.size());
+  for (const Member& member : members) means.push_back(member.block->means);
+  return Tuning::derive(means);
+}
+
+}  // namespace
+
+Members::Members(const Setup& setup, const Settings& settings, const std::optional<Tuning>& tuning)
+    : runtime_(*setup.runtime),
+      rank_(setup.rank),
+      size_(setup.size),
+      met_(meet_group(setup, settings)),
+      own_(*met_.members[rank_].block),
+      tuning_(tuning ? *tuning : tuning_for(met_.members)),
+      splitter_(setup.options.parallel, tuning_.grain),
+      global_ranks_(setup.global_ranks),
+      name_(setup.options.name),
+      timeout_override_(settings.timeout),
+      timeout_(limit_from(setup.options.timeout)),
+      ranges_{met_.block} {
+  for (const Member& member : met_.members) loose_dtypes_ |= member.block->loose_dtypes;
+  runtime_.count_group(tuning_.crowding, 1);
+}
+
+Members::~Members() {
+  close();
+  runtime_.count_group(tuning_.crowding, -1);
+  for (const Member& member : met_.members) member.block->seat(rank_).released.store(true);
+  runtime_.retire(std::move(ranges_), [own = &own_, members = std::move(met_.members)] {
+    for (int rank = 0; rank < std::ssize(members); ++rank) {
+      const bool dead = members[rank].process->root().liveness.dead();
+      if (!dead && !own->seat(rank).released.load()) return false;
+    }
+    own->nonce.store(0);
+    return true;
+  });
+}
+
+Offset Members::allocate(std::size_t bytes, std::size_t committed_bytes) {
+  const Range range = runtime_.node().arena().allocate(bytes, committed_bytes);
+  const std::scoped_lock lock(mutex_);
+  ranges_.push_back(range);
+  return range.offset;
+}
+
+std::vector<int> Members::global(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = global(rank);
+  return ranks;
+}
+
+std::optional<Error> Members::cause_at(int rank) const {
+  const auto cause = met_.members[rank].block->cause.read();
+  if (!cause) return std::nullopt;
+  return Error(static_cast<ErrorKind>(cause->kind), std::string(cause->message.view()));
+}
+
+std::optional<Error> Members::alarm() {
+  const std::scoped_lock lock(mutex_);
+  if (first_cause_ || !alarmed()) return first_cause_;
+  return cause_at(own_.alarm.load() - 1);
+}
+
+void Members::throw_first_cause() {
+  throw fail(alarm().value_or(Error(ErrorKind::kAborted, cat("group ", quote(name_), " failed"))));
+}
+
+Error Members::fail(const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (first_cause_) return *first_cause_;
+  own_.cause.write({static_cast<std::uint64_t>(cause.kind()), {cause.what()}});
+  runtime_.set_last_error(cause.what());
+  for (const Member& member : met_.members) {
+    int quiet = 0;
+    member.block->alarm.compare_exchange_strong(quiet, rank_ + 1);
+  }
+  end(cause);
+  return cause;
+}
+
+void Members::close() {
+  const std::scoped_lock lock(mutex_);
+  if (first_cause_) return;
+  own_.alarm.store(rank_ + 1);
+  end(Error(ErrorKind::kAborted, cat("group ", quote(name_), " has been destroyed")));
+}
+
+void Members::end(const Error& cause) {
+  first_cause_ = cause;
+  own_.ended.store(true);
+  runtime_.engine().on_failure();
+}
+
+}  // namespace stretto::detail

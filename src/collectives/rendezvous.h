@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/communicator.h"
+#include "shm/node.h"
+
+namespace stretto::detail {
+
+// Where a rank's block is, or once was: stores keep what earlier groups and runs wrote.
+struct Sighting {
+  std::shared_ptr<Process> process;
+  std::uint64_t nonce = 0;
+  Offset block = 0;
+  int size = 0;
+};
+
+// How the ranks of a new group learn of each other's blocks. Making one announces this rank's.
+class Rendezvous {
+ public:
+  // `check` is called during any wait, and may throw.
+  static std::unique_ptr<Rendezvous> open(const Setup& setup, std::uint64_t nonce, Offset block,
+                                          std::function<void()> check);
+  virtual ~Rendezvous() = default;
+
+  // Empty if the rank has announced nothing; with a null process if it cannot be reached. Throws if
+  // the rank is there but can never be joined.
+  virtual std::optional<Sighting> look_for(int rank) = 0;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,64 @@
+#include "collectives/tuning.h"
+
+#include <bit>
+#include <limits>
+
+namespace stretto::detail {
+namespace {
+
+// A channel's two buffers and its header page stay under 8 MiB, and so do a rank's rings.
+constexpr std::size_t kLargestBuffer = 4 * kMiB - 64 * kKiB;
+constexpr std::size_t kAllRings = 4 * kMiB;
+
+Crowding crowding_of(std::span<const Means> ranks) {
+  decltype(Machine::cpus) cpus;
+  for (const Means& rank : ranks) cpus |= rank.machine.cpus;
+  const auto under_quota = [&](const Means& rank) {
+    const double quota = rank.machine.quota_cpus;
+    return quota > 0 && quota < static_cast<double>(std::min(ranks.size(), cpus.count()));
+  };
+  if (std::ranges::any_of(ranks, under_quota)) return Crowding::kThrottled;
+  return ranks.size() > cpus.count() ? Crowding::kCrowded : Crowding::kRoomy;
+}
+
+}  // namespace
+
+Tuning Tuning::derive(std::span<const Means> ranks) {
+  const std::size_t size = ranks.size();
+  std::size_t l2 = std::numeric_limits<std::size_t>::max();
+  int threads = std::numeric_limits<int>::max();
+  for (const Means& rank : ranks) {
+    l2 = std::min(l2, rank.machine.l2_bytes);
+    threads = std::min(threads, std::max(rank.threads, 1));
+  }
+  Tuning table;
+  table.crowding = crowding_of(ranks);
+  const bool roomy = table.crowding == Crowding::kRoomy;
+
+  // A round touches its chunk in the input, the output and two buffers, and all should stay in L2.
+  // When ranks share CPUs, each round costs context switches, which matter more.
+  const std::size_t cached = std::clamp(std::bit_floor(l2 / 8), 32 * kKiB, 256 * kKiB);
+  table.chunk = std::min(roomy ? cached * threads : 4 * cached, kLargestBuffer);
+  table.grain = cached / 2;
+  // A round reads a header from every peer, so each peer must bring enough data to pay for it.
+  table.smallest_cell = 32 * kKiB;
+  table.buffer = std::min(std::max(table.chunk, size * table.smallest_cell), kLargestBuffer);
+  table.smallest_step = roomy ? 4 * kKiB : table.chunk;
+
+  // Two-shot pays one more round to read about 2 messages in place of size - 1.
+  const std::size_t round_cost = roomy ? 8 * kKiB : 32 * kKiB;
+  table.one_shot = size <= 2 ? std::numeric_limits<std::size_t>::max() : round_cost / (size - 2);
+  // Reading in place pays one more round to save a copy.
+  table.in_place = 2 * round_cost;
+
+  table.ring = std::clamp(std::bit_floor(kAllRings / size), 4 * kKiB, 4 * cached);
+  table.eager = table.ring / 8;
+  return table;
+}
+
+std::size_t Tuning::cell(std::size_t cells) const {
+  cells = std::max<std::size_t>(cells, 1);
+  return round_down(std::min(std::max(chunk / cells, smallest_cell), buffer / cells), kLineBytes);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "runtime/backoff.h"
+
+namespace stretto::detail {
+
+// What a rank has to work with.
+struct Means {
+  Machine machine;
+  int threads = 1;
+};
+
+// Every threshold, in bytes. All ranks of a group derive the same table.
+struct Tuning {
+  Crowding crowding = Crowding::kRoomy;
+
+  std::size_t chunk = 0;          // What a rank stages in one round.
+  std::size_t smallest_cell = 0;  // A peer's share of a chunk, unless that overfills the buffer.
+  std::size_t buffer = 0;         // Each of a channel's two staging buffers.
+  std::size_t smallest_step = 0;  // Of a one-way message, which is cut up so that both ends work.
+  std::size_t one_shot = 0;       // The largest all-reduce in which every rank sums everything.
+  std::size_t in_place = 0;       // The smallest piece that is worth reading where it lies.
+  std::size_t grain = 0;          // The least work for which a thread is borrowed.
+
+  std::size_t ring = 0;   // From one sender to one receiver.
+  std::size_t eager = 0;  // The largest message that is sent before its receive is posted.
+
+  static Tuning derive(std::span<const Means> ranks);
+
+  // A peer's share of a round in which a rank stages `cells` of them.
+  std::size_t cell(std::size_t cells) const;
+  // How much of a one-way message to move at a time, at most `limit`.
+  std::size_t step(std::size_t message_bytes, std::size_t limit) const {
+    return std::min(limit, std::max(smallest_step, round_up(message_bytes / 8, kLineBytes)));
+  }
+};
+
+}  // namespace stretto::detail

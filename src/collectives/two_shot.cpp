@@ -1,0 +1,98 @@
+#include "collectives/two_shot.h"
+
+#include <array>
+
+namespace stretto::detail {
+
+TwoShot::TwoShot(Channel& channel, const Call& call)
+    : Algorithm(channel, call),
+      bytes_(call.in.count * element_bytes_),
+      slice_bytes_(round_up(divide_up(bytes_, channel.size()), kLineBytes)),
+      cell_bytes_(std::min(slice_bytes_, channel.rank_cell)),
+      takes_(route_.takes_from(channel.rank())) {}
+
+TwoShot::Window TwoShot::window(int rank, std::size_t step) const {
+  const std::size_t start = rank * slice_bytes_;
+  const std::size_t offset = step * cell_bytes_;
+  return {start + offset, part(part(bytes_, start, slice_bytes_), offset, cell_bytes_)};
+}
+
+void TwoShot::choose() {
+  Header& header = channel_.next_header();
+  header.details.factor = call_.factor;
+  if (expose(bytes_, [&](int /*rank*/) { return call_.in.at(0); })) {
+    choices_ |= Header::kInputInPlace;
+  }
+  // With a residual, this rank's output is not the others' result.
+  const Members& members = channel_.members();
+  if (takes_ && call_.residual == nullptr && bytes_ >= members.tuning().in_place) {
+    const Mapping& arena = members[channel_.rank()].process->mapping();
+    if (const auto offset = arena.find(call_.out.data, bytes_)) {
+      choices_ |= Header::kResultInPlace;
+      header.details.result = *offset;
+    }
+  }
+  header.choices = choices_;
+}
+
+void TwoShot::stage(std::size_t round) {
+  if (round == 0) choose();
+  if ((choices_ & Header::kInputInPlace) != 0) return;
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const auto [offset, bytes] = window(rank, round);
+    if (rank == channel_.rank() || bytes == 0) continue;
+    const std::size_t at = rank * cell_bytes_;
+    copy(channel_.next_buffer(at + bytes) + at, call_.in.data + offset, bytes);
+  }
+}
+
+void TwoShot::read_headers() {
+  read_factors();
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const Header& header = channel_.header(rank);
+    const bool result_in_place = (header.choices & Header::kResultInPlace) != 0;
+    channel_.sources[rank] = {
+        .input = rank == channel_.rank() ? call_.in.data : exposed_by(rank),
+        .result = result_in_place ? in_arena_of(rank, header.details.result) : nullptr};
+  }
+}
+
+bool TwoShot::collect(std::size_t round) {
+  if (round == 0) read_headers();
+  for (int i = 1; takes_ && round > 0 && i < channel_.size(); ++i) {
+    const int rank = (channel_.rank() + i) % channel_.size();
+    const Window step = window(rank, round - 1);
+    if (step.bytes == 0) continue;
+    const std::byte* result = channel_.sources[rank].result;
+    deliver(step,
+            result != nullptr ? result + step.offset : channel_.buffer(rank) + rank * cell_bytes_);
+  }
+  if (round * cell_bytes_ >= slice_bytes_) return true;
+  sum(round);
+  return false;
+}
+
+void TwoShot::sum(std::size_t step) {
+  const Window own = window(channel_.rank(), step);
+  if (own.bytes == 0) return;
+  const std::size_t at = channel_.rank() * cell_bytes_;
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const std::byte* input = channel_.sources[rank].input;
+    channel_.operands[rank] = input != nullptr ? input + own.offset : channel_.buffer(rank) + at;
+  }
+  if ((choices_ & Header::kResultInPlace) != 0) {
+    return reduce_operands(call_.out.data + own.offset, nullptr, own.bytes);
+  }
+  std::byte* cell = channel_.next_buffer(at + own.bytes) + at;
+  reduce_operands(cell, nullptr, own.bytes);
+  if (takes_) deliver(own, cell);
+}
+
+void TwoShot::deliver(Window window, const std::byte* result) {
+  std::byte* out = call_.out.data + window.offset;
+  if (call_.residual == nullptr) return copy(out, result, window.bytes);
+  const std::array<const std::byte*, 2> terms = {result, call_.residual + window.offset};
+  reduce(ReduceOp::kSum, {.out = out, .sources = terms.data(), .source_count = 2}, window.bytes);
+}
+
+}  // namespace stretto::detail

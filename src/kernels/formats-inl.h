@@ -1,0 +1,155 @@
+// How each dtype is loaded into the lanes that it is computed in, and stored back.
+// Highway compiles this file once for each instruction set, hence the toggling guard.
+#if defined(STRETTO_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef STRETTO_FORMATS_INL_H
+#undef STRETTO_FORMATS_INL_H
+#else
+#define STRETTO_FORMATS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+HWY_BEFORE_NAMESPACE();
+namespace stretto::detail::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Which of several NaNs an instruction keeps differs between CPUs, so results hold only one.
+template <class D>
+HWY_INLINE hn::Vec<D> one_nan(D d, hn::Vec<D> v) {
+  using T = hn::TFromD<D>;
+  if constexpr (std::is_floating_point_v<T>) {
+    return hn::IfThenElse(hn::Eq(v, v), v, hn::Set(d, std::numeric_limits<T>::quiet_NaN()));
+  } else {
+    return v;
+  }
+}
+
+template <class T>
+struct Plain {
+  using Stored = T;
+  using Lane = T;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const T* from) {
+    return hn::LoadU(d, from);
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> round(D /*d*/, hn::Vec<D> v) {
+    return v;
+  }
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, T* to) {
+    hn::StoreU(one_nan(d, v), d, to);
+  }
+};
+
+// A 16-bit float that is computed as float32. `Bits` converts between float32 lanes and 32-bit
+// lanes that hold the 16 bits.
+template <class Bits>
+struct Half {
+  using Stored = std::uint16_t;
+  using Lane = float;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const Stored* from) {
+    const hn::RebindToUnsigned<D> du;
+    return Bits::widen(d, hn::PromoteTo(du, hn::LoadU(hn::Rebind<Stored, D>(), from)));
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> round(D d, hn::Vec<D> v) {
+    return Bits::widen(d, Bits::narrow(d, one_nan(d, v)));
+  }
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, Stored* to) {
+    const hn::Rebind<Stored, D> d16;
+    const auto bits = hn::BitCast(hn::RebindToSigned<D>(), Bits::narrow(d, one_nan(d, v)));
+    hn::StoreU(hn::DemoteTo(d16, bits), d16, to);
+  }
+};
+
+// Drops the low `kBits` bits, rounding to nearest even. Highway 1.0 truncates instead.
+template <int kBits, class DU>
+HWY_INLINE hn::Vec<DU> shift_rounding(DU du, hn::Vec<DU> bits) {
+  const auto odd = hn::And(hn::ShiftRight<kBits>(bits), hn::Set(du, 1));
+  const auto below_half = hn::Set(du, (1U << (kBits - 1)) - 1);
+  return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, below_half), odd));
+}
+
+struct BFloat16Bits {
+  template <class D, class V>
+  static HWY_INLINE hn::Vec<D> widen(D d, V bits) {
+    return hn::BitCast(d, hn::ShiftLeft<16>(bits));
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D /*d*/, hn::Vec<D> v) {
+    const hn::RebindToUnsigned<D> du;
+    return shift_rounding<16>(du, hn::BitCast(du, v));
+  }
+};
+using BFloat16 = Half<BFloat16Bits>;
+
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || \
+    (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
+struct Float16 {
+  using Stored = hwy::float16_t;
+  using Lane = float;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const Stored* from) {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<Stored, D>(), from));
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> round(D d, hn::Vec<D> v) {
+    return hn::PromoteTo(d, hn::DemoteTo(hn::Rebind<Stored, D>(), v));
+  }
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, Stored* to) {
+    const hn::Rebind<Stored, D> d16;
+    hn::StoreU(hn::DemoteTo(d16, one_nan(d, v)), d16, to);
+  }
+};
+
+#else
+
+// Without the instructions, Highway 1.0 converts neither infinities nor NaN, and truncates.
+struct Float16Bits {
+  template <class D, class V>
+  static HWY_INLINE hn::Vec<D> widen(D d, V bits) {
+    const hn::RebindToUnsigned<D> du;
+    const auto sign = hn::ShiftLeft<16>(hn::And(bits, hn::Set(du, 0x8000)));
+    const auto shifted = hn::ShiftLeft<13>(hn::And(bits, hn::Set(du, 0x7fff)));
+    const auto scaled = hn::Mul(hn::BitCast(d, shifted), hn::Set(d, 0x1p112F));
+    const auto special = hn::BitCast(d, hn::Or(shifted, hn::Set(du, 0x7f800000)));
+    return hn::Or(hn::IfThenElse(hn::Lt(scaled, hn::Set(d, 0x1p16F)), scaled, special),
+                  hn::BitCast(d, sign));
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D d, hn::Vec<D> v) {
+    const hn::RebindToUnsigned<D> du;
+    const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(du, v)), hn::Set(du, 0x8000));
+    const auto size = hn::Abs(v);
+    const auto when = [&](auto mask, auto yes, auto no)
+                          HWY_ATTR { return hn::IfThenElse(hn::RebindMask(du, mask), yes, no); };
+    // Adding 0.5 rounds to a multiple of 2^-24, which is the spacing of float16's denormals.
+    const auto half = hn::Set(d, 0.5F);
+    const auto denormal = hn::Sub(hn::BitCast(du, hn::Add(size, half)), hn::BitCast(du, half));
+    auto bits = shift_rounding<13>(du, hn::Sub(hn::BitCast(du, size), hn::Set(du, 112U << 23)));
+    bits = when(hn::Lt(size, hn::Set(d, 0x1p-14F)), denormal, bits);
+    bits = when(hn::Lt(size, hn::Set(d, 0x1p16F)), bits, hn::Set(du, 0x7c00));
+    return hn::Or(when(hn::Eq(v, v), bits, hn::Set(du, 0x7e00)), sign);
+  }
+};
+using Float16 = Half<Float16Bits>;
+
+#endif
+
+}  // namespace stretto::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,170 @@
+// Chooses the loop for a dtype, a reduction and this CPU.
+#include "kernels/reduce.h"
+
+#include <array>
+#include <vector>
+
+#include "base/dtype.h"
+
+// Only Highway's headers are used, so that nothing needs libhwy at run time.
+#define HWY_IS_DEBUG_BUILD 0
+#if defined(__x86_64__)
+#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_STATIC_FALLBACKS)
+#define HWY_STATIC_FALLBACKS (HWY_EMU128 | HWY_SCALAR)
+#else
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/reduce.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/loops-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stretto::detail::HWY_NAMESPACE {
+namespace {
+
+using enum ReduceOp;
+
+ReduceKernel bool_kernel(ReduceOp op) {
+  using Bytes = Plain<std::uint8_t>;
+  if (op == kBitXor) return reduce_lanewise<Bytes, kBitXor>;
+  if (op == kSum || op == kMax || op == kBitOr) return reduce_lanewise<Bytes, kBitOr>;
+  return reduce_lanewise<Bytes, kBitAnd>;
+}
+
+template <class T>
+ReduceKernel integer_kernel(ReduceOp op) {
+  using Wrapping = Plain<std::make_unsigned_t<T>>;
+  switch (op) {
+    case kAvg:
+      return reduce_integers<T, kAvg>;
+    case kProduct:
+      if constexpr (sizeof(T) == 1) {
+        return reduce_integers<std::uint8_t, kProduct>;
+      } else {
+        return reduce_lanewise<Wrapping, kProduct>;
+      }
+    case kMin:
+      return reduce_lanewise<Plain<T>, kMin>;
+    case kMax:
+      return reduce_lanewise<Plain<T>, kMax>;
+    case kBitAnd:
+      return reduce_lanewise<Wrapping, kBitAnd>;
+    case kBitOr:
+      return reduce_lanewise<Wrapping, kBitOr>;
+    case kBitXor:
+      return reduce_lanewise<Wrapping, kBitXor>;
+    default:
+      return reduce_lanewise<Wrapping, kSum>;
+  }
+}
+
+template <class Format, int kParts>
+ReduceKernel sum_kernel(ReduceOp op) {
+  if (op == kAvg) return reduce_lanewise<Format, kAvg, kParts>;
+  if (op == kPremulSum) return reduce_lanewise<Format, kPremulSum, kParts>;
+  return reduce_lanewise<Format, kSum, kParts>;
+}
+
+template <class Format>
+ReduceKernel float_kernel(ReduceOp op) {
+  if (op == kProduct) return reduce_lanewise<Format, kProduct>;
+  if (op == kMin) return reduce_lanewise<Format, kMin>;
+  if (op == kMax) return reduce_lanewise<Format, kMax>;
+  return sum_kernel<Format, 1>(op);
+}
+
+template <class Format>
+ReduceKernel complex_kernel(ReduceOp op) {
+  return op == kProduct ? complex_product<Format> : sum_kernel<Format, 2>(op);
+}
+
+[[maybe_unused]] ReduceKernel kernel(DType dtype, ReduceOp op) {
+  // In the order of DType.
+  constexpr std::array kChoosers = {
+      bool_kernel,
+      integer_kernel<std::int8_t>,
+      integer_kernel<std::int16_t>,
+      integer_kernel<std::int32_t>,
+      integer_kernel<std::int64_t>,
+      integer_kernel<std::uint8_t>,
+      integer_kernel<std::uint16_t>,
+      integer_kernel<std::uint32_t>,
+      integer_kernel<std::uint64_t>,
+      float_kernel<Float16>,
+      float_kernel<BFloat16>,
+      float_kernel<Plain<float>>,
+      float_kernel<Plain<double>>,
+      complex_kernel<Float16>,
+      complex_kernel<Plain<float>>,
+      complex_kernel<Plain<double>>,
+  };
+  return kChoosers.at(static_cast<std::size_t>(dtype))(op);
+}
+
+}  // namespace
+}  // namespace stretto::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+
+namespace stretto::detail {
+namespace {
+
+std::vector<InstructionSet> find_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every CPU with these also has F16C, which the compilers cannot all ask about.
+  [[maybe_unused]] const bool avx2 = __builtin_cpu_supports("avx2") &&
+                                     __builtin_cpu_supports("fma") &&
+                                     __builtin_cpu_supports("bmi2");
+#if HWY_TARGETS & HWY_AVX3
+  if (avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw")) {
+    sets.push_back({"AVX-512", N_AVX3::kernel});
+  }
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if (avx2) sets.push_back({"AVX2", N_AVX2::kernel});
+#endif
+#endif
+  if ((HWY_STATIC_TARGET & (HWY_AVX2 | HWY_AVX3)) == 0) {
+    const bool scalar = (HWY_STATIC_TARGET & (HWY_SCALAR | HWY_EMU128)) != 0;
+    sets.push_back({scalar ? "scalar" : "NEON", HWY_STATIC_DISPATCH(kernel)});
+  }
+  return sets;
+}
+
+using KernelTable = std::array<std::array<ReduceKernel, kReduceOps.size()>, kDTypes.size()>;
+
+KernelTable best_kernels() {
+  KernelTable table{};
+  for (std::size_t type = 0; type < kDTypes.size(); ++type) {
+    for (std::size_t index = 0; index < kReduceOps.size(); ++index) {
+      const auto dtype = static_cast<DType>(type);
+      const auto op = static_cast<ReduceOp>(index);
+      if (can_reduce(dtype, op)) table[type][index] = instruction_sets()[0].kernel(dtype, op);
+    }
+  }
+  return table;
+}
+
+}  // namespace
+
+std::span<const InstructionSet> instruction_sets() {
+  static const std::vector<InstructionSet> sets = find_instruction_sets();
+  return sets;
+}
+
+ReduceKernel reduce_kernel(DType dtype, ReduceOp op) {
+  static const KernelTable table = best_kernels();
+  return table[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
+}
+
+}  // namespace stretto::detail
+
+#endif

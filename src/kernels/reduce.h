@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "stretto/export.h"
+#include "stretto/types.h"
+
+namespace stretto::detail {
+
+// out[i] = sources[0][i] op sources[1][i] op ..., in that order. `out` may be one of the sources
+// or the residual, but may not overlap them otherwise.
+struct ReduceArgs {
+  std::byte* out = nullptr;
+  const std::byte* const* sources = nullptr;
+  int source_count = 0;
+  const double* factors = nullptr;      // For kPremulSum: one for each source.
+  const std::byte* residual = nullptr;  // For kSum: added after the sum has been rounded.
+};
+
+// Works on the elements from `begin` up to `end`.
+using ReduceKernel = void (*)(const ReduceArgs& args, std::size_t begin, std::size_t end);
+
+struct InstructionSet {
+  std::string_view name;
+  // The pair must satisfy can_reduce.
+  ReduceKernel (*kernel)(DType dtype, ReduceOp op);
+};
+
+// Those that this CPU can run, the best first. All give the same bits.
+STRETTO_API std::span<const InstructionSet> instruction_sets();
+
+// From the best instruction set.
+ReduceKernel reduce_kernel(DType dtype, ReduceOp op);
+
+}  // namespace stretto::detail

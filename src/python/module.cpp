@@ -1,0 +1,59 @@
+// The part of the Python package that needs no PyTorch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <vector>
+
+#include "base/machine.h"
+#include "kernels/reduce.h"
+#include "runtime/streams.h"
+#include "stretto/error.h"
+
+namespace py = pybind11;
+
+namespace {
+
+using namespace stretto::detail;
+
+// The streams that the calling thread has left for the ones that it is inside.
+thread_local std::vector<StreamId> outer_streams;
+
+void enter_stream(const std::string& name) {
+  outer_streams.push_back(set_current_stream(intern_stream(name)));
+}
+
+void exit_stream() {
+  if (outer_streams.empty()) throw std::runtime_error("this thread is not inside a stream");
+  set_current_stream(outer_streams.back());
+  outer_streams.pop_back();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(std::move(thrown));
+    } catch (const stretto::Error& error) {
+      const bool bad_argument = error.kind() == stretto::ErrorKind::kInvalidArgument;
+      py::set_error(bad_argument ? PyExc_ValueError : PyExc_RuntimeError, error.what());
+    }
+  });
+
+  module.attr("version") = STRETTO_VERSION;
+  module.def("instruction_sets", [] {
+    std::vector<std::string_view> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  module.def("cpu_quota", [] { return Machine::read().quota_cpus; });
+  module.def("l2_bytes", [] { return Machine::read().l2_bytes; });
+
+  module.def("check_stream_name", [](const std::string& name) { intern_stream(name); });
+  module.def("enter_stream", &enter_stream);
+  module.def("exit_stream", &exit_stream);
+  module.def("current_stream", [] {
+    const StreamId stream = current_stream();
+    return stream != nullptr ? std::optional(*stream) : std::nullopt;
+  });
+}

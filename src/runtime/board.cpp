@@ -1,0 +1,37 @@
+#include "runtime/board.h"
+
+#include <algorithm>
+
+namespace stretto::detail {
+
+std::string Record::last_calls(int count) const {
+  const std::uint64_t added = added_.load();
+  std::string text;
+  for (std::uint64_t back = 1; back <= std::min<std::uint64_t>(count, added); ++back) {
+    if (const auto entry = entries_[(added - back) % kEntries].read()) {
+      text += cat(text.empty() ? "" : "; ",
+                  describe(entry->signature, entry->count, static_cast<int>(entry->tag)),
+                  " as call ", entry->number, " of ", entry->group.view());
+    }
+  }
+  return text;
+}
+
+std::string account_of(const Process& process, int rank) {
+  const Board& board = Board::of(process);
+  const auto blockage = board.blockage.read();
+  const auto error = board.last_error.read();
+  const bool alive = process.life() == Life::kAlive;
+  std::string text = cat("Rank ", rank, " (pid ", process.root().pid, ")");
+  if (alive && process.stopped()) {
+    text += " is stopped, by a signal or a debugger. It";
+  } else if (alive && blockage && blockage->episode != 0 && blockage->item_count > 0) {
+    text += cat(" is itself waiting in ", blockage->items[0].call.view(), ". It");
+  }
+  const std::string calls = board.record.last_calls(3);
+  text += calls.empty() ? " has made no call." : cat(" last called, newest first: ", calls, ".");
+  if (error) text += cat(" Its last error: ", error->view());
+  return text;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/text.h"
+#include "runtime/call.h"
+#include "shm/node.h"
+#include "shm/published.h"
+
+namespace stretto::detail {
+
+// Text in shared memory, cut to fit.
+template <std::size_t kBytes>
+struct Text {
+  Text() = default;
+  Text(std::string_view text) { copy_text(text, bytes.data(), kBytes); }
+
+  std::string_view view() const { return bytes.data(); }
+
+  std::array<char, kBytes> bytes{};
+};
+
+using Label = Text<24>;
+using Message = Text<4096>;
+
+// A call as the record keeps it, in one cache line. Ranks are global.
+struct Entry {
+  Signature signature;
+  std::uint64_t count = 0;
+  std::uint64_t number = 0;
+  std::int64_t tag = 0;
+  Label group;
+};
+
+// The last calls that this process started.
+class Record {
+ public:
+  void add(const Entry& entry) {
+    entries_[added_.fetch_add(1, std::memory_order_relaxed) % kEntries].write(entry);
+  }
+
+  // The newest first; empty if there has been none.
+  std::string last_calls(int count) const;
+
+ private:
+  static constexpr std::size_t kEntries = 64;
+
+  std::atomic<std::uint64_t> added_ = 0;
+  alignas(kLineBytes) std::array<Published<Entry>, kEntries> entries_;
+};
+
+// What a process that has been blocked for a while is waiting for.
+struct Blockage {
+  static constexpr std::size_t kMostItems = 8;
+  static constexpr std::size_t kMostAwaited = 64;
+
+  struct Item {
+    std::int32_t any = 0;
+    std::int32_t rank = 0;
+    std::uint64_t awaited_count = 0;
+    std::array<std::uint64_t, kMostAwaited> awaited{};  // Processes.
+    Text<384> call;                                     // With the ranks that it awaits.
+  };
+
+  std::uint64_t episode = 0;  // Changes whenever anything moves. Zero: not blocked.
+  std::uint64_t beat = 0;     // Counts looks that found nothing to do.
+  std::uint64_t alone = 0;    // No other thread of the program could make a call.
+  std::uint64_t item_count = 0;
+  std::array<Item, kMostItems> items{};
+};
+
+// A deadlock that this process found, for the others in the cycle to report too.
+struct Verdict {
+  struct Member {
+    std::uint64_t process = 0;
+    std::uint64_t episode = 0;
+  };
+
+  std::array<Member, 64> members{};
+  Message cycle;
+};
+
+// Where this process's block for a group that is being set up can be found.
+struct Invitation {
+  std::uint64_t key = 0;
+  std::uint64_t nonce = 0;
+  Offset block = 0;
+};
+
+// What a process tells its peers about itself.
+struct Board {
+  static Board& of(const Process& process) {
+    return *process.mapping().at<Board>(process.root().board);
+  }
+
+  Record record;
+  Published<Blockage> blockage;
+  Published<Verdict> verdict;
+  Published<Message> last_error;
+  std::array<Published<Invitation>, 32> invitations;
+  std::atomic<std::uint32_t> invitations_in_use = 0;  // A bit for each.
+};
+
+// Sentences about a process that has not turned up: whether it runs, and what it did last.
+std::string account_of(const Process& process, int rank);
+
+}  // namespace stretto::detail

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/dtype.h"
+#include "stretto/export.h"
+#include "stretto/group.h"
+
+namespace stretto::detail {
+
+enum class Op : std::uint8_t {
+  kBarrier,
+  kAllReduce,
+  kReduce,
+  kReduceScatter,
+  kBroadcast,
+  kScatter,
+  kGather,
+  kAllGather,
+  kAllToAll,
+  kSend,
+  kRecv,
+};
+
+constexpr bool reduces(Op op) {
+  return op == Op::kAllReduce || op == Op::kReduce || op == Op::kReduceScatter;
+}
+constexpr bool from_root(Op op) { return op == Op::kBroadcast || op == Op::kScatter; }
+constexpr bool to_root(Op op) { return op == Op::kReduce || op == Op::kGather; }
+constexpr bool is_transfer(Op op) { return op == Op::kSend || op == Op::kRecv; }
+// Whether a rank gives each peer a piece of its own, and not the same one to all.
+constexpr bool deals(Op op) {
+  return op == Op::kReduceScatter || op == Op::kScatter || op == Op::kAllToAll;
+}
+// Whether a rank's output has a piece for each peer.
+constexpr bool collects(Op op) {
+  return op == Op::kGather || op == Op::kAllGather || op == Op::kAllToAll;
+}
+
+// With the count, what all ranks must agree on. It is compared as one word.
+struct alignas(8) Signature {
+  enum Flags : std::uint8_t {
+    kMoreFollow = 1,  // Another part of the same call comes next.
+    kSparse = 2,      // A part of a sparse all-reduce.
+  };
+
+  Op op = Op::kBarrier;
+  DType dtype = DType::kUInt8;
+  ReduceOp reduction = ReduceOp::kSum;
+  std::uint8_t flags = 0;
+  std::int32_t root = 0;  // The peer, for send and receive.
+
+  std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
+};
+
+struct Piece {
+  std::byte* data = nullptr;
+  std::size_t count = 0;
+};
+
+// A call's input or output: one piece, or one for each rank. An input is never written to.
+struct Side {
+  static Side single(const void* data, std::size_t count) { return even(data, count, 0); }
+  static Side even(const void* data, std::size_t count_each, std::size_t stride_bytes) {
+    return {static_cast<std::byte*>(const_cast<void*>(data)), count_each, stride_bytes, {}};
+  }
+  STRETTO_API static Side listed(std::vector<Piece> pieces);
+
+  Piece at(int rank) const {
+    return pieces.empty() ? Piece{data + rank * stride_bytes, count} : pieces[rank];
+  }
+
+  std::byte* data = nullptr;
+  std::size_t count = 0;  // Of the longest piece.
+  std::size_t stride_bytes = 0;
+  std::vector<Piece> pieces;
+};
+
+// One rank's view of a collective, a send or a receive. A side that this rank lacks stays empty.
+struct Call {
+  Signature signature;
+  Side in = {};
+  Side out = {};
+  const std::byte* residual = nullptr;
+  double factor = 1;
+  int tag = 0;
+  Duration timeout = {};  // Zero means the group's.
+};
+
+// What an asynchronous call runs: one or more Calls, and the ownership of their buffers. It is
+// destroyed on a thread of the program's.
+class STRETTO_API Job {
+ public:
+  virtual ~Job() = default;
+
+  // Called when the job's turn comes and after each Call, on any thread; null ends the job. It may
+  // compute, but not wait for anything.
+  virtual const Call* next() = 0;
+};
+
+class SingleJob final : public Job {
+ public:
+  SingleJob(Call call, std::shared_ptr<const void> owner)
+      : call_(std::move(call)), owner_(std::move(owner)) {}
+
+  const Call* next() override { return std::exchange(started_, true) ? nullptr : &call_; }
+
+ private:
+  Call call_;
+  std::shared_ptr<const void> owner_;
+  bool started_ = false;
+};
+
+// The name in torch.distributed.
+STRETTO_API std::string_view name_of(Op op);
+
+// "all_reduce(float32[300], sum)".
+std::string describe(Signature signature, std::size_t count, int tag = 0);
+
+// Throws kInvalidArgument unless the root, peer, tag and reduction make sense in a group this size.
+STRETTO_API void validate(const Call& call, int size);
+
+}  // namespace stretto::detail

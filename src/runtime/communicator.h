@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "runtime/call.h"
+#include "runtime/task.h"
+#include "stretto/error.h"
+
+namespace stretto::detail {
+
+class Process;
+class Runtime;
+
+// What it takes to join a group.
+struct Setup {
+  Runtime* runtime = nullptr;
+  int rank = 0;
+  int size = 0;
+  GroupOptions options = {};
+  // Null if all ranks are known: they then meet in shared memory.
+  Store* store = nullptr;
+  // Both by rank, or empty. The death of a known process is noticed at once.
+  std::vector<int> global_ranks = {};
+  std::vector<std::shared_ptr<Process>> known = {};
+};
+
+// One rank's end of a group. Calls go on the calling thread's stream. Any thread may call.
+class STRETTO_API Communicator {
+ public:
+  Communicator(int rank, int size) : rank_(rank), size_(size) {}
+  virtual ~Communicator() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Validates the call and blocks until it is done. Returns the sender of a receive.
+  virtual int run(const Call& call) = 0;
+
+  // The job's calls must be valid. A transfer has exactly one.
+  virtual std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) = 0;
+
+  // Fails the group on all ranks.
+  virtual void abort() = 0;
+
+  // Leaves the group: gives work in flight `grace` to move, then cancels it. It waits for no idle
+  // peer, and may be repeated. The destructor does it too.
+  virtual void close(Duration grace) = 0;
+
+  // Why the group refuses calls, if it does.
+  virtual std::optional<Error> failure() = 0;
+
+  virtual void set_timeout(Duration timeout) = 0;
+  // For messages. Only before the first call.
+  virtual void rename(const std::string& name) = 0;
+
+  // Prepares the setting up of the group of these ranks.
+  virtual Setup subgroup(const std::vector<int>& ranks) const = 0;
+
+ private:
+  int rank_;
+  int size_;
+};
+
+// How long work in flight may stand still when its group is closed.
+inline constexpr Duration kClosingGrace = std::chrono::seconds(1);
+
+}  // namespace stretto::detail

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/pool.h"
+#include "runtime/task.h"
+#include "shm/doorbell.h"
+
+namespace stretto::detail {
+
+// Orders tasks in their lanes and steps those whose turn has come. It has no thread of its own:
+// the progress thread drives it, and so does every caller that waits.
+//
+// No task is left unattended. Whoever stops driving first makes a last pass that asks each task to
+// wake somebody, and rings the progress thread if that pass still moved anything. The progress
+// thread sleeps without such a pass only while a caller is awake, who then owes it. A task that
+// another thread has claimed counts as moving, so nobody sleeps on the strength of a stale look.
+class Engine {
+ public:
+  // A driver's copy of the list of running tasks.
+  struct View {
+    std::uint64_t version = 0;
+    std::vector<std::shared_ptr<Task>> tasks;
+  };
+
+  Engine(Runtime& runtime, Doorbell& bell) : runtime_(runtime), bell_(bell) {}
+
+  // Takes the first steps on the calling thread, if it is the task's turn.
+  std::shared_ptr<Task> submit(Submission submission);
+
+  // Ends what Lane::try_enter began.
+  void leave(Lane& lane) {
+    lane.busy_.store(false);
+    if (lane.detours_.load() != 0) resume(lane);
+  }
+
+  // Destroys the jobs of finished tasks. Only the program's threads call it.
+  void sweep() {
+    if (shelved_.load(std::memory_order_acquire)) clear_shelf();
+  }
+
+  // Steps every running task once, and says whether any moved.
+  bool pass(View& view, Sleepers then_wake);
+  // Inspects every running task, and cancels the queued ones of failed groups if asked to.
+  bool inspect(View& view);
+  // What the running tasks that matter are blocked on; empty if any of them moved.
+  std::optional<std::vector<Stall>> survey(View& view);
+  // What this task, or else the one that it is queued behind, is blocked on.
+  Stall stall_of(Task& task);
+
+  // A caller is awake and driving between these two.
+  void begin_helping() { ++helpers_; }
+  void end_helping(View& view);
+  // Sleeps unless `last_look` or a task moves. Only between the two above.
+  void doze(View& view, Duration limit, const std::function<bool()>& last_look);
+  bool helped() const { return helpers_.load() > 0; }
+  // Gets somebody to make a pass.
+  void kick();
+
+  // Has the task fail at its next step.
+  void cancel(Task& task, const Error& cause);
+  void cancel_those_with_callbacks(const Error& cause);
+  // A group has failed: its tasks and waiters must find out now.
+  void on_failure();
+  // Returns when `owner` (null: anybody) has no task left, or none has moved for `grace`.
+  void drain(const void* owner, Duration grace);
+
+  // For Task.
+  bool set_callback(Task& task, std::function<void()> callback);
+  static void add_interest(Task& task, int change) { task.interest_ += change; }
+  void mark_reported(Task& task);
+
+  // For the progress thread.
+  bool take_urgency() { return urgent_.exchange(false); }
+  // True if there is nothing to watch; the next submit then rings the progress thread.
+  bool try_go_dormant();
+
+  std::uint64_t moves() const { return moves_.load(); }
+  Pool& pool() { return pool_; }
+
+ private:
+  class Hold;
+  enum class Look : std::uint8_t { kAdvance, kInspect };
+
+  void refresh(View& view);
+  Progress step(Task& task, Sleepers then_wake, Look look = Look::kAdvance);
+  bool try_step(Task& task, Sleepers then_wake, Look look = Look::kAdvance);
+  void finish(Task& task, std::optional<Error> error);
+  void resume(Lane& lane);
+  void clear_shelf();
+
+  // These need the mutex.
+  void enqueue(const std::shared_ptr<Task>& task);
+  void start_next(Lane& lane);
+  void activate(const std::shared_ptr<Task>& task);
+  void release_lane(Task& task);
+  void doom(Task& task, const Error& cause);
+  static void inherit_error(Task& task);
+  static void pass_on_error(Task& task);
+  static void set_taint(Lane& lane, bool tainted);
+  void run_callback(Task& task);
+  static std::shared_ptr<Lane> redirect(std::shared_ptr<Lane> lane);
+
+  Runtime& runtime_;
+  Doorbell& bell_;
+
+  std::mutex mutex_;
+  std::list<std::shared_ptr<Task>> unfinished_;
+  std::vector<std::shared_ptr<Task>> running_;
+  std::vector<std::unique_ptr<Job>> shelf_;
+  bool dormant_ = false;
+  bool used_ = false;  // Since try_go_dormant last looked.
+
+  std::atomic<std::uint64_t> version_ = 0;  // Of running_.
+  std::atomic<std::uint64_t> activations_ = 0;
+  std::atomic<std::uint64_t> moves_ = 0;
+  std::atomic<int> helpers_ = 0;
+  std::atomic<int> dozers_ = 0;
+  std::atomic<bool> shelved_ = false;
+  std::atomic<bool> urgent_ = false;
+  std::atomic<bool> failure_ = false;
+
+  Pool pool_;  // Last, so that its threads end first.
+};
+
+}  // namespace stretto::detail

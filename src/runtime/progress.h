@@ -1,0 +1,24 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+namespace stretto::detail {
+
+class Runtime;
+
+// The one thread that advances tasks while no caller does, and that inspects them every tick.
+class ProgressThread {
+ public:
+  explicit ProgressThread(Runtime& runtime);
+  ~ProgressThread();
+
+ private:
+  void run();
+
+  Runtime& runtime_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,143 @@
+#include "shm/exchange.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <deque>
+#include <vector>
+
+#include "base/errors.h"
+
+namespace stretto::detail {
+namespace {
+
+constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr int kCheckMilliseconds = 25;
+constexpr auto kRetryPause = std::chrono::milliseconds(2);
+// Connections that have not yet asked. The oldest makes way for a new one, so that silent strays
+// can neither use up descriptors nor keep a rank out; a rank that is dropped tries again.
+constexpr std::size_t kMostWaiting = 16;
+
+Descriptor open_socket() {
+  Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
+  if (!socket) throw_system_error("open a socket", errno);
+  return socket;
+}
+
+// Calls bind or connect with the abstract name of `address`.
+template <class Action>
+bool with_name(Action action, const Descriptor& socket, Address address) {
+  sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
+  const std::string text = cat("stretto-", std::hex, address.id);
+  text.copy(name.sun_path + 1, text.size());
+  const auto bytes = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + text.size());
+  return action(socket.get(), reinterpret_cast<const sockaddr*>(&name), bytes) == 0;
+}
+
+bool same_user(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t bytes = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 &&
+         peer.uid == geteuid();
+}
+
+// One byte, with room for one descriptor.
+struct Parcel {
+  Parcel() {
+    header.msg_iov = &data;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  char byte = 0;
+  iovec data = {.iov_base = &byte, .iov_len = 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+void answer(const Descriptor& client, std::uint64_t secret, int descriptor) {
+  std::uint64_t offered = 0;
+  if (recv(client.get(), &offered, sizeof offered, 0) != sizeof offered || offered != secret)
+    return;
+  Parcel parcel;
+  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
+  sendmsg(client.get(), &parcel.header, MSG_NOSIGNAL);
+}
+
+// Empty if the server hung up.
+Descriptor ask(const Descriptor& server, std::uint64_t secret, const std::function<void()>& check) {
+  if (send(server.get(), &secret, sizeof secret, MSG_NOSIGNAL) < 0) return Descriptor();
+  pollfd reply = {.fd = server.get(), .events = POLLIN, .revents = 0};
+  while (poll(&reply, 1, kCheckMilliseconds) <= 0) check();
+  Parcel parcel;
+  if (recvmsg(server.get(), &parcel.header, MSG_CMSG_CLOEXEC) <= 0) return Descriptor();
+  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
+  if (rights == nullptr || (parcel.header.msg_flags & MSG_CTRUNC) != 0) {
+    throw_system_error("receive a peer's shared memory", EMFILE);
+  }
+  int descriptor = -1;
+  std::memcpy(&descriptor, CMSG_DATA(rights), sizeof(int));
+  return Descriptor(descriptor);
+}
+
+}  // namespace
+
+DescriptorServer::DescriptorServer(Address address) : address_(address), listener_(open_socket()) {
+  if (!with_name(bind, listener_, address) || listen(listener_.get(), SOMAXCONN) != 0) {
+    throw_system_error("listen on a Unix socket", errno);
+  }
+}
+
+void DescriptorServer::serve(int descriptor) {
+  std::deque<Descriptor> waiting;
+  for (;;) {
+    std::vector<pollfd> events;
+    events.reserve(waiting.size() + 1);
+    for (const Descriptor& client : waiting) events.push_back({client.get(), POLLIN, 0});
+    events.push_back({listener_.get(), POLLIN, 0});
+    if (poll(events.data(), events.size(), -1) < 0) std::this_thread::sleep_for(kRetryPause);
+    if ((events.back().revents & (POLLHUP | POLLNVAL)) != 0) return;
+    for (auto i = std::ssize(waiting) - 1; i >= 0; --i) {
+      if (events[i].revents == 0) continue;
+      answer(waiting[i], address_.secret, descriptor);
+      waiting.erase(waiting.begin() + i);
+    }
+    if (events.back().revents == 0) continue;
+    Descriptor client(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
+    if (!client) {
+      std::this_thread::sleep_for(kRetryPause);  // Out of descriptors, perhaps only for now.
+    } else if (same_user(client)) {
+      if (waiting.size() == kMostWaiting) waiting.pop_front();
+      waiting.push_back(std::move(client));
+    }
+  }
+}
+
+void DescriptorServer::stop() { shutdown(listener_.get(), SHUT_RDWR); }
+
+Descriptor fetch_descriptor(Address address, const std::function<void()>& check) {
+  for (;; check()) {
+    const Descriptor server = open_socket();
+    if (with_name(connect, server, address)) {
+      if (!same_user(server)) return Descriptor();
+      if (Descriptor arena = ask(server, address.secret, check)) return arena;
+    } else if (errno != EAGAIN && errno != EINTR) {
+      return Descriptor();
+    }
+    std::this_thread::sleep_for(kRetryPause);
+  }
+}
+
+}  // namespace stretto::detail

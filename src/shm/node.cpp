@@ -1,0 +1,92 @@
+#include "shm/node.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <future>
+#include <new>
+#include <string>
+
+#include "base/text.h"
+
+namespace stretto::detail {
+namespace {
+
+std::uint64_t pid_namespace() {
+  struct stat status = {};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+}  // namespace
+
+bool Process::stopped() const {
+  if (root_->pid_namespace != pid_namespace()) return false;
+  std::string line;
+  std::getline(std::ifstream(cat("/proc/", root_->pid, "/stat")), line);
+  const std::size_t state = line.rfind(") ") + 2;
+  return state < line.size() && (line[state] == 'T' || line[state] == 't');
+}
+
+std::shared_ptr<Process> Directory::find(std::uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = processes_.find(id);
+  return found == processes_.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::shared_ptr<Process>> Directory::all() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Process>> processes;
+  for (const auto& [id, weak] : processes_) {
+    if (auto process = weak.lock()) processes.push_back(std::move(process));
+  }
+  return processes;
+}
+
+std::shared_ptr<Process> Directory::add(std::shared_ptr<Process> process) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(processes_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Process>& entry = processes_[process->root().id];
+  if (auto earlier = entry.lock()) return earlier;
+  entry = process;
+  return process;
+}
+
+Node::Node(std::shared_ptr<Directory> directory)
+    : directory_(std::move(directory)), address_{random_id(), random_id()}, server_(address_) {
+  const Range first = arena_.allocate(sizeof(Root), sizeof(Root));
+  Root* root = new (arena_.mapping()->at(first.offset)) Root;
+  root->id = address_.id;
+  root->pid_namespace = pid_namespace();
+  root->pid = getpid();
+  self_ = directory_->add(std::make_shared<Process>(arena_.mapping()));
+
+  const auto holding = std::make_shared<std::promise<void>>();
+  const auto held = holding->get_future();
+  thread_ = start_thread("stretto-life", [this, root, holding] {
+    root->liveness.hold();
+    holding->set_value();
+    server_.serve(self_->mapping().descriptor());
+    // The program may have closed the socket behind our back; the process is still alive then.
+    stopping_.wait(false);
+    root->liveness.announce(Life::kLeft, true);
+    root->liveness.let_go();
+  });
+  held.wait();
+}
+
+Node::~Node() {
+  server_.stop();
+  stopping_ = true;
+  stopping_.notify_one();
+  thread_.join();
+}
+
+std::shared_ptr<Process> Node::meet(Address address, const std::function<void()>& check) {
+  if (auto known = directory_->find(address.id)) return known;
+  Descriptor file = fetch_descriptor(address, check);
+  if (!file) return nullptr;
+  return directory_->add(std::make_shared<Process>(std::make_shared<Mapping>(std::move(file))));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/numbers.h"
+#include "shm/arena.h"
+#include "shm/doorbell.h"
+#include "shm/exchange.h"
+#include "shm/heap.h"
+#include "shm/liveness.h"
+
+namespace stretto::detail {
+
+// What every arena starts with.
+struct Root {
+  std::uint64_t id = 0;
+  std::uint64_t pid_namespace = 0;
+  int pid = 0;
+  Offset board = 0;  // Where the runtime tells peers what this process is doing.
+  alignas(kApartBytes) Liveness liveness;
+  alignas(kApartBytes) Doorbell doorbell;
+};
+
+// A process, this one or a peer, as seen through its arena.
+class Process {
+ public:
+  explicit Process(std::shared_ptr<Mapping> mapping)
+      : mapping_(std::move(mapping)), root_(mapping_->at<Root>(0)) {}
+
+  Mapping& mapping() const { return *mapping_; }
+  Root& root() const { return *root_; }
+  Life life() const { return root_->liveness.state(); }
+  Doorbell& doorbell() const { return root_->doorbell; }
+  // Whether a signal or a debugger is known to have stopped it.
+  bool stopped() const;
+
+ private:
+  std::shared_ptr<Mapping> mapping_;
+  Root* root_;
+};
+
+// The processes whose arenas are mapped here, so that each is mapped once. Ranks that run as
+// threads share one directory, and so see each other's memory at the same addresses.
+class Directory {
+ public:
+  std::shared_ptr<Process> find(std::uint64_t id);
+  std::vector<std::shared_ptr<Process>> all();
+  // Returns the earlier entry if another thread was faster.
+  std::shared_ptr<Process> add(std::shared_ptr<Process> process);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::weak_ptr<Process>> processes_;
+};
+
+// This process's presence on the host: its arena, and the thread that hands the arena to peers and
+// whose life stands for the process's.
+class Node {
+ public:
+  explicit Node(std::shared_ptr<Directory> directory);
+  ~Node();
+
+  Address address() const { return address_; }
+  Arena& arena() { return arena_; }
+  Heap& heap() { return heap_; }
+  Directory& directory() { return *directory_; }
+  const std::shared_ptr<Process>& self() const { return self_; }
+
+  // Null if the process cannot be reached. `check` is called while waiting, and may throw.
+  std::shared_ptr<Process> meet(Address address, const std::function<void()>& check);
+
+ private:
+  std::shared_ptr<Directory> directory_;
+  Address address_;
+  Arena arena_;
+  Heap heap_{arena_};
+  std::shared_ptr<Process> self_;
+  DescriptorServer server_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,168 @@
+#include "torch/backend.h"
+
+#include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <numeric>
+
+#include "group/assembly.h"
+#include "torch/errors.h"
+#include "torch/memory.h"
+
+namespace stretto::adapter {
+namespace {
+
+class TorchStore final : public Store {
+ public:
+  explicit TorchStore(c10d::Store& store) : store_(store) {}
+
+  void set(const std::string& key, const std::string& value) override { store_.set(key, value); }
+  std::optional<std::string> get(const std::string& key) override {
+    return store_.check({key}) ? std::optional(store_.get_to_str(key)) : std::nullopt;
+  }
+
+ private:
+  c10d::Store& store_;
+};
+
+// PyTorch's own intra-op threads. Its C entrance needs no OpenMP on our side.
+Parallel intra_op_threads() {
+  using Body = const std::function<void(int)>;
+  const auto run = [](int count, Body& body) {
+    const auto range = [](int64_t begin, int64_t end, void* context) {
+      for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(context))(static_cast<int>(i));
+    };
+    TORCH_CHECK(
+        torch_parallel_for(0, count, 1, range, const_cast<std::function<void(int)>*>(&body)) == 0,
+        "PyTorch's parallel_for failed");
+  };
+  return {.threads = [] { return at::in_parallel_region() ? 1 : at::get_num_threads(); },
+          .run = run};
+}
+
+std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace
+
+Backend::Backend(const Request& request)
+    : c10d::Backend(request.rank, request.size),
+      global_ranks_(request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks),
+      is_world_(request.global_ranks.empty()),
+      options_(c10::make_intrusive<Options>("stretto", request.timeout)) {
+  options_->group_name = request.name;
+  options_->global_ranks_in_group.assign(request.global_ranks.begin(), request.global_ranks.end());
+  TorchStore store(*request.store);
+  detail::Setup setup = {
+      .rank = request.rank,
+      .size = request.size,
+      .options = {.name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()},
+      .store = &store,
+      .global_ranks = global_ranks_};
+  setup.known.resize(request.size);
+  for (const auto& other : request.others) {
+    const detail::Setup theirs = other->communicator_->subgroup(all_ranks(other->getSize()));
+    for (int rank = 0; rank < request.size; ++rank) {
+      const auto found = std::ranges::find(theirs.global_ranks, global_ranks_[rank]);
+      if (found == theirs.global_ranks.end()) continue;
+      setup.known[rank] = theirs.known[found - theirs.global_ranks.begin()];
+    }
+    // Only the world is sure to be alive on every rank, so that all of them do without the store.
+    if (other->is_world_) setup.store = nullptr;
+  }
+  communicator_ = guarded([&] { return detail::join(std::move(setup)); });
+  init();
+}
+
+// PyTorch sets the description, which is the name that users know, after the group is made.
+detail::Communicator& Backend::communicator() {
+  if (!named_.load(std::memory_order_acquire)) {
+    const std::scoped_lock lock(mutex_);
+    const std::string& description = getGroupDesc();
+    if (!named_.load() && !description.empty() && description != "undefined") {
+      communicator_->rename(description);
+    }
+    named_.store(true);
+  }
+  return *communicator_;
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  options_->timeout = timeout;
+  communicator_->set_timeout(detail::limit_from(timeout));
+}
+
+c10d::ErrorType Backend::getError() {
+  const auto failure = communicator_->failure();
+  if (!failure) return c10d::ErrorType::SUCCESS;
+  if (failure->kind() == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
+  return failure->kind() == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
+                                                 : c10d::ErrorType::COMM_ERROR;
+}
+
+Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
+  plan.validate(rank_, size_);
+  if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
+  if (const detail::Call* call = plan.plain_call(); call != nullptr && !mode.async) {
+    sequence_.fetch_add(1, std::memory_order_relaxed);
+    communicator().run(*call);
+    return nullptr;
+  }
+  const auto kind =
+      is_transfer(plan.op()) ? detail::TaskKind::kTransfer : detail::TaskKind::kCollective;
+  Tensors results = plan.results();
+  return launch(kind, std::move(plan).into_job(), std::move(results), type, mode.async);
+}
+
+Backend::Handle Backend::launch(detail::TaskKind kind, std::unique_ptr<detail::Job> job,
+                                Tensors results, c10d::OpType type, bool async) {
+  const std::uint64_t sequence =
+      kind == detail::TaskKind::kTransfer ? sequence_.load() : ++sequence_;
+  auto task = communicator().submit(kind, std::move(job));
+  if (!async) {
+    task->wait();
+    return nullptr;
+  }
+  auto work = c10::make_intrusive<TaskWork>(rank_, type, sequence, TaskWork::Tasks{std::move(task)},
+                                            std::move(results));
+  if (coalescing_.load()) {
+    const std::scoped_lock lock(mutex_);
+    coalesced_.push_back(work);
+  }
+  return work;
+}
+
+// Calls in a coalescing block start as usual; its Work stands for them all.
+void Backend::startCoalescing() { coalescing_.store(true); }
+
+Backend::Handle Backend::endCoalescing() {
+  std::vector<c10::intrusive_ptr<TaskWork>> works;
+  {
+    const std::scoped_lock lock(mutex_);
+    coalescing_.store(false);
+    works.swap(coalesced_);
+  }
+  TaskWork::Tasks tasks;
+  Tensors results;
+  for (const auto& work : works) {
+    std::ranges::copy(work->tasks(), std::back_inserter(tasks));
+    std::ranges::copy(work->result(), std::back_inserter(results));
+  }
+  return c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
+                                       std::move(tasks), std::move(results));
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  TORCH_CHECK_VALUE(options.device().is_cpu(), "Stretto allocates only on the CPU, not on ",
+                    options.device());
+  return shared_empty({size}, c10::typeMetaToScalarType(options.dtype()));
+}
+
+std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
+  return {&shared_allocator(), [](c10::Allocator*) {}};
+}
+
+}  // namespace stretto::adapter

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "runtime/communicator.h"
+#include "torch/plan.h"
+#include "torch/work.h"
+
+namespace stretto::adapter {
+
+// Where PyTorch has an old and a new name for a method, the old one works in every release.
+class Backend final : public c10d::Backend {
+ public:
+  using Handle = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+  using Lists = std::vector<Tensors>;
+
+  struct Request {
+    c10::intrusive_ptr<c10d::Store> store;
+    int rank = 0;
+    int size = 0;
+    std::string name;
+    std::chrono::milliseconds timeout{};
+    std::vector<int> global_ranks;  // Empty for the world.
+    // Live groups, through which some ranks may have met already.
+    std::vector<c10::intrusive_ptr<Backend>> others;
+  };
+
+  // Blocks until all ranks have met.
+  explicit Backend(const Request& request);
+
+  // backend.cpp: the group.
+  // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
+  const std::string getBackendName() const override { return "stretto"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return sequence_.load(); }
+  c10d::ErrorType getError() override;
+  void abort() override { communicator().abort(); }
+  void shutdown() override { communicator().close(detail::kClosingGrace); }
+  void startCoalescing() override;
+  Handle endCoalescing() override;
+  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+
+  // calls.cpp: the calls.
+  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Handle allreduce_coalesced(Tensors& tensors,
+                             const c10d::AllreduceCoalescedOptions& options) override;
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  Handle allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override;
+  Handle allgather_coalesced(Lists& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options) override;
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) override;
+  Handle gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
+  // NOLINTNEXTLINE: older releases have nothing to override.
+  Handle gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options);
+  Handle scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override;
+  Handle reduce_scatter(Tensors& outputs, Lists& inputs,
+                        const c10d::ReduceScatterOptions& options) override;
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override;
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) override;
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                       std::vector<int64_t>& input_splits,
+                       const c10d::AllToAllOptions& options) override;
+  Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
+  Handle send(Tensors& tensors, int peer, int tag) override;
+  Handle recv(Tensors& tensors, int peer, int tag) override;
+  Handle recvAnysource(Tensors& tensors, int tag) override;
+  Handle barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+
+  // out = the sum over ranks of `input`, plus `residual` if there is one. It blocks.
+  void fused_all_reduce(const at::Tensor& input, const at::Tensor* residual, const at::Tensor& out);
+
+ private:
+  struct Mode {
+    Mode(bool async) : async(async) {}
+    template <class CallOptions>
+    Mode(const CallOptions& options) : async(options.asyncOp), timeout(options.timeout) {}
+
+    bool async;
+    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  };
+
+  // Has `build` fill in a plan, and launches it.
+  template <class Build>
+  Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
+  Handle launch(Plan& plan, c10d::OpType type, Mode mode);
+  Handle launch(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
+                c10d::OpType type, bool async);
+  detail::Communicator& communicator();
+
+  std::shared_ptr<detail::Communicator> communicator_;
+  std::vector<int> global_ranks_;
+  bool is_world_;
+  c10::intrusive_ptr<Options> options_;
+  std::atomic<bool> named_ = false;
+  std::atomic<std::uint64_t> sequence_ = 0;
+  std::mutex mutex_;
+  std::atomic<bool> coalescing_ = false;
+  std::vector<c10::intrusive_ptr<TaskWork>> coalesced_;
+};
+
+}  // namespace stretto::adapter

@@ -1,0 +1,201 @@
+#include "torch/plan.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include "base/errors.h"
+
+namespace stretto::adapter {
+
+using detail::Call;
+using detail::name_of;
+using detail::Piece;
+using detail::reject;
+using detail::Side;
+
+DType dtype_of(at::ScalarType type) {
+  using enum at::ScalarType;
+  // clang-format off
+  switch (type) {
+    case Bool: return DType::kBool;
+    case Char: return DType::kInt8;
+    case Short: return DType::kInt16;
+    case Int: return DType::kInt32;
+    case Long: return DType::kInt64;
+    case Byte: return DType::kUInt8;
+    case UInt16: return DType::kUInt16;
+    case UInt32: return DType::kUInt32;
+    case UInt64: return DType::kUInt64;
+    case Half: return DType::kFloat16;
+    case BFloat16: return DType::kBFloat16;
+    case Float: return DType::kFloat32;
+    case Double: return DType::kFloat64;
+    case ComplexHalf: return DType::kComplex32;
+    case ComplexFloat: return DType::kComplex64;
+    case ComplexDouble: return DType::kComplex128;
+    case Float8_e4m3fn: return DType::kFloat8E4M3FN;
+    case Float8_e4m3fnuz: return DType::kFloat8E4M3FNUZ;
+    case Float8_e5m2: return DType::kFloat8E5M2;
+    case Float8_e5m2fnuz: return DType::kFloat8E5M2FNUZ;
+    case Float8_e8m0fnu: return DType::kFloat8E8M0FNU;
+    default: break;
+  }
+  // clang-format on
+  for (const DType bits : {DType::kBits8, DType::kBits16, DType::kBits32}) {
+    if (detail::size_of(bits) == c10::elementSize(type)) return bits;
+  }
+  reject("tensors of dtype ", type, " are not supported");
+}
+
+class Plan::TensorJob final : public detail::Job {
+ public:
+  explicit TensorJob(Plan& plan)
+      : calls_(std::move(plan.calls_)), packings_(std::move(plan.packings_)) {
+    for (const at::Tensor* tensor : plan.tensors_) tensors_.push_back(*tensor);
+  }
+
+  const Call* next() override {
+    for (const Packing& packing : packings_) {
+      if (next_ == 0 && packing.use != Use::kWrite) packing.copy(true);
+      if (next_ == calls_.size() && packing.use != Use::kRead) packing.copy(false);
+    }
+    return next_ < calls_.size() ? &calls_[next_++] : nullptr;
+  }
+
+ private:
+  c10::SmallVector<Call, 1> calls_;
+  std::vector<Packing> packings_;
+  c10::SmallVector<at::Tensor, 2> tensors_;
+  std::size_t next_ = 0;
+};
+
+void Plan::Packing::copy(bool into_temporary) const {
+  const BareDispatch bare;
+  // As integers where possible: not every dtype can be copied, and no bit may change.
+  at::ScalarType type = temporary.scalar_type();
+  for (const auto integer : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (!conjugate && !negative && c10::elementSize(integer) == temporary.itemsize())
+      type = integer;
+  }
+  const at::Tensor packed = at::from_blob(temporary.data_ptr(), temporary.sizes(), type);
+  const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, type);
+  strided._set_conj(conjugate);
+  strided._set_neg(negative);
+  (into_temporary ? packed : strided).copy_(into_temporary ? strided : packed);
+}
+
+Call& Plan::add(const at::Tensor& like) {
+  if (!calls_.empty()) calls_.back().signature.flags |= detail::Signature::kMoreFollow;
+  type_ = like.scalar_type();
+  return calls_.emplace_back(Call{.signature = {.op = op_, .dtype = dtype_of(like)}});
+}
+
+Piece Plan::piece(const at::Tensor& tensor, Use use) {
+  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+      tensor.is_nested()) {
+    reject(name_of(op_), ": needs dense tensors on the CPU, not ",
+           tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", tensor.device());
+  }
+  if (tensor.scalar_type() != type_) {
+    reject(name_of(op_), ": the tensors must have one dtype, but there are ",
+           name_of(calls_.back().signature.dtype), " and ", name_of(dtype_of(tensor)));
+  }
+  tensors_.push_back(&tensor);
+  if (use != Use::kRead) report(tensor);
+  const auto count = static_cast<std::size_t>(tensor.numel());
+  if (count == 0) return {};
+  if (tensor.storage().nbytes() == 0) {
+    reject(name_of(op_), ": a tensor of shape ", tensor.sizes(),
+           " has no memory; its storage was freed");
+  }
+  void* data =
+      use == Use::kRead ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) {
+    return {static_cast<std::byte*>(data), count};
+  }
+  if (use != Use::kRead && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    reject(name_of(op_), ": cannot write to a tensor whose elements share memory (shape ",
+           tensor.sizes(), ", strides ", tensor.strides(), "); clone it first");
+  }
+  const BareDispatch bare;
+  packings_.push_back({at::empty(tensor.sizes(), type_), data, tensor.strides().vec(),
+                       tensor.is_conj(), tensor.is_neg(), use});
+  return {static_cast<std::byte*>(packings_.back().temporary.data_ptr()), count};
+}
+
+Side Plan::single(const at::Tensor& tensor, Use use) {
+  const Piece whole = piece(tensor, use);
+  return Side::single(whole.data, whole.count);
+}
+
+Side Plan::list(const std::vector<at::Tensor>& tensors, Use use, int size) {
+  if (std::ssize(tensors) != size) {
+    reject(name_of(op_), ": the list has ", tensors.size(), " tensors, but the group has ", size,
+           " ranks");
+  }
+  std::vector<Piece> pieces;
+  pieces.reserve(size);
+  for (const at::Tensor& tensor : tensors) pieces.push_back(piece(tensor, use));
+  return Side::listed(std::move(pieces));
+}
+
+Side Plan::parts(const at::Tensor& tensor, Use use, std::size_t count, int size) {
+  const Piece whole = piece(tensor, use);
+  if (whole.count != count * size) {
+    reject(name_of(op_), use == Use::kRead ? ": the input has " : ": the output has ", whole.count,
+           " elements, but needs ", count, " for each of ", size, " ranks");
+  }
+  return Side::even(whole.data, count, count * tensor.itemsize());
+}
+
+Side Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits, int size) {
+  const char* which = use == Use::kRead ? "input" : "output";
+  const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
+  if (splits.empty()) {
+    if (rows % size != 0) {
+      reject("all_to_all: the ", which, "'s ", rows, " rows do not divide among ", size, " ranks");
+    }
+    return parts(tensor, use, tensor.numel() / size, size);
+  }
+  __int128_t total = 0;
+  for (const int64_t split : splits) total += split;
+  if (std::ssize(splits) != size || total != rows || std::ranges::min(splits) < 0) {
+    reject("all_to_all: the ", which, " splits ", at::IntArrayRef(splits), " must be ", size,
+           " counts that add up to the ", which, "'s ", rows, " rows");
+  }
+  std::byte* next = piece(tensor, use).data;
+  std::vector<Piece> pieces;
+  pieces.reserve(size);
+  for (const int64_t split : splits) {
+    pieces.push_back(
+        {next, static_cast<std::size_t>(rows > 0 ? tensor.numel() / rows * split : 0)});
+    next += pieces.back().count * tensor.itemsize();
+  }
+  return Side::listed(std::move(pieces));
+}
+
+void Plan::validate(int rank, int size) const {
+  for (const Call& call : calls_) {
+    detail::validate(call, size);
+    const bool rooted = from_root(op_) || to_root(op_);
+    if (is_transfer(op_) || (rooted && call.signature.root != rank)) continue;
+    const std::size_t given = call.in.at(rank).count;
+    const std::size_t taken = call.out.at(rank).count;
+    if (given != taken) {
+      reject(name_of(op_), ": this rank's own part has ", given, " elements in the input, but ",
+             taken, " in the output");
+    }
+  }
+}
+
+std::vector<at::Tensor> Plan::results() const {
+  std::vector<at::Tensor> results;
+  results.reserve(results_.size());
+  for (const at::Tensor* tensor : results_) results.push_back(*tensor);
+  return results;
+}
+
+std::unique_ptr<detail::Job> Plan::into_job() && { return std::make_unique<TensorJob>(*this); }
+
+}  // namespace stretto::adapter

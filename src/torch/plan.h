@@ -1,0 +1,91 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/SmallVector.h>
+
+#include <vector>
+
+#include "runtime/call.h"
+
+namespace stretto::adapter {
+
+DType dtype_of(at::ScalarType type);
+inline DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+// Lets ATen compute on whichever thread advances a call, unseen by that thread's autograd, autocast
+// or Python modes.
+class BareDispatch {
+  c10::impl::ForceDispatchKeyGuard keys_{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set};
+};
+
+// Turns the tensors of one torch.distributed call into Calls on contiguous memory. A tensor means
+// its logical values in row-major order, so any other layout goes through a temporary, which is
+// filled when the call's turn comes and emptied when it ends.
+class Plan {
+ public:
+  enum class Use : std::uint8_t { kRead, kWrite, kBoth };
+
+  explicit Plan(detail::Op op) : op_(op) {}
+
+  detail::Op op() const { return op_; }
+
+  // Starts the next Call, on tensors of this one's dtype.
+  detail::Call& add(const at::Tensor& like);
+  detail::Call& add_barrier() { return calls_.emplace_back(); }
+
+  // These make the sides of the last Call added. The tensors must outlive the plan or its job.
+  detail::Side single(const at::Tensor& tensor, Use use);
+  // One for each rank.
+  detail::Side list(const std::vector<at::Tensor>& tensors, Use use, int size);
+  // A tensor with `count` elements for each rank.
+  detail::Side parts(const at::Tensor& tensor, Use use, std::size_t count, int size);
+  // A tensor with these numbers of rows for each rank; no splits means equal ones.
+  detail::Side rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits,
+                    int size);
+
+  void set_timeout(detail::Duration timeout) {
+    for (detail::Call& call : calls_) call.timeout = timeout;
+  }
+
+  // Throws unless the Calls are valid for this rank.
+  void validate(int rank, int size) const;
+  // The only Call, if it needs no temporary.
+  const detail::Call* plain_call() const {
+    return calls_.size() == 1 && packings_.empty() ? calls_.data() : nullptr;
+  }
+
+  // These are what the call's Work reports, also where this rank happens only to read them.
+  void report(const at::Tensor& tensor) { results_.push_back(&tensor); }
+  std::vector<at::Tensor> results() const;
+
+  std::unique_ptr<detail::Job> into_job() &&;
+
+ private:
+  class TensorJob;
+
+  // The user's side is plain data, so that no thread of ours touches a tensor that Python knows.
+  struct Packing {
+    at::Tensor temporary;
+    void* data = nullptr;
+    std::vector<int64_t> strides;
+    bool conjugate = false;
+    bool negative = false;
+    Use use = Use::kRead;
+
+    void copy(bool into_temporary) const;
+  };
+
+  detail::Piece piece(const at::Tensor& tensor, Use use);
+
+  detail::Op op_;
+  at::ScalarType type_ = at::ScalarType::Undefined;
+  c10::SmallVector<detail::Call, 1> calls_;
+  c10::SmallVector<const at::Tensor*, 4> tensors_;
+  c10::SmallVector<const at::Tensor*, 4> results_;
+  std::vector<Packing> packings_;
+};
+
+}  // namespace stretto::adapter

@@ -1,0 +1,115 @@
+// The adapter's Python module. Only stretto's own Python code uses it.
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pybind11/chrono.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <array>
+
+#include "group/assembly.h"
+#include "torch/backend.h"
+#include "torch/errors.h"
+#include "torch/memory.h"
+#include "torch/python_program.h"
+
+namespace stretto::adapter {
+namespace {
+
+namespace py = pybind11;
+using BackendPointer = c10::intrusive_ptr<Backend>;
+
+// A tensor that needs nothing from the dispatcher.
+bool is_plain(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return false;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  return tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Functionalize) &&
+         !(tensor.requires_grad() && c10::GradMode::is_enabled());
+}
+
+// fused(handle, x, residual, out), without pybind11, which would cost as much as the call itself.
+// It returns None, having done nothing, if the call has to go through the registered operator.
+PyObject* fused(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 4, "fused takes 4 arguments");
+  auto* backend = static_cast<BackendPointer*>(PyCapsule_GetPointer(arguments[0], nullptr));
+  if (backend == nullptr) return nullptr;
+  PyObject* const residual = arguments[2];
+  PyObject* const out = arguments[3];
+  if (!is_plain(arguments[1]) || (residual != Py_None && !is_plain(residual)) ||
+      (out != Py_None && !is_plain(out)) || c10::impl::TorchDispatchModeTLS::stack_len() > 0) {
+    Py_RETURN_NONE;
+  }
+  const at::Tensor& x = THPVariable_Unpack(arguments[1]);
+  const auto run = [&](const at::Tensor& result) {
+    const py::gil_scoped_release released;
+    (*backend)->fused_all_reduce(x, residual != Py_None ? &THPVariable_Unpack(residual) : nullptr,
+                                 result);
+  };
+  if (out == Py_None) {
+    at::Tensor result = at::empty(x.sizes(), x.options());
+    run(result);
+    return THPVariable_Wrap(std::move(result));
+  }
+  const at::Tensor& result = THPVariable_Unpack(out);
+  run(result);
+  if (!result.is_inference()) result.unsafeGetTensorImpl()->bump_version();
+  return Py_NewRef(out);
+  END_HANDLE_TH_ERRORS
+}
+
+std::array<PyMethodDef, 2> fast_functions = {
+    {{"fused", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fused)), METH_FASTCALL,
+      nullptr}}};
+
+BackendPointer make_backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                            std::string name, std::chrono::milliseconds timeout,
+                            std::vector<int> global_ranks, std::vector<BackendPointer> others) {
+  const Backend::Request request = {std::move(store), rank,    size,
+                                    std::move(name),  timeout, std::move(global_ranks),
+                                    std::move(others)};
+  const py::gil_scoped_release released;
+  return c10::make_intrusive<Backend>(request);
+}
+
+detail::Life life_after(bool clean) { return clean ? detail::Life::kLeft : detail::Life::kCrashed; }
+
+}  // namespace
+}  // namespace stretto::adapter
+
+PYBIND11_MODULE(_stretto_adapter, module) {
+  using namespace stretto::adapter;
+  py::module_::import("torch.distributed");
+  if (PyModule_AddFunctions(module.ptr(), fast_functions.data()) != 0)
+    throw py::error_already_set();
+
+  py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("handle",
+           [](const BackendPointer& self) {
+             return py::capsule(new BackendPointer(self),
+                                [](void* held) { delete static_cast<BackendPointer*>(held); });
+           })
+      .def(
+          "fused",
+          [](Backend& self, const at::Tensor& x, const std::optional<at::Tensor>& residual,
+             const at::Tensor& out) {
+            self.fused_all_reduce(x, residual ? &*residual : nullptr, out);
+          },
+          py::call_guard<py::gil_scoped_release>());
+  module.def("make_backend", &make_backend);
+  module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType type) {
+    return shared_empty(shape, type);
+  });
+  module.def("serve_python", &serve_python);
+  module.def("expect_end", [](bool clean) { stretto::detail::expect_end(life_after(clean)); });
+  module.def(
+      "leave",
+      [](bool clean) {
+        silence_other_threads();
+        stretto::detail::leave(life_after(clean));
+      },
+      py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "runtime/call.h"
+
+namespace stretto::adapter {
+
+// All-reduces a sparse COO tensor in place, by gathering every rank's entries and coalescing them.
+// `global_ranks` are for messages.
+std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceOp op,
+                                               std::vector<int> global_ranks);
+
+}  // namespace stretto::adapter

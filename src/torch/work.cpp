@@ -1,0 +1,81 @@
+#include "torch/work.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "torch/errors.h"
+
+namespace stretto::adapter {
+namespace {
+
+// Of the tasks that are done.
+std::exception_ptr first_error(const TaskWork::Tasks& tasks) {
+  for (const auto& task : tasks) {
+    if (!task->done()) continue;
+    if (const auto& error = task->error()) return to_torch(*error);
+  }
+  return nullptr;
+}
+
+// Completes a future when the last of its tasks is done.
+struct Countdown {
+  void count() {
+    if (--left > 0) return;
+    if (const auto error = first_error(tasks)) return future->setError(error);
+    future->markCompleted(std::move(value));
+  }
+
+  TaskWork::Tasks tasks;
+  c10::intrusive_ptr<c10::ivalue::Future> future;
+  c10::IValue value;
+  std::atomic<std::size_t> left = 0;
+};
+
+}  // namespace
+
+bool TaskWork::isCompleted() {
+  return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); });
+}
+
+std::exception_ptr TaskWork::exception() const { return first_error(tasks_); }
+
+int TaskWork::sourceRank() const {
+  TORCH_CHECK(tasks_.size() == 1 && tasks_[0]->done() && tasks_[0]->source() >= 0,
+              "only a receive that has completed has a source rank");
+  return tasks_[0]->source();
+}
+
+bool TaskWork::wait(std::chrono::milliseconds timeout) {
+  guarded([&] {
+    for (const auto& task : tasks_) task->wait(detail::limit_from(timeout));
+  });
+  std::unique_lock lock(mutex_);
+  const auto future = future_;
+  lock.unlock();
+  if (future) future->wait();
+  synchronize();
+  return true;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
+  // Made before the lock is taken, because copying a tensor may need the GIL.
+  const auto countdown = std::make_shared<Countdown>();
+  countdown->tasks = tasks_;
+  countdown->future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  countdown->value = outputs_;
+  countdown->left = tasks_.size() + 1;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (future_) return future_;
+    future_ = countdown->future;
+  }
+  guarded([&] {
+    for (const auto& task : tasks_) {
+      if (!task->on_done([countdown] { countdown->count(); })) countdown->count();
+    }
+  });
+  countdown->count();
+  return countdown->future;
+}
+
+}  // namespace stretto::adapter

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <memory>
+#include <vector>
+
+#include "runtime/task.h"
+
+namespace stretto::adapter {
+
+// The handle of one task, or of all that were issued in a coalescing block. It holds the outputs;
+// the tasks' jobs hold the rest, and only until a wait.
+class TaskWork final : public c10d::Work {
+ public:
+  using Tasks = std::vector<std::shared_ptr<detail::Task>>;
+
+  TaskWork(int rank, c10d::OpType type, std::uint64_t sequence, Tasks tasks,
+           std::vector<at::Tensor> outputs)
+      : Work(rank, type),
+        sequence_(sequence),
+        tasks_(std::move(tasks)),
+        outputs_(std::move(outputs)) {}
+
+  const Tasks& tasks() const { return tasks_; }
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return exception() == nullptr; }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override { return outputs_; }
+  bool wait(std::chrono::milliseconds timeout) override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  uint64_t getSequencenumber() const override { return sequence_; }
+
+ private:
+  std::uint64_t sequence_;
+  Tasks tasks_;
+  std::vector<at::Tensor> outputs_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace stretto::adapter

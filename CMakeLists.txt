@@ -5,8 +5,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(stretto VERSION ${version} LANGUAGES CXX)
 
 option(STRETTO_TESTS "Build the C++ tests and benchmarks" OFF)
-option(STRETTO_UNITY "Compile many files at once" ON)
-set(STRETTO_SANITIZE "" CACHE STRING "Sanitizers, such as thread or address,undefined")
+set(STRETTO_SANITIZE "" CACHE STRING "Sanitizers, such as thread or address;undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
@@ -27,16 +26,16 @@ stretto_find_highway()
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 # GCC 12 sees overlaps in std::string's own code, and takes files in a unity build for headers.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-psabi;-Wno-restrict;-Wno-subobject-linkage>")
-if(STRETTO_SANITIZE)
-  add_compile_options(-fsanitize=${STRETTO_SANITIZE} -fno-sanitize-recover=all
+foreach(sanitizer ${STRETTO_SANITIZE})
+  add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-  add_link_options(-fsanitize=${STRETTO_SANITIZE})
-endif()
+  add_link_options(-fsanitize=${sanitizer})
+endforeach()
 
 # A few large translation units compile three times as fast as many small ones, and let the
 # compiler inline along a call's whole path.
 add_library(stretto_core OBJECT)
-set_target_properties(stretto_core PROPERTIES UNITY_BUILD ${STRETTO_UNITY} UNITY_BUILD_MODE GROUP)
+set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(unit "base;shm" "runtime" "collectives;group")
   list(GET unit 0 name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
@@ -67,6 +66,7 @@ else()
 endif()
 
 if(STRETTO_TESTS)
+  enable_testing()
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
 endif()

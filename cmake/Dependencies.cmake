@@ -20,7 +20,11 @@ endfunction()
 # Only Highway's headers are needed.
 macro(stretto_find_highway)
   find_path(STRETTO_HIGHWAY_DIR hwy/highway.h)
-  if(NOT STRETTO_HIGHWAY_DIR)
+  if(STRETTO_HIGHWAY_DIR AND CMAKE_CROSSCOMPILING)
+    # The headers beside Highway's are for the wrong machine.
+    file(COPY ${STRETTO_HIGHWAY_DIR}/hwy DESTINATION ${PROJECT_BINARY_DIR}/highway)
+    set(STRETTO_HIGHWAY_DIR ${PROJECT_BINARY_DIR}/highway)
+  elseif(NOT STRETTO_HIGHWAY_DIR)
     stretto_fetch(highway https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
                   "libhwy-dev (Debian, Ubuntu), highway-devel (Fedora) or libhwy (conda-forge)"
                   STRETTO_HIGHWAY_DIR)

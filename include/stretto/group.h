@@ -57,30 +57,34 @@ class STRETTO_API Group {
   int rank() const;
   int size() const;
 
-  Work all_reduce(ConstBuffer in, Buffer out, Reduction reduction = {}, const Launch& = {});
+  Work all_reduce(const ConstBuffer& in, const Buffer& out, Reduction reduction = {},
+                  const Launch& = {});
   /// out = the sum of all ranks' `in`, plus this rank's `residual`, in one pass.
-  Work all_reduce_add(ConstBuffer in, ConstBuffer residual, Buffer out, const Launch& = {});
+  Work all_reduce_add(const ConstBuffer& in, const ConstBuffer& residual, const Buffer& out,
+                      const Launch& = {});
   /// Only the root's `out` is used.
-  Work reduce(ConstBuffer in, Buffer out, int root, Reduction reduction = {}, const Launch& = {});
-  Work broadcast(Buffer data, int root, const Launch& = {});
+  Work reduce(const ConstBuffer& in, const Buffer& out, int root, Reduction reduction = {},
+              const Launch& = {});
+  Work broadcast(const Buffer& data, int root, const Launch& = {});
 
   // The larger buffer of each of these holds one equal part for each rank, in rank order. It is
   // used only on the root, where there is one.
-  Work scatter(ConstBuffer in, Buffer out, int root, const Launch& = {});
-  Work gather(ConstBuffer in, Buffer out, int root, const Launch& = {});
-  Work all_gather(ConstBuffer in, Buffer out, const Launch& = {});
-  Work reduce_scatter(ConstBuffer in, Buffer out, Reduction reduction = {}, const Launch& = {});
-  Work all_to_all(ConstBuffer in, Buffer out, const Launch& = {});
+  Work scatter(const ConstBuffer& in, const Buffer& out, int root, const Launch& = {});
+  Work gather(const ConstBuffer& in, const Buffer& out, int root, const Launch& = {});
+  Work all_gather(const ConstBuffer& in, const Buffer& out, const Launch& = {});
+  Work reduce_scatter(const ConstBuffer& in, const Buffer& out, Reduction reduction = {},
+                      const Launch& = {});
+  Work all_to_all(const ConstBuffer& in, const Buffer& out, const Launch& = {});
 
   /// The counts are in elements, one for each rank.
-  Work all_to_all(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+  Work all_to_all(const ConstBuffer& in, std::span<const std::size_t> in_counts, const Buffer& out,
                   std::span<const std::size_t> out_counts, const Launch& = {});
 
   Work barrier(const Launch& = {});
 
   // Sends match receives by peer and tag, first in first out. Counts and dtypes must be equal.
-  Work send(ConstBuffer in, int peer, int tag = 0, const Launch& = {});
-  Work recv(Buffer out, int peer = kAnySource, int tag = 0, const Launch& = {});
+  Work send(const ConstBuffer& in, int peer, int tag = 0, const Launch& = {});
+  Work recv(const Buffer& out, int peer = kAnySource, int tag = 0, const Launch& = {});
 
   /// Fails the group's calls, present and future, on all ranks.
   void abort();
@@ -90,6 +94,7 @@ class STRETTO_API Group {
 
   explicit Group(std::shared_ptr<detail::Communicator> communicator);
   detail::Communicator& communicator() const;
+  Work start(const detail::Call& call, const Launch& launch);
   Work issue(const detail::Call& call, const Launch& launch);
 
   std::shared_ptr<detail::Communicator> communicator_;

@@ -32,6 +32,8 @@ class STRETTO_API Work {
  private:
   friend class Group;
 
+  explicit Work(int source) : source_(source) {}
+
   std::shared_ptr<detail::Task> task_;
   int source_ = -1;
 };

@@ -9,9 +9,10 @@ import sys
 import threading
 from typing import Any
 
-import torch
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
+
+import torch
 
 from . import _adapter
 

@@ -7,8 +7,9 @@ import json
 import sys
 from typing import Any
 
-import torch
 import torch.distributed as dist
+
+import torch
 
 from . import _core, _timing
 from ._bench_cases import make_case

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
+
+import torch
 from torch import Tensor
 
 from ._timing import Contender

@@ -14,12 +14,16 @@ def _create(options: object, _backend_options: object) -> object:
 
 
 def register(name: str = "stretto") -> None:
-    from torch.distributed import Backend, ProcessGroup
+    from torch.distributed import Backend, ProcessGroup, distributed_c10d
 
     Backend.register_backend(name, _create, extended_api=True, devices=["cpu"])  # type: ignore[arg-type]
     # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type
     # GLOO to Gloo's class. Nothing looks for UCC.
     Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC
+    # PyTorch hooks its flight recorder onto backends that keep no record of their own. The hook
+    # costs 30 us a call and holds on to tensors, so it is left to those who ask for it.
+    if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
 
 
 def _replace_gloo_by_name() -> None:

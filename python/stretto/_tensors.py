@@ -3,20 +3,28 @@
 import contextlib
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
+import torch
+from torch import Tensor
+
 from . import _backend
 from ._stream import Stream
 
-# By id(group): the C function, and its handle of the group's backend.
-_fast_paths: dict[int, tuple[Any, object]] = {}
+_world = c10d._world
+
+
+def _nothing_yet(*arguments: object) -> None:
+    return None
+
+
+# The adapter's, once a group has been used. None means that it did not take the call.
+_fused: Callable[[object, Tensor, Tensor | None, Tensor | None], Tensor | None] = _nothing_yet
 
 
 def all_reduce(
@@ -32,9 +40,10 @@ def all_reduce(
     it is ``out``. ``residual`` and ``out`` have the shape and dtype of ``x``. The call blocks.
     """
     if not is_dynamo_compiling():
-        key = c10d._world._default_pg if group is None else group
-        fused, handle = _fast_paths.get(id(key)) or _add_fast_path(key)
-        result: Tensor | None = fused(handle, x, residual, out)
+        # Each line here costs a tenth of a small call.
+        result = _fused(_world._default_pg if group is None else group, x, residual, out)
+        if result is None:
+            result = _fused(_make_known(group), x, residual, out)
         if result is not None:
             return result
     _check_like_x(x, residual, out)
@@ -53,7 +62,6 @@ def empty(*shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Te
 
 
 def _require_backend(group: object) -> Any:
-    group = c10d._get_default_group() if group is None else group
     if not isinstance(group, ProcessGroup):
         raise ValueError(f"all_reduce: {group!r} is not a process group that this rank is in")
     backend = _backend.backend_of(group)
@@ -64,11 +72,15 @@ def _require_backend(group: object) -> Any:
     return backend
 
 
-def _add_fast_path(group: object) -> tuple[Any, object]:
-    handle = _require_backend(group).handle()
-    path = _fast_paths[id(group)] = (_backend.load_adapter().fused, handle)
-    weakref.finalize(group, _fast_paths.pop, id(group), None).atexit = False
-    return path
+def _make_known(group: ProcessGroup | None) -> ProcessGroup:
+    global _fused
+    group = c10d._get_default_group() if group is None else group
+    backend = _require_backend(group)
+    adapter = _backend.load_adapter()
+    if adapter.remember(id(group), backend):
+        weakref.finalize(group, adapter.forget, id(group)).atexit = False
+    _fused = adapter.fused
+    return group
 
 
 def _check_like_x(x: Tensor, residual: Tensor | None, out: Tensor | None) -> None:

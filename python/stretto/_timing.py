@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
+
+import torch
 
 from . import _adapter
 

@@ -55,6 +55,7 @@ constexpr std::string_view name_of(DType dtype) { return info(dtype).name; }
 constexpr std::string_view name_of(ReduceOp op) { return kReduceOps[static_cast<std::size_t>(op)]; }
 
 constexpr bool can_reduce(DType dtype, ReduceOp op) {
+  if (op > ReduceOp::kPremulSum) return false;
   const bool bitwise = op == ReduceOp::kBitAnd || op == ReduceOp::kBitOr || op == ReduceOp::kBitXor;
   switch (info(dtype).category) {
     case Category::kBool:

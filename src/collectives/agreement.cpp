@@ -14,10 +14,6 @@ struct Counts {
   std::uint64_t expected;
 };
 
-std::uint64_t hash(std::uint64_t giver, std::uint64_t taker, std::uint64_t count) {
-  return scramble((giver << 32 | taker) * 0x9e3779b97f4a7c15 + count);
-}
-
 bool agree(const Header& a, const Header& b, bool loose_dtypes) {
   Signature like_a = b.signature;
   if (loose_dtypes && !reduces(a.signature.op) &&
@@ -36,17 +32,19 @@ bool agree(const Header& a, const Header& b, bool loose_dtypes) {
 
 std::uint64_t balance_of(const Call& call, int rank, int size) {
   if (!counts_vary(call.signature.op)) {
-    const auto even = [](const Side& side) {
-      return std::ranges::all_of(side.pieces,
-                                 [&](Piece piece) { return piece.count == side.count; });
+    const auto even = [&](const Side& side) {
+      return side.pieces == nullptr ||
+             std::all_of(side.pieces, side.pieces + size,
+                         [&](Piece piece) { return piece.count == side.count; });
     };
     if (even(call.in) && even(call.out)) return 0;
   }
   const Route route(call, rank);
   std::uint64_t balance = 0;
   for (int peer = 0; peer < size; ++peer) {
-    if (route.gives_to(peer)) balance += hash(rank, peer, route.given_to(peer).count);
-    if (route.takes_from(peer)) balance -= hash(peer, rank, route.taken_from(peer).count);
+    if (peer == rank) continue;
+    if (route.gives_to(peer)) balance += piece_hash(rank, peer, route.given_to(peer).count);
+    if (route.takes_from(peer)) balance -= piece_hash(peer, rank, route.taken_from(peer).count);
   }
   return balance;
 }

@@ -4,16 +4,32 @@
 #include <string>
 
 #include "collectives/channel.h"
+#include "collectives/route.h"
 #include "runtime/call.h"
 
 // Whether all ranks made the same call. Every rank reads the same headers, so all reach the same
 // verdict, in the same words.
 namespace stretto::detail {
 
+constexpr std::uint64_t piece_hash(std::uint64_t giver, std::uint64_t taker, std::uint64_t count) {
+  return scramble((giver << 32 | taker) * 0x9e3779b97f4a7c15 + count);
+}
+
 // Over all ranks, the balances add up to zero exactly when every piece has the size that its taker
 // expects (but for a chance of 2^-64): each giver adds a hash of (giver, taker, count), and each
 // taker subtracts it. It is zero where the counts in the headers already say it all.
 std::uint64_t balance_of(const Call& call, int rank, int size);
+
+// The same, where counts vary but all of this rank's pieces have this one.
+constexpr std::uint64_t even_balance(Signature signature, std::size_t count, int rank, int size) {
+  std::uint64_t balance = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer == rank) continue;
+    if (flows(signature, rank, peer)) balance += piece_hash(rank, peer, count);
+    if (flows(signature, peer, rank)) balance -= piece_hash(peer, rank, count);
+  }
+  return balance;
+}
 
 // Throws kMismatch, having failed the group, unless the signatures and counts in this round's
 // headers agree. The caller has found that they are not identical.

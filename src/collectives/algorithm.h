@@ -56,9 +56,9 @@ class Algorithm {
     return channel_.members()[rank].process->mapping().at(offset);
   }
 
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) {
     channel_.tally.bytes_read += bytes;
-    channel_.members().splitter().copy(to, from, bytes);
+    channel_.members().splitter().copy(to, from, bytes, cached);
   }
 
   void reduce(ReduceOp op, const ReduceArgs& args, std::size_t bytes) {

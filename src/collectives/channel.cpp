@@ -1,5 +1,6 @@
 #include "collectives/channel.h"
 
+#include <algorithm>
 #include <new>
 
 #include "base/text.h"
@@ -29,10 +30,14 @@ Channel::Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane)
     : whole_cell(members.tuning().cell(1)),
       peer_cell(members.tuning().cell(members.size() - 1)),
       rank_cell(members.tuning().cell(members.size())),
+      small_bytes(
+          std::min({peer_cell, members.tuning().smallest_step, members.tuning().in_place - 1})),
+      small_sum_bytes(std::min(small_bytes, members.tuning().one_shot)),
       sources(members.size()),
       operands(members.size()),
       factors(members.size()),
       members_(members),
+      record_(members.runtime().board().record),
       rank_(members.rank()),
       size_(members.size()),
       round_(kFirstRound),
@@ -83,6 +88,7 @@ bool Channel::connect() {
       if (rank == rank_) buffers_.at(parity) = range;
     }
   }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   wake_sleepers();
   return connected_ = true;
 }

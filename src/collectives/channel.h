@@ -64,8 +64,8 @@ struct Tally {
 // reads round k, and may write round k + 2 over it: two buffers need no barrier at a call's end.
 // No rank gets two rounds ahead, so the counter may wrap. Two ranks instead swap two buffers each
 // round: each writes into the one that it has just read, which is in its cache and which only it
-// was reading. Whoever sees a round complete wakes the sleepers; the last rank to fence does see
-// it.
+// was reading. After posting, a rank fences, looks once, and wakes the sleepers if the round is
+// complete; the last to fence finds it so.
 class Channel {
  public:
   // What a call's algorithm remembers about a peer.
@@ -73,7 +73,6 @@ class Channel {
     const std::byte* input = nullptr;   // If it is read in place.
     const std::byte* result = nullptr;  // Likewise.
     std::size_t bytes = 0;
-    std::size_t cell_bytes = 0;
   };
 
   Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane);
@@ -94,10 +93,22 @@ class Channel {
   }
 
   void post() {
-    next_header().round.store(round_ + 1, std::memory_order_release);
-    ++round_;
-    arrivals_ = 0;
-    ++tally.rounds;
+    publish();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (arrived()) wake_sleepers();
+  }
+
+  // For a call's first round. The record is written while the lines are in flight.
+  void post_and_record(Signature signature, std::size_t count) {
+    publish();
+    record_.add_after_fence(members_.global(signature), count, calls, 0, label_);
+    if (arrived()) wake_sleepers();
+  }
+
+  // For two ranks: has both lines of the next round fetched side by side.
+  void prefetch_next_headers() {
+    prefetch_for_writing(reinterpret_cast<const std::byte*>(&next_header()), 1);
+    __builtin_prefetch(&peers_[1 - rank_].block->headers[(round_ + 1) % 2]);
   }
 
   // Whether every rank has posted this round. It polls one line at a time.
@@ -108,14 +119,6 @@ class Channel {
     return true;
   }
 
-  // Call it once a round has arrived.
-  void wake_sleepers() {
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    for (int rank = 0; rank < size_; ++rank) {
-      if (rank != rank_) peers_[rank].block->wake.serve(*peers_[rank].doorbell);
-    }
-  }
-
   // For the last round posted, once it has arrived.
   const Header& header(int rank) const { return peers_[rank].block->headers[round_ % 2]; }
   const std::byte* buffer(int rank) const { return peers_[rank].buffers[round_ % 2]; }
@@ -124,10 +127,6 @@ class Channel {
   std::vector<int> missing() const;
   std::uint32_t round() const { return round_; }
 
-  // Adds a call that has begun to the record.
-  void record(Signature signature, std::size_t count) {
-    members_.runtime().board().record.add({members_.global(signature), count, calls, 0, label_});
-  }
   void relabel();
   // `group "dp", stream "tables"`.
   std::string name() const;
@@ -136,6 +135,9 @@ class Channel {
   const std::size_t whole_cell;
   const std::size_t peer_cell;
   const std::size_t rank_cell;
+  // The longest piece that is sure to be staged whole in one round; the same for a one-shot sum.
+  const std::size_t small_bytes;
+  const std::size_t small_sum_bytes;
 
   // Scratch space of the running call, by rank.
   std::vector<Source> sources;
@@ -153,13 +155,25 @@ class Channel {
     Offset offset = 0;
   };
 
+  void publish() {
+    next_header().round.store(round_ + 1, std::memory_order_release);
+    ++round_;
+    arrivals_ = 0;
+    ++tally.rounds;
+  }
   bool has_posted(int rank) const {
     return header(rank).round.load(std::memory_order_acquire) == round_;
+  }
+  void wake_sleepers() {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != rank_) peers_[rank].block->wake.serve(*peers_[rank].doorbell);
+    }
   }
   bool connect();
   bool find(int rank);
 
   Members& members_;
+  Record& record_;
   int rank_;
   int size_;
   std::uint32_t round_ = 0;

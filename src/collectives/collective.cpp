@@ -2,24 +2,22 @@
 
 #include "base/errors.h"
 #include "collectives/agreement.h"
-#include "runtime/wait.h"
 
 namespace stretto::detail {
 
-void Collective::run() {
-  Runtime& runtime = members().runtime();
-  try {
+bool Collective::run_eagerly(Reached reached) {
+  if (reached == Reached::kFirstPost) {
+    phase_ = Phase::kData;
+    choose_algorithm();
+  } else {
     start();
-    if (channel_.connected()) {
-      begin();
-      while (spin_briefly(runtime.crowding(), [&] { return channel_.arrived(); })) {
-        if (step()) return;
-      }
-    }
-  } catch (const std::exception&) {
-    throw give_up(as_error(std::current_exception()));
+    if (!channel_.connected()) return false;
+    begin();
   }
-  block_on(runtime, *this);
+  while (spin_briefly(members().runtime().crowding(), [&] { return channel_.arrived(); })) {
+    if (step()) return true;
+  }
+  return false;
 }
 
 Progress Collective::advance() {
@@ -49,12 +47,17 @@ void Collective::start() {
   phase_ = Phase::kConnecting;
 }
 
-// The one place that chooses among the algorithms.
 void Collective::begin() {
   if (output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
     snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
     call_ = &snapshot_->call();
   }
+  choose_algorithm();
+  stage_first_round();
+  channel_.post_and_record(call_->signature, longest_piece(*call_));
+}
+
+void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
   const std::size_t count = longest_piece(*call_);
   if (!reduces(signature.op)) {
@@ -65,11 +68,9 @@ void Collective::begin() {
   } else {
     algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
   }
-  post_first_round();
-  channel_.record(signature, count);
 }
 
-void Collective::post_first_round() {
+void Collective::stage_first_round() {
   phase_ = Phase::kData;
   round_ = 0;
   const std::uint64_t balance = balance_of(*call_, channel_.rank(), channel_.size());
@@ -78,11 +79,9 @@ void Collective::post_first_round() {
   header.signature = call_->signature;
   header.count = longest_piece(*call_);
   header.balance = balance;
-  channel_.post();
 }
 
 bool Collective::step() {
-  channel_.wake_sleepers();
   if (phase_ == Phase::kClosing) return true;
   if (phase_ == Phase::kExplaining) report_counts(channel_, *call_);
   if (round_ == 0 && !read_headers()) return false;
@@ -122,7 +121,8 @@ bool Collective::read_headers() {
   }
   if ((choices & Header::kWantsTwoShot) != 0) {
     algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
-    post_first_round();
+    stage_first_round();
+    channel_.post();
     return false;
   }
   return true;
@@ -145,6 +145,7 @@ GroupOperation::Situation Collective::situation() {
   Situation now = {.where = cat(channel_.name(), ", call ", channel_.calls),
                    .call = call_,
                    .missing = channel_.missing(),
+                   .all_take_part = true,
                    .headway = channel_.round()};
   if (phase_ == Phase::kConnecting && channel_.stream() != nullptr) {
     now.hint = cat(" The stream ", quote(*channel_.stream()), " has never been used by ",

@@ -7,6 +7,7 @@
 #include "collectives/channel.h"
 #include "collectives/group_operation.h"
 #include "collectives/one_hop.h"
+#include "collectives/one_round.h"
 #include "collectives/overlap.h"
 #include "collectives/two_shot.h"
 
@@ -20,9 +21,9 @@ class Collective final : public GroupOperation {
   Collective(Channel& channel, Job& job)
       : GroupOperation(channel.members()), channel_(channel), job_(&job) {}
 
-  // For a blocking call that holds the lane: runs it to its end, and waits in the runtime only if
-  // a short spin is not enough.
-  void run();
+  // For a blocking call that holds the lane: goes on from where try_one_round stopped, for as long
+  // as a short spin is enough for each round. Returns whether the call is complete.
+  bool run_eagerly(Reached reached);
 
   Progress advance() override;
   void wake_on_change(Sleepers who) override { channel_.wake_on_change(who); }
@@ -44,7 +45,8 @@ class Collective final : public GroupOperation {
 
   void start();
   void begin();
-  void post_first_round();
+  void choose_algorithm();
+  void stage_first_round();
   // Handles the round that has arrived and posts the next; true if the call is complete instead.
   bool step();
   bool read_headers();

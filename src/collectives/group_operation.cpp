@@ -76,7 +76,11 @@ Progress GroupOperation::inspect(Interest interest) {
 }
 
 void GroupOperation::check_lost(const Situation& now, std::vector<int> gone) {
-  std::erase_if(gone, [&](int rank) { return std::ranges::count(now.missing, rank) == 0; });
+  // A rank that died while this round was incomplete has not finished the call.
+  std::erase_if(gone, [&](int rank) {
+    return std::ranges::count(now.missing, rank) == 0 &&
+           !(now.all_take_part && went_badly(end_of(members_, rank)));
+  });
   if (now.any && gone.size() < now.missing.size()) {
     std::erase_if(gone, [&](int rank) { return !went_badly(end_of(members_, rank)); });
   }

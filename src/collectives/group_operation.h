@@ -24,8 +24,9 @@ class GroupOperation : public Operation {
     std::string where = {};  // `group "dp", call 412`
     const Call* call = nullptr;
     std::vector<int> missing = {};
-    bool any = false;           // One of the missing ranks is enough.
-    std::uint64_t headway = 0;  // Changes when the call advances, which restarts its timeout.
+    bool any = false;            // One of the missing ranks is enough.
+    bool all_take_part = false;  // Also those who are not missing.
+    std::uint64_t headway = 0;   // Changes when the call advances, which restarts its timeout.
     std::string hint = {};
   };
 

@@ -60,30 +60,56 @@ Channel& HostCommunicator::channel_of(StreamId stream) {
 int HostCommunicator::run(const Call& call) {
   runtime_.check_not_forked();
   validate(call, size());
-  Engine& engine = runtime_.engine();
-  engine.sweep();
-  const StreamId stream = current_stream();
-  if (is_transfer(call.signature.op)) {
-    if (stream != nullptr && !runtime_.lane_of(stream)->idle()) {
-      return run_queued(TaskKind::kTransfer, call);
-    }
-    Transfer transfer(mailbox_, call);
-    transfer.run();
-    return transfer.source();
+  runtime_.engine().sweep();
+  const StreamId stream = thread_stream;
+  if (is_transfer(call.signature.op)) return run_transfer(call, stream);
+  Channel& channel = stream == nullptr ? main_ : channel_of(stream);
+  Lane& lane = *channel.lane();
+  if (!lane.try_enter()) return run_queued(TaskKind::kCollective, call);
+  Reached reached = Reached::kNothing;
+  try {
+    reached = try_one_round(channel, call);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): out of memory, which comes up again.
   }
-  Channel& channel = channel_of(stream);
-  if (!channel.lane()->try_enter()) return run_queued(TaskKind::kCollective, call);
-  struct Leaver {
-    ~Leaver() { engine.leave(lane); }
-    Engine& engine;
-    Lane& lane;
-  } const leaver = {engine, *channel.lane()};
-  Collective(channel, call).run();
+  if (reached == Reached::kEnd) {
+    runtime_.engine().leave(lane);
+  } else {
+    Collective collective(channel, call);
+    finish(collective, channel.lane(), [&] { return collective.run_eagerly(reached); });
+  }
   return -1;
 }
 
+int HostCommunicator::run_transfer(const Call& call, StreamId stream) {
+  if (stream != nullptr && !runtime_.lane_of(stream)->idle()) {
+    return run_queued(TaskKind::kTransfer, call);
+  }
+  if (mailbox_.try_at_once(call)) return call.signature.op == Op::kRecv ? call.signature.root : -1;
+  Transfer transfer(mailbox_, call);
+  finish(transfer, nullptr, [&] { return transfer.run_eagerly(); });
+  return transfer.source();
+}
+
+// A blocking call that has to wait becomes a task, so that it goes on while this thread sleeps or
+// runs a signal handler.
+template <class Eager>
+void HostCommunicator::finish(Operation& operation, const std::shared_ptr<Lane>& lane,
+                              Eager eager) {
+  Engine& engine = runtime_.engine();
+  std::shared_ptr<Task> task;
+  try {
+    if (!eager()) task = engine.adopt(operation, lane, this);
+  } catch (const std::exception&) {
+    Error error = operation.give_up(as_error(std::current_exception()));
+    if (lane) engine.leave(*lane);
+    throw Error(error);
+  }
+  if (task) return task->wait();
+  if (lane) engine.leave(*lane);
+}
+
 int HostCommunicator::run_queued(TaskKind kind, const Call& call) {
-  const auto task = submit(kind, std::make_unique<SingleJob>(call, nullptr));
+  const auto task = submit(kind, std::make_unique<SingleJob>(call, size(), nullptr));
   task->wait();
   return task->source();
 }
@@ -119,6 +145,7 @@ void HostCommunicator::close(Duration grace) {
   runtime_.engine().drain(this, grace);
   members_.close();
   runtime_.engine().drain(this, kForever);
+  runtime_.engine().sweep();
 }
 
 std::optional<Error> HostCommunicator::failure() {

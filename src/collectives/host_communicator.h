@@ -37,6 +37,9 @@ class HostCommunicator final : public Communicator {
 
   Channel& channel_of(StreamId stream);
   int run_queued(TaskKind kind, const Call& call);
+  int run_transfer(const Call& call, StreamId stream);
+  template <class Eager>
+  void finish(Operation& operation, const std::shared_ptr<Lane>& lane, Eager eager);
 
   Runtime& runtime_;
   Members members_;

@@ -28,6 +28,25 @@ Mailbox::Link& Mailbox::link_to(int peer) {
   return *link;
 }
 
+void Mailbox::record(const Call& call, std::uint64_t number) {
+  members_.runtime().board().record.add_after_fence(members_.global(call.signature),
+                                                    longest_piece(call), number, call.tag, label_);
+}
+
+bool Mailbox::try_at_once(const Call& call) {
+  const int peer = call.signature.root;
+  const std::size_t bytes = longest_piece(call) * size_of(call.signature.dtype);
+  const Tuning& tuning = members_.tuning();
+  if (peer == kAnySource || bytes > std::min(tuning.eager, tuning.smallest_step)) return false;
+  const std::scoped_lock lock(mutex_);
+  Link* link = links_[peer].get();
+  if (link == nullptr || link->pending > 0 || broken_ || members_.alarmed()) return false;
+  const bool sends = call.signature.op == Op::kSend;
+  const bool done = sends ? send_at_once(*link, call, bytes) : receive_at_once(*link, call, bytes);
+  if (done) record(call, ++letters_);
+  return done;
+}
+
 Progress Mailbox::advance(Letter& letter) {
   const std::scoped_lock lock(mutex_);
   if (letter.done) return Progress::kDone;
@@ -44,11 +63,7 @@ Progress Mailbox::advance(Letter& letter) {
     if (members_.own().seat(first_to_serve_).pipe.load() != 0) moved |= move(first_to_serve_);
   }
   broken_ = false;
-  if (first) {
-    const Call& call = *letter.call;
-    members_.runtime().board().record.add(
-        {members_.global(call.signature), longest_piece(call), letter.number, call.tag, label_});
-  }
+  if (first) record(*letter.call, letter.number);
   if (letter.done) return Progress::kDone;
   return moved ? Progress::kMoved : Progress::kBlocked;
 }

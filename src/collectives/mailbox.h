@@ -44,6 +44,10 @@ class Mailbox {
   // Starts the letter the first time, and moves all that is pending with its peer.
   Progress advance(Letter& letter);
 
+  // Does a blocking send or receive of one piece with no Letter, if nothing stands in its way and a
+  // short spin is enough. Otherwise it has done nothing.
+  bool try_at_once(const Call& call);
+
   // A letter's state as of now.
   Letter read(const Letter& letter);
 
@@ -87,14 +91,17 @@ class Mailbox {
   void start(Letter& letter);
   void finish(Letter& letter);
   bool move(int peer);
+  void record(const Call& call, std::uint64_t number);
 
   // mailbox_send.cpp
+  bool send_at_once(Link& link, const Call& call, std::size_t bytes);
   bool flush(Link& link);
   bool announce(Link& link);
   bool send_piece(Link& link, Letter& letter, Envelope::Face face);
   void on_reply(Link& link, const Envelope::Face& face);
 
   // mailbox_receive.cpp
+  bool receive_at_once(Link& link, const Call& call, std::size_t bytes);
   void post_receive(Letter& letter);
   void on_envelope(Link& link, int peer, const Envelope& envelope);
   void on_announcement(Link& link, Early message, const std::byte* piece);

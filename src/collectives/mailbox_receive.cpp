@@ -23,6 +23,23 @@ bool fits(const Call& call, const Envelope::Face& face, bool loose_dtypes) {
 
 }  // namespace
 
+bool Mailbox::receive_at_once(Link& link, const Call& call, std::size_t bytes) {
+  const Envelope* envelope = nullptr;
+  const auto arrived = [&] { return (envelope = link.inlet.peek()) != nullptr; };
+  if (any_source_ > 0 || !early_.empty() || !link.inlet.is_open() ||
+      !spin_briefly(members_.runtime().crowding(), arrived)) {
+    return false;
+  }
+  const Envelope::Face& face = envelope->face;
+  if (face.kind != kEager || face.tag != call.tag || face.bytes != bytes ||
+      !fits(call, face, false)) {
+    return false;
+  }
+  copy_bytes(call.out.data, link.inlet.piece(*envelope), bytes);
+  link.inlet.pop();
+  return true;
+}
+
 void Mailbox::post_receive(Letter& letter) {
   const auto message = std::ranges::find_if(
       early_, [&](const Early& early) { return wants(letter, early.peer, early.face.tag); });

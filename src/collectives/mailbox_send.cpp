@@ -5,6 +5,20 @@ namespace stretto::detail {
 
 using enum Envelope::Kind;
 
+bool Mailbox::send_at_once(Link& link, const Call& call, std::size_t bytes) {
+  if (members_.gone(call.signature.root)) return false;
+  try {
+    return link.outlet.try_send({.kind = kEager,
+                                 .dtype = call.signature.dtype,
+                                 .tag = call.tag,
+                                 .count = call.in.count,
+                                 .bytes = static_cast<std::uint32_t>(bytes)},
+                                call.in.data);
+  } catch (const Error&) {
+    return false;  // Out of memory, which the usual way will report.
+  }
+}
+
 // Sends one envelope, if there is one to send and room for it.
 bool Mailbox::flush(Link& link) {
   if (!link.owing_reply.empty()) {

@@ -1,12 +1,14 @@
 // Setting a group up.
 //
 // A rank pairs with a block by writing that block's nonce in its own seat for it, and is done when
-// all peers have paired with it. A sighting may be left over from an earlier group under the same
-// key. Such a block has lost its nonce, or has ended, or is paired with this rank's earlier block
-// (or else this rank could not have finished that group), so it is passed over. A block whose
-// set-up failed is never freed, because nobody knows who may still be reading it.
+// every rank has paired with all the others, so that none needs the store any more. A sighting may
+// be left over from an earlier group under the same key. Such a block has lost its nonce, or has
+// ended, or is paired with this rank's earlier block (or else this rank could not have finished
+// that group), so it is passed over. A block whose set-up failed is never freed, because nobody
+// knows who may still be reading it.
 #include "collectives/meeting.h"
 
+#include <algorithm>
 #include <new>
 #include <thread>
 
@@ -65,7 +67,7 @@ class Meeting {
     for (Duration pause = 20us;; pause = std::min<Duration>(pause * 5 / 4, kTick)) {
       try {
         if (!rendezvous) {
-          rendezvous = Rendezvous::open(setup_, nonce_, range_.offset, [this] { check(); });
+          rendezvous = Rendezvous::open(setup_, nonce_, range_.offset);
         }
         look_around(*rendezvous);
       } catch (const Error&) {
@@ -92,6 +94,7 @@ class Meeting {
       unreachable_[rank] = sighting && !sighting->process;
       if (sighting && sighting->process) pair(rank, *sighting);
     }
+    own_->found_all.store(std::ranges::all_of(members_, &Member::block));
   }
 
   void pair(int rank, const Sighting& sighting) {
@@ -106,27 +109,22 @@ class Meeting {
     if (same_size) {
       members_[rank] = {sighting.process, block};
       own_->seat(rank).nonce.store(sighting.nonce);
-    } else if (Clock::now() - start_ > 1s && !is_complete(*block, sighting.size)) {
+    } else if (Clock::now() - start_ > 1s && !block->found_all.load()) {
       // The delay lets the other rank see this one too.
       throw Error(ErrorKind::kMismatch, cat(name(rank), " expects ", sighting.size, " ranks, but ",
                                             name(setup_.rank), " expects ", setup_.size));
     }
   }
 
-  static bool is_complete(GroupBlock& block, int size) {
-    for (int rank = 0; rank < size; ++rank) {
-      if (block.seat(rank).nonce.load() == 0) return false;
-    }
-    return true;
-  }
-
-  // Those that have not arrived; failing that, those that have not yet found this rank.
+  // Those that have not arrived; failing that, those that have not yet found everybody.
   std::vector<int> missing() const {
     std::vector<int> absent;
     std::vector<int> slow;
     for (int rank = 0; rank < setup_.size; ++rank) {
-      if (members_[rank].block == nullptr) absent.push_back(rank);
-      if (!paired_with_me(rank)) slow.push_back(rank);
+      if (members_[rank].block == nullptr)
+        absent.push_back(rank);
+      else if (!members_[rank].block->found_all.load())
+        slow.push_back(rank);
     }
     return absent.empty() ? slow : absent;
   }
@@ -142,8 +140,8 @@ class Meeting {
         GroupBlock* block = members_[rank].block;
         const Life life = process != nullptr ? process->life() : Life::kAlive;
         const auto cause = block != nullptr ? block->cause.read() : std::nullopt;
-        // A peer may finish, and leave, once every rank has paired with it.
-        if (block != nullptr && is_complete(*block, setup_.size)) continue;
+        if (!cause && life == Life::kAlive) continue;
+        if (missing().empty()) return;  // It has finished, and what it did next is its own affair.
         if (cause) {
           throw Error(static_cast<ErrorKind>(cause->kind), std::string(cause->message.view()));
         }

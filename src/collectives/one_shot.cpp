@@ -5,7 +5,7 @@ namespace stretto::detail {
 void OneShot::stage(std::size_t round) {
   OneHop::stage(round);
   // Peers read all of this input, so the result cannot be written over it. In two-shot it can.
-  if (round == 0 && in_place_ && !deals_ && call_.in.data == call_.out.data) {
+  if (round == 0 && in_place_ && !cells_.dealt && call_.in.data == call_.out.data) {
     channel_.next_header().choices |= Header::kWantsTwoShot;
   }
 }
@@ -15,16 +15,16 @@ bool OneShot::collect(std::size_t round) {
     read_headers();
     read_factors();
   }
-  const std::size_t offset = round * cell_bytes_;
+  const std::size_t offset = round * cells_.cell_bytes;
   const Piece out = route_.taken_from(channel_.rank());
-  if (const std::size_t bytes = part(out.count * element_bytes_, offset, cell_bytes_)) {
+  if (const std::size_t bytes = part(out.count * element_bytes_, offset, cells_.cell_bytes)) {
     for (int rank = 0; rank < channel_.size(); ++rank) {
-      channel_.operands[rank] = cell_from(rank, round);
+      channel_.operands[rank] = cell_from(rank, cells_, round);
     }
     const std::byte* residual = call_.residual != nullptr ? call_.residual + offset : nullptr;
     reduce_operands(out.data + offset, residual, bytes);
   }
-  return offset + cell_bytes_ >= bytes_;
+  return offset + cells_.cell_bytes >= cells_.piece_bytes;
 }
 
 }  // namespace stretto::detail

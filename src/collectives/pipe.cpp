@@ -5,6 +5,8 @@
 namespace stretto::detail {
 namespace {
 
+constexpr std::size_t kMostPrefetchedBytes = 16 * kKiB;
+
 std::size_t block_bytes() { return round_up(sizeof(PipeBlock), page_bytes()); }
 
 void wake(const Member& member) { member.block->mail.serve(member.process->doorbell()); }
@@ -52,6 +54,12 @@ bool Outlet::try_send(Envelope::Face face, const void* data) {
   ends_[sent_ % PipeBlock::kEnvelopes] = head_ = start + room;
   std::atomic_thread_fence(std::memory_order_seq_cst);
   wake(members_[peer_]);
+  // The next message is likely to be like this one.
+  if (const std::size_t at = head_ & (ring_bytes - 1); room <= kMostPrefetchedBytes &&
+                                                       at + room <= ring_bytes &&
+                                                       head_ + room - tail_ <= ring_bytes) {
+    prefetch_for_writing(ring_.data() + at, room);
+  }
   return true;
 }
 

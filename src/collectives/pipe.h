@@ -86,6 +86,7 @@ class Inlet {
  public:
   Inlet(Members& members, int peer) : members_(members), peer_(peer) {}
 
+  bool is_open() const { return block_ != nullptr; }
   // The next envelope, if it has come.
   const Envelope* peek() {
     if (block_ == nullptr && !open()) return nullptr;

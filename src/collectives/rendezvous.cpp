@@ -14,9 +14,8 @@ constexpr std::string_view kProtocol = STRETTO_VERSION "/1";
 
 class StoreRendezvous final : public Rendezvous {
  public:
-  StoreRendezvous(const Setup& setup, std::uint64_t nonce, Offset block,
-                  std::function<void()> check)
-      : setup_(setup), nonce_(nonce), check_(std::move(check)) {
+  StoreRendezvous(const Setup& setup, std::uint64_t nonce, Offset block)
+      : setup_(setup), nonce_(nonce) {
     const Address address = setup.runtime->node().address();
     setup.store->set(key(setup.rank), cat(kProtocol, " ", nonce, " ", address.id, " ",
                                           address.secret, " ", block, " ", setup.size));
@@ -31,8 +30,11 @@ class StoreRendezvous final : public Rendezvous {
     std::istringstream in(*card);
     in >> protocol >> sighting.nonce >> address.id >> address.secret >> sighting.block >>
         sighting.size;
-    if (in && protocol == kProtocol)
-      sighting.process = setup_.runtime->node().meet(address, check_);
+    if (in && protocol == kProtocol) {
+      const auto process = setup_.runtime->node().meet(address);
+      if (!process) return std::nullopt;
+      sighting.process = *process;
+    }
     if (sighting.process || !also_stranded(sighting.nonce)) return sighting;
     const int global_rank = setup_.global_ranks[rank];
     if (protocol != kProtocol) {
@@ -55,7 +57,6 @@ class StoreRendezvous final : public Rendezvous {
 
   const Setup& setup_;
   std::uint64_t nonce_;
-  std::function<void()> check_;
 };
 
 // For ranks that have met before. The store's server may be in a rank that has just died, and a
@@ -101,10 +102,10 @@ class BoardRendezvous final : public Rendezvous {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> Rendezvous::open(const Setup& setup, std::uint64_t nonce, Offset block,
-                                             std::function<void()> check) {
+std::unique_ptr<Rendezvous> Rendezvous::open(const Setup& setup, std::uint64_t nonce,
+                                             Offset block) {
   if (setup.store == nullptr) return std::make_unique<BoardRendezvous>(setup, nonce, block);
-  return std::make_unique<StoreRendezvous>(setup, nonce, block, std::move(check));
+  return std::make_unique<StoreRendezvous>(setup, nonce, block);
 }
 
 }  // namespace stretto::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,13 +21,11 @@ struct Sighting {
 // How the ranks of a new group learn of each other's blocks. Making one announces this rank's.
 class Rendezvous {
  public:
-  // `check` is called during any wait, and may throw.
-  static std::unique_ptr<Rendezvous> open(const Setup& setup, std::uint64_t nonce, Offset block,
-                                          std::function<void()> check);
+  static std::unique_ptr<Rendezvous> open(const Setup& setup, std::uint64_t nonce, Offset block);
   virtual ~Rendezvous() = default;
 
-  // Empty if the rank has announced nothing; with a null process if it cannot be reached. Throws if
-  // the rank is there but can never be joined.
+  // Empty if the rank has not been heard from; with a null process if it cannot be reached. Throws
+  // if the rank is there but can never be joined.
   virtual std::optional<Sighting> look_for(int rank) = 0;
 };
 

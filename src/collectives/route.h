@@ -7,25 +7,24 @@
 
 namespace stretto::detail {
 
+constexpr bool flows(Signature signature, int giver, int taker) {
+  if (from_root(signature.op)) return giver == signature.root;
+  return !to_root(signature.op) || taker == signature.root;
+}
+
 // Who gives data to whom in a collective, as one rank sees it.
 class Route {
  public:
   Route(const Call& call, int rank) : call_(call), rank_(rank) {}
 
-  bool gives_to(int rank) const { return flows(rank_, rank); }
-  bool takes_from(int rank) const { return flows(rank, rank_); }
+  bool gives_to(int rank) const { return flows(call_.signature, rank_, rank); }
+  bool takes_from(int rank) const { return flows(call_.signature, rank, rank_); }
 
   // Empty where nothing flows.
   Piece given_to(int rank) const { return gives_to(rank) ? call_.in.at(rank) : Piece{}; }
   Piece taken_from(int rank) const { return takes_from(rank) ? call_.out.at(rank) : Piece{}; }
 
  private:
-  bool flows(int from, int to) const {
-    const Signature signature = call_.signature;
-    if (from_root(signature.op)) return from == signature.root;
-    return !to_root(signature.op) || to == signature.root;
-  }
-
   const Call& call_;
   int rank_;
 };

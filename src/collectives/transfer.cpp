@@ -1,22 +1,13 @@
 #include "collectives/transfer.h"
 
-#include "base/errors.h"
-#include "runtime/wait.h"
-
 namespace stretto::detail {
 
-void Transfer::run() {
-  Runtime& runtime = members().runtime();
-  try {
-    Progress progress = Progress::kBlocked;
-    const auto moves = [&] { return (progress = advance()) != Progress::kBlocked; };
-    while (spin_briefly(runtime.crowding(), moves)) {
-      if (progress == Progress::kDone) return;
-    }
-  } catch (const std::exception&) {
-    throw give_up(as_error(std::current_exception()));
+bool Transfer::run_eagerly() {
+  Progress progress = Progress::kBlocked;
+  const auto moves = [&] { return (progress = advance()) != Progress::kBlocked; };
+  while (spin_briefly(members().runtime().crowding(), moves) && progress != Progress::kDone) {
   }
-  block_on(runtime, *this);
+  return progress == Progress::kDone;
 }
 
 Progress Transfer::advance() {

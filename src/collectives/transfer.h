@@ -13,8 +13,8 @@ class Transfer final : public GroupOperation {
   Transfer(Mailbox& mailbox, Job& job)
       : GroupOperation(mailbox.members()), mailbox_(mailbox), job_(&job) {}
 
-  // As Collective::run.
-  void run();
+  // As Collective::run_eagerly.
+  bool run_eagerly();
 
   Progress advance() override;
   void wake_on_change(Sleepers who) override { members().own().mail.set(who); }

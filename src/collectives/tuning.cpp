@@ -39,17 +39,19 @@ Tuning Tuning::derive(std::span<const Means> ranks) {
   // When ranks share CPUs, each round costs context switches, which matter more.
   const std::size_t cached = std::clamp(std::bit_floor(l2 / 8), 32 * kKiB, 256 * kKiB);
   table.chunk = std::min(roomy ? cached * threads : 4 * cached, kLargestBuffer);
+  table.cached = l2 / 4;
   table.grain = cached / 2;
   // A round reads a header from every peer, so each peer must bring enough data to pay for it.
   table.smallest_cell = 32 * kKiB;
   table.buffer = std::min(std::max(table.chunk, size * table.smallest_cell), kLargestBuffer);
-  table.smallest_step = roomy ? 4 * kKiB : table.chunk;
+  table.long_step = 4 * kMiB;
+  table.smallest_step = roomy ? 32 * kKiB : table.chunk;
 
   // Two-shot pays one more round to read about 2 messages in place of size - 1.
   const std::size_t round_cost = roomy ? 8 * kKiB : 32 * kKiB;
   table.one_shot = size <= 2 ? std::numeric_limits<std::size_t>::max() : round_cost / (size - 2);
-  // Reading in place pays one more round to save a copy.
-  table.in_place = 2 * round_cost;
+  // Reading in place saves a copy, but costs a round, and the owner has to take its lines back.
+  table.in_place = cached / 2;
 
   table.ring = std::clamp(std::bit_floor(kAllRings / size), 4 * kKiB, 4 * cached);
   table.eager = table.ring / 8;

@@ -24,8 +24,10 @@ struct Tuning {
   std::size_t smallest_cell = 0;  // A peer's share of a chunk, unless that overfills the buffer.
   std::size_t buffer = 0;         // Each of a channel's two staging buffers.
   std::size_t smallest_step = 0;  // Of a one-way message, which is cut up so that both ends work.
+  std::size_t long_step = 0;      // Of work that needs no buffer. It bounds how long others wait.
   std::size_t one_shot = 0;       // The largest all-reduce in which every rank sums everything.
   std::size_t in_place = 0;       // The smallest piece that is worth reading where it lies.
+  std::size_t cached = 0;         // The largest output that is likely to be in the cache still.
   std::size_t grain = 0;          // The least work for which a thread is borrowed.
 
   std::size_t ring = 0;   // From one sender to one receiver.
@@ -37,7 +39,7 @@ struct Tuning {
   std::size_t cell(std::size_t cells) const;
   // How much of a one-way message to move at a time, at most `limit`.
   std::size_t step(std::size_t message_bytes, std::size_t limit) const {
-    return std::min(limit, std::max(smallest_step, round_up(message_bytes / 8, kLineBytes)));
+    return std::min(limit, std::max(smallest_step, round_up(message_bytes / 4, kLineBytes)));
   }
 };
 

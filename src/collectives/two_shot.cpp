@@ -48,12 +48,19 @@ void TwoShot::stage(std::size_t round) {
 
 void TwoShot::read_headers() {
   read_factors();
+  std::uint32_t common_choices = choices_;
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const Header& header = channel_.header(rank);
+    common_choices &= header.choices;
     const bool result_in_place = (header.choices & Header::kResultInPlace) != 0;
     channel_.sources[rank] = {
         .input = rank == channel_.rank() ? call_.in.data : exposed_by(rank),
         .result = result_in_place ? in_arena_of(rank, header.details.result) : nullptr};
+  }
+  // With no buffer involved, long steps are best: a core reads the shared cache faster than it
+  // reads what another core has only just written.
+  if (common_choices == (Header::kInputInPlace | Header::kResultInPlace)) {
+    cell_bytes_ = channel_.members().tuning().long_step;
   }
 }
 

@@ -34,7 +34,7 @@ class TwoShot final : public Algorithm {
 
   const std::size_t bytes_;
   const std::size_t slice_bytes_;
-  const std::size_t cell_bytes_;
+  std::size_t cell_bytes_;
   const bool takes_;
   std::uint32_t choices_ = 0;
 };

@@ -13,36 +13,48 @@ using detail::Op;
 using detail::reject;
 using detail::Side;
 
-void check_buffer(Op op, const char* name, ConstBuffer buffer, DType dtype, std::size_t count) {
-  if (static_cast<std::size_t>(buffer.dtype) >= detail::kDTypes.size()) {
+bool is_known(DType dtype) { return static_cast<std::size_t>(dtype) < detail::kDTypes.size(); }
+
+[[noreturn, gnu::cold, gnu::noinline]] void reject_buffer(Op op, const char* name,
+                                                          const ConstBuffer buffer, DType dtype,
+                                                          std::size_t count) {
+  if (!is_known(buffer.dtype)) {
     reject(name_of(op), ": ", name, " has the unknown dtype ", static_cast<int>(buffer.dtype));
   }
   if (buffer.dtype != dtype || buffer.count != count) {
     reject(name_of(op), ": ", name, " is ", name_of(buffer.dtype), "[", buffer.count,
            "], but must be ", name_of(dtype), "[", count, "]");
   }
-  if (buffer.data == nullptr && count != 0) {
-    reject(name_of(op), ": ", name, " is null, but has ", count, " elements");
+  reject(name_of(op), ": ", name, " is null, but has ", count, " elements");
+}
+
+[[gnu::always_inline]] inline void check_buffer(Op op, const char* name, const ConstBuffer& buffer,
+                                                DType dtype, std::size_t count) {
+  if (!is_known(buffer.dtype) || buffer.dtype != dtype || buffer.count != count ||
+      (buffer.data == nullptr && count != 0)) {
+    reject_buffer(op, name, {buffer.data, buffer.count, buffer.dtype}, dtype, count);
   }
 }
 
-Side single(Op op, const char* name, ConstBuffer buffer, ConstBuffer like) {
+[[gnu::always_inline]] inline Side single(Op op, const char* name, const ConstBuffer& buffer,
+                                          const ConstBuffer& like) {
   check_buffer(op, name, buffer, like.dtype, like.count);
   return Side::single(buffer.data, buffer.count);
 }
 
-Side single(Op op, const char* name, ConstBuffer buffer) {
+[[gnu::always_inline]] inline Side single(Op op, const char* name, const ConstBuffer& buffer) {
   return single(op, name, buffer, buffer);
 }
 
 // A buffer with a part like `part` for each rank.
-Side parts(Op op, const char* name, ConstBuffer buffer, ConstBuffer part, int size) {
+[[gnu::always_inline]] inline Side parts(Op op, const char* name, const ConstBuffer& buffer,
+                                         const ConstBuffer& part, int size) {
   check_buffer(op, name, buffer, part.dtype, part.count * size);
   return Side::even(buffer.data, part.count, part.count * detail::size_of(part.dtype));
 }
 
-Side uneven_parts(const char* name, ConstBuffer buffer, DType dtype,
-                  std::span<const std::size_t> counts, int size) {
+std::vector<detail::Piece> uneven_parts(const char* name, ConstBuffer buffer, DType dtype,
+                                        std::span<const std::size_t> counts, int size) {
   const Side whole = single(Op::kAllToAll, name, buffer, {nullptr, buffer.count, dtype});
   if (std::ssize(counts) != size) {
     reject("all_to_all: ", name, "_counts has ", counts.size(), " entries, but the group has ",
@@ -61,7 +73,7 @@ Side uneven_parts(const char* name, ConstBuffer buffer, DType dtype,
     pieces.push_back({next, count});
     next += count * detail::size_of(dtype);
   }
-  return Side::listed(std::move(pieces));
+  return pieces;
 }
 
 }  // namespace
@@ -91,125 +103,120 @@ Group Group::subgroup(const std::vector<int>& ranks, const std::string& name) {
   return Group(detail::join(std::move(setup)));
 }
 
-Work Group::issue(const Call& call, const Launch& launch) {
+Work Group::start(const Call& call, const Launch& launch) {
+  validate(call, size());
+  const auto kind =
+      is_transfer(call.signature.op) ? detail::TaskKind::kTransfer : detail::TaskKind::kCollective;
   Work work;
-  if (launch.async) {
-    validate(call, size());
-    work.task_ =
-        communicator().submit(is_transfer(call.signature.op) ? detail::TaskKind::kTransfer
-                                                             : detail::TaskKind::kCollective,
-                              std::make_unique<detail::SingleJob>(call, launch.owner));
-  } else {
-    work.source_ = communicator().run(call);
-  }
+  work.task_ =
+      communicator().submit(kind, std::make_unique<detail::SingleJob>(call, size(), launch.owner));
   return work;
 }
 
-Work Group::all_reduce(ConstBuffer in, Buffer out, Reduction reduction, const Launch& launch) {
-  constexpr Op kOp = Op::kAllReduce;
-  return issue({.signature = {kOp, in.dtype, reduction.op},
-                .in = single(kOp, "in", in),
-                .out = single(kOp, "out", out, in),
-                .factor = reduction.factor},
-               launch);
+[[gnu::always_inline]] inline Work Group::issue(const Call& call, const Launch& launch) {
+  if (launch.async) return start(call, launch);
+  return Work(communicator().run(call));
 }
 
-Work Group::all_reduce_add(ConstBuffer in, ConstBuffer residual, Buffer out, const Launch& launch) {
+Work Group::all_reduce(const ConstBuffer& in, const Buffer& out, Reduction reduction,
+                       const Launch& launch) {
   constexpr Op kOp = Op::kAllReduce;
-  return issue({.signature = {kOp, in.dtype},
-                .in = single(kOp, "in", in),
-                .out = single(kOp, "out", out, in),
-                .residual = single(kOp, "residual", residual, in).data},
-               launch);
+  Call call({kOp, in.dtype, reduction.op}, single(kOp, "in", in), single(kOp, "out", out, in));
+  call.factor = reduction.factor;
+  return issue(call, launch);
 }
 
-Work Group::reduce(ConstBuffer in, Buffer out, int root, Reduction reduction,
+Work Group::all_reduce_add(const ConstBuffer& in, const ConstBuffer& residual, const Buffer& out,
+                           const Launch& launch) {
+  constexpr Op kOp = Op::kAllReduce;
+  Call call({kOp, in.dtype}, single(kOp, "in", in), single(kOp, "out", out, in));
+  call.residual = single(kOp, "residual", residual, in).data;
+  return issue(call, launch);
+}
+
+Work Group::reduce(const ConstBuffer& in, const Buffer& out, int root, Reduction reduction,
                    const Launch& launch) {
   constexpr Op kOp = Op::kReduce;
-  return issue({.signature = {kOp, in.dtype, reduction.op, 0, root},
-                .in = single(kOp, "in", in),
-                .out = root == rank() ? single(kOp, "out", out, in) : Side(),
-                .factor = reduction.factor},
-               launch);
+  Call call({kOp, in.dtype, reduction.op, 0, root}, single(kOp, "in", in));
+  if (root == rank()) call.out = single(kOp, "out", out, in);
+  call.factor = reduction.factor;
+  return issue(call, launch);
 }
 
-Work Group::broadcast(Buffer data, int root, const Launch& launch) {
+Work Group::broadcast(const Buffer& data, int root, const Launch& launch) {
   const Side side = single(Op::kBroadcast, "data", data);
-  return issue({.signature = {.op = Op::kBroadcast, .dtype = data.dtype, .root = root},
-                .in = side,
-                .out = side},
-               launch);
+  return issue(Call({.op = Op::kBroadcast, .dtype = data.dtype, .root = root}, side, side), launch);
 }
 
-Work Group::scatter(ConstBuffer in, Buffer out, int root, const Launch& launch) {
+Work Group::scatter(const ConstBuffer& in, const Buffer& out, int root, const Launch& launch) {
   constexpr Op kOp = Op::kScatter;
-  const Side own = single(kOp, "out", out);
-  return issue({.signature = {.op = kOp, .dtype = out.dtype, .root = root},
-                .in = root == rank() ? parts(kOp, "in", in, out, size()) : Side(),
-                .out = own},
-               launch);
+  Call call({.op = kOp, .dtype = out.dtype, .root = root}, {}, single(kOp, "out", out));
+  if (root == rank()) call.in = parts(kOp, "in", in, out, size());
+  return issue(call, launch);
 }
 
-Work Group::gather(ConstBuffer in, Buffer out, int root, const Launch& launch) {
+Work Group::gather(const ConstBuffer& in, const Buffer& out, int root, const Launch& launch) {
   constexpr Op kOp = Op::kGather;
-  return issue({.signature = {.op = kOp, .dtype = in.dtype, .root = root},
-                .in = single(kOp, "in", in),
-                .out = root == rank() ? parts(kOp, "out", out, in, size()) : Side()},
-               launch);
+  Call call({.op = kOp, .dtype = in.dtype, .root = root}, single(kOp, "in", in));
+  if (root == rank()) call.out = parts(kOp, "out", out, in, size());
+  return issue(call, launch);
 }
 
-Work Group::all_gather(ConstBuffer in, Buffer out, const Launch& launch) {
+Work Group::all_gather(const ConstBuffer& in, const Buffer& out, const Launch& launch) {
   constexpr Op kOp = Op::kAllGather;
-  return issue({.signature = {kOp, in.dtype},
-                .in = single(kOp, "in", in),
-                .out = parts(kOp, "out", out, in, size())},
-               launch);
+  const Side own = single(kOp, "in", in);
+  return issue(Call({kOp, in.dtype}, own, parts(kOp, "out", out, in, size())), launch);
 }
 
-Work Group::reduce_scatter(ConstBuffer in, Buffer out, Reduction reduction, const Launch& launch) {
+Work Group::reduce_scatter(const ConstBuffer& in, const Buffer& out, Reduction reduction,
+                           const Launch& launch) {
   constexpr Op kOp = Op::kReduceScatter;
   const Side own = single(kOp, "out", out);
-  return issue({.signature = {kOp, out.dtype, reduction.op},
-                .in = parts(kOp, "in", in, out, size()),
-                .out = own,
-                .factor = reduction.factor},
-               launch);
+  Call call({kOp, out.dtype, reduction.op}, parts(kOp, "in", in, out, size()), own);
+  call.factor = reduction.factor;
+  return issue(call, launch);
 }
 
-Work Group::all_to_all(ConstBuffer in, Buffer out, const Launch& launch) {
+Work Group::all_to_all(const ConstBuffer& in, const Buffer& out, const Launch& launch) {
   constexpr Op kOp = Op::kAllToAll;
-  const ConstBuffer part(in.data, in.count / size(), in.dtype);
-  if (part.count * size() != in.count) {
-    reject("all_to_all: ", in.count, " elements do not divide among ", size(), " ranks");
+  const Side whole = single(kOp, "in", in);
+  const auto ranks = static_cast<std::uint32_t>(size());
+  // Older CPUs divide 64 bits three times as slowly.
+  const std::size_t count = whole.count >> 32 == 0 ? static_cast<std::uint32_t>(whole.count) / ranks
+                                                   : whole.count / ranks;
+  if (count * ranks != in.count) {
+    reject("all_to_all: ", in.count, " elements do not divide among ", ranks, " ranks");
   }
-  return issue({.signature = {kOp, in.dtype},
-                .in = parts(kOp, "in", in, part, size()),
-                .out = parts(kOp, "out", out, part, size())},
+  const ConstBuffer part(in.data, count, in.dtype);
+  return issue(Call({kOp, in.dtype}, parts(kOp, "in", in, part, size()),
+                    parts(kOp, "out", out, part, size())),
                launch);
 }
 
-Work Group::all_to_all(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
-                       std::span<const std::size_t> out_counts, const Launch& launch) {
-  return issue({.signature = {Op::kAllToAll, in.dtype},
-                .in = uneven_parts("in", in, in.dtype, in_counts, size()),
-                .out = uneven_parts("out", out, in.dtype, out_counts, size())},
-               launch);
+Work Group::all_to_all(const ConstBuffer& in, std::span<const std::size_t> in_counts,
+                       const Buffer& out, std::span<const std::size_t> out_counts,
+                       const Launch& launch) {
+  const auto given = uneven_parts("in", in, in.dtype, in_counts, size());
+  const auto taken = uneven_parts("out", out, in.dtype, out_counts, size());
+  if (in_counts[rank()] != out_counts[rank()]) {
+    reject("all_to_all: this rank's own part has ", in_counts[rank()],
+           " elements in the input, but ", out_counts[rank()], " in the output");
+  }
+  return issue(Call({Op::kAllToAll, in.dtype}, Side::listed(given), Side::listed(taken)), launch);
 }
 
-Work Group::barrier(const Launch& launch) { return issue({.signature = {Op::kBarrier}}, launch); }
+Work Group::barrier(const Launch& launch) { return issue(Call(), launch); }
 
-Work Group::send(ConstBuffer in, int peer, int tag, const Launch& launch) {
-  return issue({.signature = {.op = Op::kSend, .dtype = in.dtype, .root = peer},
-                .in = single(Op::kSend, "in", in),
-                .tag = tag},
-               launch);
+Work Group::send(const ConstBuffer& in, int peer, int tag, const Launch& launch) {
+  Call call({.op = Op::kSend, .dtype = in.dtype, .root = peer}, single(Op::kSend, "in", in));
+  call.tag = tag;
+  return issue(call, launch);
 }
 
-Work Group::recv(Buffer out, int peer, int tag, const Launch& launch) {
-  return issue({.signature = {.op = Op::kRecv, .dtype = out.dtype, .root = peer},
-                .out = single(Op::kRecv, "out", out),
-                .tag = tag},
-               launch);
+Work Group::recv(const Buffer& out, int peer, int tag, const Launch& launch) {
+  Call call({.op = Op::kRecv, .dtype = out.dtype, .root = peer}, {}, single(Op::kRecv, "out", out));
+  call.tag = tag;
+  return issue(call, launch);
 }
 
 }  // namespace stretto

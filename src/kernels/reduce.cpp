@@ -139,8 +139,6 @@ std::vector<InstructionSet> find_instruction_sets() {
   return sets;
 }
 
-using KernelTable = std::array<std::array<ReduceKernel, kReduceOps.size()>, kDTypes.size()>;
-
 KernelTable best_kernels() {
   KernelTable table{};
   for (std::size_t type = 0; type < kDTypes.size(); ++type) {
@@ -160,10 +158,7 @@ std::span<const InstructionSet> instruction_sets() {
   return sets;
 }
 
-ReduceKernel reduce_kernel(DType dtype, ReduceOp op) {
-  static const KernelTable table = best_kernels();
-  return table[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
-}
+const KernelTable kBestKernels = best_kernels();
 
 }  // namespace stretto::detail
 

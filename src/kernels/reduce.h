@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string_view>
 
+#include "base/dtype.h"
 #include "stretto/export.h"
 #include "stretto/types.h"
 
@@ -31,7 +33,12 @@ struct InstructionSet {
 // Those that this CPU can run, the best first. All give the same bits.
 STRETTO_API std::span<const InstructionSet> instruction_sets();
 
-// From the best instruction set.
-ReduceKernel reduce_kernel(DType dtype, ReduceOp op);
+// From the best instruction set; filled when the library is loaded.
+using KernelTable = std::array<std::array<ReduceKernel, kReduceOps.size()>, kDTypes.size()>;
+[[gnu::visibility("hidden")]] extern const KernelTable kBestKernels;
+
+inline ReduceKernel reduce_kernel(DType dtype, ReduceOp op) {
+  return kBestKernels[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
+}
 
 }  // namespace stretto::detail

@@ -22,9 +22,10 @@ class Splitter {
   // would fight the program's own.
   static void never_split_on_this_thread();
 
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+  // `cached` says that the target is likely to be in this core's cache.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) const {
     const int parts = bytes < 2 * grain_bytes_ ? 1 : parts_for(bytes);
-    if (parts == 1) return copy_bytes(to, from, bytes);
+    if (parts == 1) return cached ? copy_into_cache(to, from, bytes) : copy_bytes(to, from, bytes);
     split(parts, bytes, [&](std::size_t begin, std::size_t end) {
       copy_bytes(to + begin, from + begin, end - begin);
     });

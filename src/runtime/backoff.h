@@ -38,12 +38,16 @@ struct Patience {
   }
 };
 
-// Polls for a few microseconds at most, without reading the clock.
+// Polls for some microseconds at most, without reading the clock.
 template <class Ready>
 bool spin_briefly(Crowding crowding, Ready ready) {
-  for (int spins = crowding == Crowding::kRoomy ? 128 : 0; !ready(); --spins) {
+  for (int spins = crowding == Crowding::kRoomy ? 256 : 16; !ready(); --spins) {
     if (spins == 0) return false;
-    cpu_relax();
+    if (crowding == Crowding::kCrowded) {
+      sched_yield();
+    } else {
+      cpu_relax();
+    }
   }
   return true;
 }

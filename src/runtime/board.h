@@ -39,8 +39,17 @@ struct Entry {
 // The last calls that this process started.
 class Record {
  public:
-  void add(const Entry& entry) {
-    entries_[added_.fetch_add(1, std::memory_order_relaxed) % kEntries].write(entry);
+  // It starts with a seq_cst fence, which on x86 comes free with taking a place.
+  void add_after_fence(Signature signature, std::uint64_t count, std::uint64_t number,
+                       std::int64_t tag, const Label& group) {
+    const std::uint64_t place = added_.fetch_add(1);
+#if !defined(__x86_64__)
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+#endif
+    const auto label = std::bit_cast<std::array<std::uint64_t, 3>>(group);
+    entries_[place % kEntries].write_words({signature.word(), count, number,
+                                            static_cast<std::uint64_t>(tag), label[0], label[1],
+                                            label[2]});
   }
 
   // The newest first; empty if there has been none.

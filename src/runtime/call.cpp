@@ -7,11 +7,21 @@
 
 namespace stretto::detail {
 
-Side Side::listed(std::vector<Piece> pieces) {
+Side Side::listed(const std::vector<Piece>& pieces) {
   Side side;
   for (const Piece& piece : pieces) side.count = std::max(side.count, piece.count);
-  side.pieces = std::move(pieces);
+  side.pieces = pieces.data();
   return side;
+}
+
+OwnedCall::OwnedCall(const Call& original, int size) : call(original) {
+  const auto own = [&](Side& side, std::vector<Piece>& pieces) {
+    if (side.pieces == nullptr) return;
+    pieces.assign(side.pieces, side.pieces + size);
+    side.pieces = pieces.data();
+  };
+  own(call.in, in_pieces);
+  own(call.out, out_pieces);
 }
 
 std::string_view name_of(Op op) {
@@ -38,22 +48,20 @@ std::string describe(Signature signature, std::size_t count, int tag) {
   return text;
 }
 
-void validate(const Call& call, int size) {
+void reject_invalid(const Call& call, int size) {
   const auto [op, dtype, reduction, flags, root] = call.signature;
-  if (static_cast<std::size_t>(dtype) >= kDTypes.size() ||
-      static_cast<std::size_t>(reduction) >= kReduceOps.size()) {
-    reject(name_of(op), ": unknown dtype ", static_cast<int>(dtype), " or reduction ",
-           static_cast<int>(reduction));
-  }
-  if ((root < 0 || root >= size) && (op != Op::kRecv || root != kAnySource)) {
-    reject(name_of(op), is_transfer(op) ? ": peer " : ": root ", root,
-           " is out of range; the group has ranks 0 to ", size - 1);
-  }
   if (call.tag < 0) reject(name_of(op), ": tag ", call.tag, " is negative");
-  if (reduces(op) && !can_reduce(dtype, reduction)) {
-    reject(name_of(op), ": the reduction ", name_of(reduction), " is not defined for ",
-           name_of(dtype));
+  if (root < 0 || root >= size) reject_rank(op, root, size);
+  if (static_cast<std::size_t>(reduction) >= kReduceOps.size()) {
+    reject(name_of(op), ": unknown reduction ", static_cast<int>(reduction));
   }
+  reject(name_of(op), ": the reduction ", name_of(reduction), " is not defined for ",
+         name_of(dtype));
+}
+
+void reject_rank(Op op, std::int64_t rank, int size) {
+  reject(name_of(op), is_transfer(op) ? ": peer " : ": root ", rank,
+         " is out of range; the group has ranks 0 to ", size - 1);
 }
 
 }  // namespace stretto::detail

@@ -65,33 +65,50 @@ struct Piece {
   std::size_t count = 0;
 };
 
-// A call's input or output: one piece, or one for each rank. An input is never written to.
+// A call's input or output: one piece, or one for each rank. It owns nothing, so that making a Call
+// is a few stores. An input is never written to.
 struct Side {
   static Side single(const void* data, std::size_t count) { return even(data, count, 0); }
   static Side even(const void* data, std::size_t count_each, std::size_t stride_bytes) {
-    return {static_cast<std::byte*>(const_cast<void*>(data)), count_each, stride_bytes, {}};
+    return {static_cast<std::byte*>(const_cast<void*>(data)), count_each, stride_bytes, nullptr};
   }
-  STRETTO_API static Side listed(std::vector<Piece> pieces);
+  STRETTO_API static Side listed(const std::vector<Piece>& pieces);
 
   Piece at(int rank) const {
-    return pieces.empty() ? Piece{data + rank * stride_bytes, count} : pieces[rank];
+    return pieces != nullptr ? pieces[rank] : Piece{data + rank * stride_bytes, count};
   }
 
   std::byte* data = nullptr;
   std::size_t count = 0;  // Of the longest piece.
   std::size_t stride_bytes = 0;
-  std::vector<Piece> pieces;
+  const Piece* pieces = nullptr;
 };
 
 // One rank's view of a collective, a send or a receive. A side that this rank lacks stays empty.
 struct Call {
+  Call() = default;
+  // As an aggregate it would be zeroed first, with an instruction that is slow to start.
+  explicit Call(Signature signature, const Side& in = {}, const Side& out = {})
+      : signature(signature), in(in), out(out) {}
+
   Signature signature;
-  Side in = {};
-  Side out = {};
+  Side in;
+  Side out;
   const std::byte* residual = nullptr;
   double factor = 1;
   int tag = 0;
   Duration timeout = {};  // Zero means the group's.
+};
+
+// A copy of a Call that owns its lists of pieces.
+struct OwnedCall {
+  OwnedCall(const Call& original, int size);
+  OwnedCall(const OwnedCall&) = delete;
+  OwnedCall& operator=(const OwnedCall&) = delete;
+
+  Call call;
+  std::vector<Piece> in_pieces;
+  std::vector<Piece> out_pieces;
 };
 
 // What an asynchronous call runs: one or more Calls, and the ownership of their buffers. It is
@@ -107,13 +124,13 @@ class STRETTO_API Job {
 
 class SingleJob final : public Job {
  public:
-  SingleJob(Call call, std::shared_ptr<const void> owner)
-      : call_(std::move(call)), owner_(std::move(owner)) {}
+  SingleJob(const Call& call, int size, std::shared_ptr<const void> owner)
+      : owned_(call, size), owner_(std::move(owner)) {}
 
-  const Call* next() override { return std::exchange(started_, true) ? nullptr : &call_; }
+  const Call* next() override { return std::exchange(started_, true) ? nullptr : &owned_.call; }
 
  private:
-  Call call_;
+  OwnedCall owned_;
   std::shared_ptr<const void> owner_;
   bool started_ = false;
 };
@@ -124,7 +141,17 @@ STRETTO_API std::string_view name_of(Op op);
 // "all_reduce(float32[300], sum)".
 std::string describe(Signature signature, std::size_t count, int tag = 0);
 
+[[noreturn]] STRETTO_API void reject_invalid(const Call& call, int size);
+[[noreturn]] STRETTO_API void reject_rank(Op op, std::int64_t rank, int size);
+
 // Throws kInvalidArgument unless the root, peer, tag and reduction make sense in a group this size.
-STRETTO_API void validate(const Call& call, int size);
+inline void validate(const Call& call, int size) {
+  const Signature& signature = call.signature;
+  const int lowest = signature.op == Op::kRecv ? kAnySource : 0;
+  if (signature.root < lowest || signature.root >= size || call.tag < 0 ||
+      (reduces(signature.op) && !can_reduce(signature.dtype, signature.reduction))) {
+    reject_invalid(call, size);
+  }
+}
 
 }  // namespace stretto::detail

@@ -175,6 +175,10 @@ std::optional<std::string> CycleWatch::beat(const std::vector<Stall>& stalls, bo
     verdict.members[i] = {cycle[i].process, certain.at(cycle[i].process).episode};
   }
   runtime_.board().verdict.write(verdict);
+  for (const Link& link : cycle) {
+    if (const auto process = runtime_.node().directory().find(link.process))
+      process->doorbell().ring(kCallers);
+  }
   return text;
 }
 

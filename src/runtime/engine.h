@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/pool.h"
+#include "runtime/streams.h"
 #include "runtime/task.h"
 #include "shm/doorbell.h"
 
@@ -35,6 +36,10 @@ class Engine {
   // Takes the first steps on the calling thread, if it is the task's turn.
   std::shared_ptr<Task> submit(Submission submission);
 
+  // Takes over an operation that a blocking call has begun, and its lane if it holds one. The
+  // caller must wait for the task.
+  std::shared_ptr<Task> adopt(Operation& operation, std::shared_ptr<Lane> lane, const void* owner);
+
   // Ends what Lane::try_enter began.
   void leave(Lane& lane) {
     lane.busy_.store(false);
@@ -58,22 +63,23 @@ class Engine {
   // A caller is awake and driving between these two.
   void begin_helping() { ++helpers_; }
   void end_helping(View& view);
-  // Sleeps unless `last_look` or a task moves. Only between the two above.
-  void doze(View& view, Duration limit, const std::function<bool()>& last_look);
+  // Sleeps unless a task moves or `awaited` is done. Only between the two above.
+  void doze(View& view, const Task& awaited, Duration limit);
   bool helped() const { return helpers_.load() > 0; }
   // Gets somebody to make a pass.
   void kick();
 
   // Has the task fail at its next step.
   void cancel(Task& task, const Error& cause);
-  void cancel_those_with_callbacks(const Error& cause);
+  void cancel_awaited(const Error& cause);
   // A group has failed: its tasks and waiters must find out now.
   void on_failure();
-  // Returns when `owner` (null: anybody) has no task left, or none has moved for `grace`.
+  // Returns when `owner` (null: anybody) has none of its present tasks left, or none has moved for
+  // `grace`.
   void drain(const void* owner, Duration grace);
 
   // For Task.
-  bool set_callback(Task& task, std::function<void()> callback);
+  bool set_callback(Task& task, std::function<void()> callback, bool keeps_place);
   static void add_interest(Task& task, int change) { task.interest_ += change; }
   void mark_reported(Task& task);
 
@@ -87,6 +93,7 @@ class Engine {
 
  private:
   class Hold;
+  struct Place;
   enum class Look : std::uint8_t { kAdvance, kInspect };
 
   void refresh(View& view);
@@ -95,6 +102,8 @@ class Engine {
   void finish(Task& task, std::optional<Error> error);
   void resume(Lane& lane);
   void clear_shelf();
+  void run_callback(Place& place, StreamId stream, const std::function<void()>& callback);
+  void note_use(std::unique_lock<std::mutex>& lock);
 
   // These need the mutex.
   void enqueue(const std::shared_ptr<Task>& task);
@@ -105,8 +114,9 @@ class Engine {
   static void inherit_error(Task& task);
   static void pass_on_error(Task& task);
   static void set_taint(Lane& lane, bool tainted);
-  void run_callback(Task& task);
-  static std::shared_ptr<Lane> redirect(std::shared_ptr<Lane> lane);
+  static void redirect(Task& task);
+
+  static thread_local Place* current_place_;  // Of the callback that this thread runs.
 
   Runtime& runtime_;
   Doorbell& bell_;

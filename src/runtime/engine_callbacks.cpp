@@ -1,106 +1,145 @@
-// Callbacks of finished tasks, and the place in line of the calls that they issue.
+// Callbacks of tasks, and the place in line of the calls that they issue.
 //
 // A callback that is attached to a finished task runs at once, so its calls come before whatever
 // the program issues next. One attached in time runs on the pool, where its calls would race with
 // the program's and could pair up differently on each rank; DDP's PowerSGD hook does just this. So
-// a Hold keeps the task's lane while the callback runs, and the callback's calls pass through a
-// lane of the Hold's own. The order is then the same either way.
+// attaching can put a Hold at the end of the task's lane. The callback's calls pass through a lane
+// of the Hold's own, during the Hold's turn. The order is then the same either way.
+#include <pthread.h>
+
+#include <ctime>
+
+#include "runtime/backoff.h"
 #include "runtime/engine.h"
 #include "runtime/streams.h"
 
 namespace stretto::detail {
-namespace {
 
-// A callback may itself be waiting for a later call. After so long with nothing issued, it loses
-// its place in line.
-constexpr Duration kLongestHold = std::chrono::seconds(1);
+struct Engine::Place {
+  enum class State : std::uint8_t { kOpen, kClosed, kOvertaken };
 
-struct Place {
   std::shared_ptr<Lane> lane = std::make_shared<Lane>();
-  bool open = true;  // Guarded by the engine's mutex.
-  std::atomic<bool> returned = false;
+  // Guarded by the engine's mutex.
+  State state = State::kOpen;
+  std::optional<clockid_t> cpu_clock;  // Of the callback's thread, while it runs.
+  bool returned = false;
 };
 
-thread_local const Place* current_place = nullptr;
-
-}  // namespace
+thread_local Engine::Place* Engine::current_place_ = nullptr;
 
 class Engine::Hold final : public Operation {
  public:
   Hold(Engine& engine, std::shared_ptr<Place> place) : engine_(engine), place_(std::move(place)) {}
 
   Progress advance() override {
-    return place_->returned.load() && close() ? Progress::kDone : Progress::kBlocked;
+    const std::scoped_lock lock(engine_.mutex_);
+    Lane& lane = *place_->lane;
+    const bool first = !std::exchange(begun_, true);
+    if (first) {
+      lane.busy_.store(false);
+      engine_.start_next(lane);
+    }
+    if (!lane.busy_.load() && (place_->returned || idle_ticks_ >= kMostIdleTicks)) {
+      place_->state = place_->returned ? Place::State::kClosed : Place::State::kOvertaken;
+      return Progress::kDone;
+    }
+    return first ? Progress::kMoved : Progress::kBlocked;
   }
 
+  // The callback may be waiting for a call that is queued behind it. If it neither computes nor
+  // calls for long enough, it loses its place.
   Progress inspect(Interest /*interest*/) override {
-    const auto now = Clock::now();
     {
       const std::scoped_lock lock(engine_.mutex_);
-      const Lane& lane = *place_->lane;
-      if (std::exchange(issued_, lane.issued_) != lane.issued_ || lane.busy_.load()) since_ = now;
+      timespec used{};
+      const bool runs = place_->cpu_clock && clock_gettime(*place_->cpu_clock, &used) == 0;
+      const Duration cpu_time = std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
+      const bool computes = cpu_time - std::exchange(cpu_time_, cpu_time) > kTick / 20;
+      const bool in_the_way = !place_->lane->stands_for_->queue_.empty();
+      idle_ticks_ =
+          runs && in_the_way && !computes && !place_->lane->busy_.load() ? idle_ticks_ + 1 : 0;
     }
-    return now - since_ > kLongestHold && close() ? Progress::kDone : advance();
+    return advance();
   }
 
   Stall stall() override { return {.computing = true}; }
 
- private:
-  bool close() {
+  Error give_up(const Error& cause) override {
     const std::scoped_lock lock(engine_.mutex_);
-    place_->open = place_->lane->busy_.load();
-    return !place_->open;
+    place_->state = Place::State::kOvertaken;
+    for (Lane& lane = *place_->lane; !lane.queue_.empty();)
+      engine_.doom(*lane.queue_.front(), cause);
+    return cause;
   }
+
+ private:
+  static constexpr int kMostIdleTicks = 200;
 
   Engine& engine_;
   std::shared_ptr<Place> place_;
-  Clock::time_point since_ = Clock::now();
-  std::uint64_t issued_ = 0;
+  bool begun_ = false;
+  int idle_ticks_ = 0;
+  Duration cpu_time_{};
 };
 
-bool Engine::set_callback(Task& task, std::function<void()> callback) {
-  const std::scoped_lock lock(mutex_);
+bool Engine::set_callback(Task& task, std::function<void()> callback, bool keeps_place) {
+  const StreamId stream = current_stream();
+  const auto place = std::make_shared<Place>();
+  std::unique_lock lock(mutex_);
   if (task.done()) return false;
-  if (task.callback_) {
-    callback = [first = std::move(task.callback_), second = std::move(callback)] {
-      first();
-      second();
-    };
-  }
-  task.callback_ = std::move(callback);
   ++task.interest_;
+  task.callbacks_.emplace_back([this, place, stream, callback = std::move(callback)] {
+    run_callback(*place, stream, callback);
+  });
+  keeps_place |= current_place_ != nullptr;
+  if (!keeps_place || task.parts_.kind != TaskKind::kCollective || stream != task.parts_.stream) {
+    return true;
+  }
+  const std::shared_ptr<Lane>& lane = task.parts_.lane;
+  place->lane->stands_for_ = lane->stands_for_ ? lane->stands_for_ : lane;
+  place->lane->busy_.store(true);
+  const auto hold = std::make_shared<Task>(
+      runtime_, Submission{.kind = TaskKind::kHold,
+                           .lane = place->lane->stands_for_,
+                           .operation = std::make_unique<Hold>(*this, place)});
+  enqueue(hold);
+  const bool started = !hold->queued_;
+  lock.unlock();
+  if (started) kick();
   return true;
 }
 
-void Engine::run_callback(Task& task) {
-  const auto place = std::make_shared<Place>();
-  if (std::exchange(task.holds_lane_, false)) {
-    place->lane->stands_for_ = task.parts_.lane->stands_for_;
-    const auto hold = std::make_shared<Task>(
-        runtime_,
-        Submission{.lane = task.parts_.lane, .operation = std::make_unique<Hold>(*this, place)});
-    hold->holds_lane_ = true;
-    hold->place_ = unfinished_.insert(unfinished_.end(), hold);
-    activate(hold);
+void Engine::run_callback(Place& place, StreamId stream, const std::function<void()>& callback) {
+  const bool held = place.lane->stands_for_ != nullptr;
+  if (clockid_t clock{}; held && pthread_getcpuclockid(pthread_self(), &clock) == 0) {
+    const std::scoped_lock lock(mutex_);
+    place.cpu_clock = clock;
   }
-  pool_.submit([this, place, stream = task.parts_.stream,
-                callback = std::exchange(task.callback_, nullptr)] {
-    current_place = place.get();
-    set_current_stream(stream);
-    callback();
-    current_place = nullptr;
-    place->returned.store(true);
-    View view;
-    begin_helping();
-    pass(view, kNobody);
-    end_helping(view);
-  });
+  current_place_ = held ? &place : nullptr;
+  set_current_stream(stream);
+  callback();
+  current_place_ = nullptr;
+  if (!held) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    place.returned = true;
+  }
+  View view;
+  begin_helping();
+  pass(view, kNobody);
+  end_helping(view);
 }
 
-std::shared_ptr<Lane> Engine::redirect(std::shared_ptr<Lane> lane) {
-  const Place* place = current_place;
-  const bool held = place != nullptr && place->open && place->lane->stands_for_ == lane.get();
-  return held ? place->lane : std::move(lane);
+void Engine::redirect(Task& task) {
+  const Place* place = current_place_;
+  if (place == nullptr || place->lane->stands_for_ != task.parts_.lane) return;
+  if (place->state == Place::State::kOpen) {
+    task.parts_.lane = place->lane;
+  } else {
+    task.doom_ = Error(ErrorKind::kAborted,
+                       "a future's callback made a call after later calls had overtaken it");
+    task.doomed_.store(true);
+  }
 }
 
 }  // namespace stretto::detail

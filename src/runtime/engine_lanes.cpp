@@ -21,28 +21,45 @@ std::shared_ptr<Task> Engine::submit(Submission submission) {
   // Claimed from the start, so that sends and receives begin in the order of their submission.
   const bool started = !task->queued_;
   task->claimed_.store(started);
-  used_ = true;
-  const bool dormant = std::exchange(dormant_, false);
-  lock.unlock();
+  note_use(lock);
 
   Progress progress = started ? step(*task, kNobody) : Progress::kBlocked;
   if (started && progress != Progress::kDone) {
     progress = step(*task, kProgress);
     if (progress != Progress::kDone) task->claimed_.store(false, std::memory_order_release);
   }
-  if (dormant) {
-    bell_.ring(kProgress);
-  } else if (progress == Progress::kMoved ||
-             activations_.load() > activations + (started ? 1 : 0)) {
+  if (progress == Progress::kMoved || activations_.load() > activations + (started ? 1 : 0)) {
     kick();
   }
   return task;
 }
 
+std::shared_ptr<Task> Engine::adopt(Operation& operation, std::shared_ptr<Lane> lane,
+                                    const void* owner) {
+  const TaskKind kind = lane ? TaskKind::kCollective : TaskKind::kTransfer;
+  auto task = std::make_shared<Task>(
+      runtime_, Submission{.kind = kind, .lane = std::move(lane), .owner = owner});
+  task->operation_ = &operation;
+  task->holds_lane_ = kind == TaskKind::kCollective;
+  std::unique_lock lock(mutex_);
+  task->place_ = unfinished_.insert(unfinished_.end(), task);
+  activate(task);
+  note_use(lock);
+  return task;
+}
+
+// Also unlocks.
+void Engine::note_use(std::unique_lock<std::mutex>& lock) {
+  used_ = true;
+  const bool dormant = std::exchange(dormant_, false);
+  lock.unlock();
+  if (dormant) bell_.ring(kProgress);
+}
+
 void Engine::enqueue(const std::shared_ptr<Task>& task) {
   task->place_ = unfinished_.insert(unfinished_.end(), task);
   if (!task->parts_.lane) return activate(task);
-  task->parts_.lane = redirect(std::move(task->parts_.lane));
+  redirect(*task);
   Lane& lane = *task->parts_.lane;
   task->index_ = lane.issued_++;
   task->queued_ = true;
@@ -83,7 +100,7 @@ void Engine::release_lane(Task& task) {
 }
 
 void Engine::finish(Task& task, std::optional<Error> error) {
-  task.source_ = task.parts_.operation->source();
+  task.source_ = task.operation_->source();
   task.error_ = std::move(error);
   task.parts_.operation.reset();
   {
@@ -94,7 +111,7 @@ void Engine::finish(Task& task, std::optional<Error> error) {
     }
     pass_on_error(task);
     task.done_.store(true);
-    if (task.callback_) run_callback(task);
+    for (auto& callback : std::exchange(task.callbacks_, {})) pool_.submit(std::move(callback));
     release_lane(task);
     std::erase(running_, *task.place_);
     ++version_;
@@ -120,7 +137,8 @@ void Engine::inherit_error(Task& task) {
   if (task.index_ >= lane.reported_at_) {
     lane.error_.reset();
     set_taint(lane, false);
-  } else if (lane.tainted_ || task.parts_.kind == TaskKind::kLocal) {
+  } else if (task.parts_.kind == TaskKind::kLocal ||
+             (lane.tainted_ && task.parts_.kind != TaskKind::kHold)) {
     task.doom_ = lane.error_;
     task.doomed_.store(true);
   }
@@ -145,8 +163,8 @@ void Engine::mark_reported(Task& task) {
 }
 
 void Engine::doom(Task& task, const Error& cause) {
-  if (task.done() || task.doomed_.load()) return;
-  task.doom_ = cause;
+  if (task.done()) return;
+  if (!task.doomed_.load()) task.doom_ = cause;
   task.doomed_.store(true);
   if (!std::exchange(task.queued_, false)) return;
   Lane& lane = *task.parts_.lane;
@@ -160,10 +178,10 @@ void Engine::cancel(Task& task, const Error& cause) {
   doom(task, cause);
 }
 
-void Engine::cancel_those_with_callbacks(const Error& cause) {
+void Engine::cancel_awaited(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   for (const auto& task : unfinished_) {
-    if (task->callback_) doom(*task, cause);
+    if (task->interest() == Interest::kAwaited) doom(*task, cause);
   }
 }
 
@@ -174,18 +192,19 @@ void Engine::on_failure() {
 }
 
 void Engine::drain(const void* owner, Duration grace) {
-  std::pair<std::size_t, std::uint64_t> before;  // Tasks left, and the steps that they have taken.
-  auto since = Clock::now();
-  for (;; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
-    decltype(before) now;
+  std::vector<std::shared_ptr<Task>> tasks;
+  {
     const std::scoped_lock lock(mutex_);
-    for (const auto& task : unfinished_) {
-      if (owner != nullptr && task->parts_.owner != owner) continue;
-      ++now.first;
-      now.second += task->steps_.load();
-    }
-    if (std::exchange(before, now) != now) since = Clock::now();
-    if (now.first == 0 || Clock::now() - since > grace) return;
+    std::ranges::copy_if(unfinished_, std::back_inserter(tasks), [&](const auto& task) {
+      return owner == nullptr || task->parts_.owner == owner;
+    });
+  }
+  std::uint64_t steps_before = 0;
+  for (auto since = Clock::now();; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
+    std::uint64_t steps = 0;
+    for (const auto& task : tasks) steps += task->steps_.load();
+    if (std::exchange(steps_before, steps) != steps) since = Clock::now();
+    if (std::ranges::all_of(tasks, &Task::done) || Clock::now() - since >= grace) return;
   }
 }
 

@@ -15,7 +15,7 @@ void Engine::refresh(View& view) {
 
 // The caller has claimed the task. A finished task stays claimed.
 Progress Engine::step(Task& task, Sleepers then_wake, Look look) {
-  Operation& operation = *task.parts_.operation;
+  Operation& operation = *task.operation_;
   std::optional<Error> error;
   Progress progress = Progress::kDone;
   try {
@@ -61,7 +61,7 @@ bool Engine::inspect(View& view) {
   if (failure_.exchange(false)) {
     const std::scoped_lock lock(mutex_);
     for (const auto& task : unfinished_) {
-      if (task->queued_ && task->parts_.operation->refused()) {
+      if (task->queued_ && task->operation_->refused()) {
         doom(*task, Error(ErrorKind::kAborted, "its group has failed"));
       }
     }
@@ -83,9 +83,9 @@ std::optional<std::vector<Stall>> Engine::survey(View& view) {
   std::vector<Stall> stalls;
   for (const auto& task : view.tasks) {
     // A transfer that nobody wants yet cannot make this process do anything.
-    if (task->parts_.kind == TaskKind::kTransfer && task->interest_.load() == 0) continue;
+    if (task->parts_.kind == TaskKind::kTransfer && task->interest() == Interest::kNone) continue;
     if (task->claimed_.exchange(true, std::memory_order_acquire)) return std::nullopt;
-    stalls.push_back(task->parts_.operation->stall());
+    stalls.push_back(task->operation_->stall());
     task->claimed_.store(false, std::memory_order_release);
   }
   return stalls;
@@ -106,7 +106,7 @@ Stall Engine::stall_of(Task& task) {
     if (blocker->done()) return {};
     std::this_thread::yield();
   }
-  Stall stall = blocker->parts_.operation->stall();
+  Stall stall = blocker->operation_->stall();
   blocker->claimed_.store(false, std::memory_order_release);
   return stall;
 }
@@ -115,21 +115,13 @@ void Engine::end_helping(View& view) {
   if (--helpers_ == 0 && pass(view, kProgress)) kick();
 }
 
-void Engine::doze(View& view, Duration limit, const std::function<bool()>& last_look) {
+void Engine::doze(View& view, const Task& awaited, Duration limit) {
   const std::uint32_t rings = bell_.rings();
   --helpers_;
   ++dozers_;
-  const auto wake_up = [&] {
-    --dozers_;
-    ++helpers_;
-  };
-  try {
-    if (!last_look() && !pass(view, kCallers)) bell_.sleep(rings, kCallers, limit);
-  } catch (...) {
-    wake_up();
-    throw;
-  }
-  wake_up();
+  if (!pass(view, kCallers) && !awaited.done()) bell_.sleep(rings, kCallers, limit);
+  --dozers_;
+  ++helpers_;
 }
 
 void Engine::kick() {

@@ -35,7 +35,7 @@ class Lane {
   std::deque<std::shared_ptr<Task>> queue_;
   std::uint64_t issued_ = 0;
   // For the lane of a callback's own calls: the lane that those were meant for.
-  const Lane* stands_for_ = this;
+  std::shared_ptr<Lane> stands_for_;
 
   // Local tasks issued before a wait reported this error are skipped. Once one has failed or been
   // skipped the lane is tainted, and calls fail too, because their input cannot be trusted.

@@ -36,7 +36,7 @@ void ProgressThread::run() {
     if (engine.take_urgency() || now >= next_tick) {
       next_tick = now + kTick;
       if (runtime_.program().interrupt_unheard()) {
-        engine.cancel_those_with_callbacks(Error(ErrorKind::kAborted, "it was interrupted"));
+        engine.cancel_awaited(Error(ErrorKind::kAborted, "it was interrupted"));
       }
       engine.pool().grow_if_stuck();
       moved = engine.inspect(view);

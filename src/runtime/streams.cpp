@@ -7,12 +7,8 @@
 #include "base/errors.h"
 
 namespace stretto::detail {
-namespace {
 
-// Read on every call. This model costs one load, where the default calls into the loader.
-[[gnu::tls_model("initial-exec")]] constinit thread_local StreamId current = nullptr;
-
-}  // namespace
+[[gnu::tls_model("initial-exec")]] constinit thread_local StreamId thread_stream = nullptr;
 
 StreamId intern_stream(const std::string& name) {
   if (name.empty() || name.size() > kLongestStreamName || name.find('\0') != std::string::npos) {
@@ -25,8 +21,8 @@ StreamId intern_stream(const std::string& name) {
   return &*names->insert(name).first;
 }
 
-StreamId current_stream() { return current; }
+StreamId current_stream() { return thread_stream; }
 
-StreamId set_current_stream(StreamId stream) { return std::exchange(current, stream); }
+StreamId set_current_stream(StreamId stream) { return std::exchange(thread_stream, stream); }
 
 }  // namespace stretto::detail

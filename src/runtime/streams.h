@@ -13,6 +13,9 @@ inline constexpr std::size_t kLongestStreamName = 200;
 
 STRETTO_API StreamId intern_stream(const std::string& name);
 
+// Read on every call. This model costs one load, where the default calls into the loader.
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local StreamId thread_stream;
+
 // The calling thread's stream.
 STRETTO_API StreamId current_stream();
 

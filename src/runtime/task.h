@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
 #include "runtime/call.h"
@@ -20,6 +21,7 @@ class Runtime;
 enum class TaskKind : std::uint8_t {
   kCollective,
   kTransfer,  // Holds its lane only until it has started.
+  kHold,      // Keeps a callback's place in a lane.
   kLocal,     // Host work or an event.
 };
 
@@ -36,7 +38,7 @@ struct Submission {
 class STRETTO_API Task : public std::enable_shared_from_this<Task> {
  public:
   Task(Runtime& runtime, Submission submission)
-      : runtime_(runtime), parts_(std::move(submission)) {}
+      : runtime_(runtime), parts_(std::move(submission)), operation_(parts_.operation.get()) {}
 
   bool done() const { return done_.load(); }
 
@@ -53,10 +55,10 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   // Throws the task's error. After `limit` it throws kTimeout, and the task goes on.
   void wait(Duration limit = kForever);
 
-  // Has `callback` run on the pool when the task is done; false if it is done already. Calls that
-  // the callback issues on the task's lane come right after the task, ahead of those that are
-  // queued, so that their order is the same on every rank. It must not throw.
-  bool on_done(std::function<void()> callback);
+  // Has `callback`, which must not throw, run on the pool when the task is done, on the calling
+  // thread's stream; false if it is done already. With `keeps_place`, calls that it issues on the
+  // task's lane are ordered as if it issued them now, which makes the order the same on every rank.
+  bool on_done(std::function<void()> callback, bool keeps_place = false);
 
  private:
   friend class Engine;
@@ -68,12 +70,13 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   Runtime& runtime_;
   Submission parts_;
+  Operation* operation_;  // Its own, or the one on a blocked caller's stack.
 
   std::atomic<bool> claimed_ = false;  // By the thread that is using the operation.
   std::atomic<bool> done_ = false;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> polled_ = false;
-  std::atomic<int> interest_ = 0;  // Threads that wait for it, plus its callback.
+  std::atomic<int> interest_ = 0;  // Threads that wait for it, plus its callbacks.
   std::atomic<std::uint64_t> steps_ = 0;
   std::optional<Error> error_;
   int source_ = -1;
@@ -84,7 +87,7 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   bool queued_ = false;
   bool holds_lane_ = false;
   std::optional<Error> doom_;
-  std::function<void()> callback_;
+  std::vector<std::function<void()>> callbacks_;
 };
 
 }  // namespace stretto::detail

@@ -19,7 +19,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
-constexpr int kCheckMilliseconds = 25;
+constexpr int kAnswerMilliseconds = 250;
 constexpr auto kRetryPause = std::chrono::milliseconds(2);
 // Connections that have not yet asked. The oldest makes way for a new one, so that silent strays
 // can neither use up descriptors nor keep a rank out; a rank that is dropped tries again.
@@ -76,11 +76,11 @@ void answer(const Descriptor& client, std::uint64_t secret, int descriptor) {
   sendmsg(client.get(), &parcel.header, MSG_NOSIGNAL);
 }
 
-// Empty if the server hung up.
-Descriptor ask(const Descriptor& server, std::uint64_t secret, const std::function<void()>& check) {
+// Empty if the server hung up, or did not answer in time.
+Descriptor ask(const Descriptor& server, std::uint64_t secret) {
   if (send(server.get(), &secret, sizeof secret, MSG_NOSIGNAL) < 0) return Descriptor();
   pollfd reply = {.fd = server.get(), .events = POLLIN, .revents = 0};
-  while (poll(&reply, 1, kCheckMilliseconds) <= 0) check();
+  if (poll(&reply, 1, kAnswerMilliseconds) <= 0) return Descriptor();
   Parcel parcel;
   if (recvmsg(server.get(), &parcel.header, MSG_CMSG_CLOEXEC) <= 0) return Descriptor();
   const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
@@ -127,17 +127,14 @@ void DescriptorServer::serve(int descriptor) {
 
 void DescriptorServer::stop() { shutdown(listener_.get(), SHUT_RDWR); }
 
-Descriptor fetch_descriptor(Address address, const std::function<void()>& check) {
-  for (;; check()) {
-    const Descriptor server = open_socket();
-    if (with_name(connect, server, address)) {
-      if (!same_user(server)) return Descriptor();
-      if (Descriptor arena = ask(server, address.secret, check)) return arena;
-    } else if (errno != EAGAIN && errno != EINTR) {
-      return Descriptor();
-    }
-    std::this_thread::sleep_for(kRetryPause);
+std::optional<Descriptor> fetch_descriptor(Address address) {
+  const Descriptor server = open_socket();
+  if (!with_name(connect, server, address)) {
+    return errno == EAGAIN ? std::nullopt : std::optional(Descriptor());
   }
+  if (!same_user(server)) return Descriptor();
+  Descriptor arena = ask(server, address.secret);
+  return arena ? std::optional(std::move(arena)) : std::nullopt;
 }
 
 }  // namespace stretto::detail

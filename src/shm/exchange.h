@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <optional>
 
 #include "base/system.h"
 
@@ -28,8 +28,8 @@ class DescriptorServer {
   Descriptor listener_;
 };
 
-// Fetches the descriptor; empty if nobody of this user serves it. While it waits it keeps calling
-// `check`, which may throw.
-Descriptor fetch_descriptor(Address address, const std::function<void()>& check);
+// The descriptor, or an empty one if nobody of this user serves it. No value means that there has
+// been no answer yet: the process is slow or stopped, or is dead and its child holds the socket.
+std::optional<Descriptor> fetch_descriptor(Address address);
 
 }  // namespace stretto::detail

@@ -82,11 +82,12 @@ Node::~Node() {
   thread_.join();
 }
 
-std::shared_ptr<Process> Node::meet(Address address, const std::function<void()>& check) {
+std::optional<std::shared_ptr<Process>> Node::meet(Address address) {
   if (auto known = directory_->find(address.id)) return known;
-  Descriptor file = fetch_descriptor(address, check);
-  if (!file) return nullptr;
-  return directory_->add(std::make_shared<Process>(std::make_shared<Mapping>(std::move(file))));
+  auto file = fetch_descriptor(address);
+  if (!file) return std::nullopt;
+  if (!*file) return nullptr;
+  return directory_->add(std::make_shared<Process>(std::make_shared<Mapping>(std::move(*file))));
 }
 
 }  // namespace stretto::detail

@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -73,8 +73,8 @@ class Node {
   Directory& directory() { return *directory_; }
   const std::shared_ptr<Process>& self() const { return self_; }
 
-  // Null if the process cannot be reached. `check` is called while waiting, and may throw.
-  std::shared_ptr<Process> meet(Address address, const std::function<void()>& check);
+  // Null if the process cannot be reached; no value if it has not answered yet.
+  std::optional<std::shared_ptr<Process>> meet(Address address);
 
  private:
   std::shared_ptr<Directory> directory_;

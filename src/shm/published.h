@@ -16,13 +16,15 @@ namespace stretto::detail {
 // reader gives up after a few tries, because the writer may be stopped or dead.
 template <class T>
 class Published {
+ public:
   using Words = std::array<std::uint64_t, sizeof(T) / 8>;
 
- public:
-  void write(const T& value) {
-    const auto words = std::bit_cast<Words>(value);
+  void write(const T& value) { write_words(std::bit_cast<Words>(value)); }
+
+  void write_words(const Words& words) {
     const std::uint64_t odd = version_.load(std::memory_order_relaxed) | 1;
     version_.store(odd, std::memory_order_relaxed);
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < words.size(); ++i) {
       words_[i].store(words[i], std::memory_order_release);
     }

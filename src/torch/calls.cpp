@@ -47,10 +47,7 @@ detail::Call& add_reducing(Plan& plan, const at::Tensor& like, const c10d::Reduc
 }
 
 int32_t checked_root(Op op, int64_t root, int size) {
-  if (root < 0 || root >= size) {
-    detail::reject(name_of(op), is_transfer(op) ? ": peer " : ": root ", root,
-                   " is out of range; the group has ranks 0 to ", size - 1);
-  }
+  if (root < 0 || root >= size) detail::reject_rank(op, root, size);
   return static_cast<int32_t>(root);
 }
 

@@ -51,7 +51,9 @@ DType dtype_of(at::ScalarType type) {
 class Plan::TensorJob final : public detail::Job {
  public:
   explicit TensorJob(Plan& plan)
-      : calls_(std::move(plan.calls_)), packings_(std::move(plan.packings_)) {
+      : calls_(std::move(plan.calls_)),
+        packings_(std::move(plan.packings_)),
+        lists_(std::move(plan.lists_)) {
     for (const at::Tensor* tensor : plan.tensors_) tensors_.push_back(*tensor);
   }
 
@@ -66,6 +68,7 @@ class Plan::TensorJob final : public detail::Job {
  private:
   c10::SmallVector<Call, 1> calls_;
   std::vector<Packing> packings_;
+  std::vector<std::vector<Piece>> lists_;
   c10::SmallVector<at::Tensor, 2> tensors_;
   std::size_t next_ = 0;
 };
@@ -88,7 +91,7 @@ void Plan::Packing::copy(bool into_temporary) const {
 Call& Plan::add(const at::Tensor& like) {
   if (!calls_.empty()) calls_.back().signature.flags |= detail::Signature::kMoreFollow;
   type_ = like.scalar_type();
-  return calls_.emplace_back(Call{.signature = {.op = op_, .dtype = dtype_of(like)}});
+  return calls_.emplace_back(detail::Signature{.op = op_, .dtype = dtype_of(like)});
 }
 
 Piece Plan::piece(const at::Tensor& tensor, Use use) {
@@ -137,7 +140,7 @@ Side Plan::list(const std::vector<at::Tensor>& tensors, Use use, int size) {
   std::vector<Piece> pieces;
   pieces.reserve(size);
   for (const at::Tensor& tensor : tensors) pieces.push_back(piece(tensor, use));
-  return Side::listed(std::move(pieces));
+  return Side::listed(lists_.emplace_back(std::move(pieces)));
 }
 
 Side Plan::parts(const at::Tensor& tensor, Use use, std::size_t count, int size) {
@@ -172,7 +175,7 @@ Side Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& s
         {next, static_cast<std::size_t>(rows > 0 ? tensor.numel() / rows * split : 0)});
     next += pieces.back().count * tensor.itemsize();
   }
-  return Side::listed(std::move(pieces));
+  return Side::listed(lists_.emplace_back(std::move(pieces)));
 }
 
 void Plan::validate(int rank, int size) const {

@@ -86,6 +86,7 @@ class Plan {
   c10::SmallVector<const at::Tensor*, 4> tensors_;
   c10::SmallVector<const at::Tensor*, 4> results_;
   std::vector<Packing> packings_;
+  std::vector<std::vector<detail::Piece>> lists_;
 };
 
 }  // namespace stretto::adapter

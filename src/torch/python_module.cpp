@@ -8,6 +8,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <array>
+#include <unordered_map>
 
 #include "group/assembly.h"
 #include "torch/backend.h"
@@ -21,6 +22,10 @@ namespace {
 namespace py = pybind11;
 using BackendPointer = c10::intrusive_ptr<Backend>;
 
+// The backends of the groups that `fused` knows, by the address of their Python object. The GIL
+// guards it. Never destroyed: Python may be gone by then.
+auto& known_groups = *new std::unordered_map<std::uintptr_t, BackendPointer>;
+
 // A tensor that needs nothing from the dispatcher.
 bool is_plain(PyObject* object) {
   if (!THPVariable_CheckExact(object)) return false;
@@ -29,13 +34,14 @@ bool is_plain(PyObject* object) {
          !(tensor.requires_grad() && c10::GradMode::is_enabled());
 }
 
-// fused(handle, x, residual, out), without pybind11, which would cost as much as the call itself.
-// It returns None, having done nothing, if the call has to go through the registered operator.
+// fused(group, x, residual, out), without pybind11, which would cost as much as the call itself.
+// It returns None, having done nothing, for an unknown group, or if the call needs the dispatcher.
 PyObject* fused(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 4, "fused takes 4 arguments");
-  auto* backend = static_cast<BackendPointer*>(PyCapsule_GetPointer(arguments[0], nullptr));
-  if (backend == nullptr) return nullptr;
+  const auto known = known_groups.find(reinterpret_cast<std::uintptr_t>(arguments[0]));
+  if (known == known_groups.end()) Py_RETURN_NONE;
+  Backend* backend = known->second.get();  // The caller holds the group.
   PyObject* const residual = arguments[2];
   PyObject* const out = arguments[3];
   if (!is_plain(arguments[1]) || (residual != Py_None && !is_plain(residual)) ||
@@ -45,8 +51,8 @@ PyObject* fused(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
   const at::Tensor& x = THPVariable_Unpack(arguments[1]);
   const auto run = [&](const at::Tensor& result) {
     const py::gil_scoped_release released;
-    (*backend)->fused_all_reduce(x, residual != Py_None ? &THPVariable_Unpack(residual) : nullptr,
-                                 result);
+    backend->fused_all_reduce(x, residual != Py_None ? &THPVariable_Unpack(residual) : nullptr,
+                              result);
   };
   if (out == Py_None) {
     at::Tensor result = at::empty(x.sizes(), x.options());
@@ -87,11 +93,6 @@ PYBIND11_MODULE(_stretto_adapter, module) {
 
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
-      .def("handle",
-           [](const BackendPointer& self) {
-             return py::capsule(new BackendPointer(self),
-                                [](void* held) { delete static_cast<BackendPointer*>(held); });
-           })
       .def(
           "fused",
           [](Backend& self, const at::Tensor& x, const std::optional<at::Tensor>& residual,
@@ -99,6 +100,10 @@ PYBIND11_MODULE(_stretto_adapter, module) {
             self.fused_all_reduce(x, residual ? &*residual : nullptr, out);
           },
           py::call_guard<py::gil_scoped_release>());
+  module.def("remember", [](std::uintptr_t group, BackendPointer backend) {
+    return known_groups.try_emplace(group, std::move(backend)).second;
+  });
+  module.def("forget", [](std::uintptr_t group) { known_groups.extract(group); });
   module.def("make_backend", &make_backend);
   module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType type) {
     return shared_empty(shape, type);

@@ -28,9 +28,8 @@ class PythonProgram final : public detail::Program {
   void check_interrupt() override {
     if (!on_main_thread()) return;
     const pybind11::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() == 0) return;
     unheard_since.store({});
-    throw pybind11::error_already_set();
+    if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
   }
 
   bool single_threaded() override {

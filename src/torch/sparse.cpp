@@ -59,9 +59,9 @@ class SparseJob final : public detail::Job {
               .dimensions = tensor_.dim()};
     std::ranges::copy(tensor_.sizes(), shape_.extents.begin());
     constexpr std::size_t kWords = sizeof(SparseShape) / sizeof(int64_t);
-    call_ = {.signature = signature(DType::kInt64, detail::Signature::kMoreFollow),
-             .in = detail::Side::single(&shape_, kWords),
-             .out = detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape))};
+    call_ = detail::Call(signature(DType::kInt64, detail::Signature::kMoreFollow),
+                         detail::Side::single(&shape_, kWords),
+                         detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape)));
     return &call_;
   }
 
@@ -86,15 +86,15 @@ class SparseJob final : public detail::Job {
     for (const SparseShape& shape : shapes_) sizes[0] += shape.entries;
     all = at::empty(sizes, own.options());
     const std::size_t row = sizes[0] > 0 ? all.numel() / sizes[0] : 0;
-    std::vector<detail::Piece> pieces;
+    pieces_.clear();
     auto* next = static_cast<std::byte*>(all.data_ptr());
     for (const SparseShape& shape : shapes_) {
-      pieces.push_back({next, shape.entries * row});
-      next += pieces.back().count * all.itemsize();
+      pieces_.push_back({next, shape.entries * row});
+      next += pieces_.back().count * all.itemsize();
     }
-    call_ = {.signature = signature(dtype_of(own), flags),
-             .in = detail::Side::single(own.const_data_ptr(), own.numel()),
-             .out = detail::Side::listed(std::move(pieces))};
+    call_ = detail::Call(signature(dtype_of(own), flags),
+                         detail::Side::single(own.const_data_ptr(), own.numel()),
+                         detail::Side::listed(pieces_));
     return &call_;
   }
 
@@ -124,6 +124,7 @@ class SparseJob final : public detail::Job {
   at::Tensor values_;
   at::Tensor all_indices_;
   at::Tensor all_values_;
+  std::vector<detail::Piece> pieces_;
   detail::Call call_;
   int step_ = 0;
 };

@@ -5,6 +5,11 @@
 
 #include "torch/errors.h"
 
+// Its header would add seconds to the build.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+
 namespace stretto::adapter {
 namespace {
 
@@ -69,9 +74,12 @@ c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
     if (future_) return future_;
     future_ = countdown->future;
   }
+  // DDP's hooks attach their callbacks at once. Other code may make further calls first, and those
+  // must stay ahead of the callbacks' calls, as they do on Gloo.
+  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
   guarded([&] {
     for (const auto& task : tasks_) {
-      if (!task->on_done([countdown] { countdown->count(); })) countdown->count();
+      if (!task->on_done([countdown] { countdown->count(); }, in_backward)) countdown->count();
     }
   });
   countdown->count();

@@ -1,0 +1,86 @@
+# Needs a C++ compiler, make and Python 3.11 or newer; installs the rest, and says so first.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH"
+PACKAGE_FILES := CMakeLists.txt pyproject.toml \
+	$(shell find cmake include src python -not -path '*/__pycache__*')
+
+# $(call build,FOLDER,CMAKE OPTIONS,TARGETS)
+define build
+	@$(PYTHON) tools/environment.py system libhwy-dev libgmock-dev
+	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING $(2)
+	@$(RUN) cmake --build build/$(1) -j $(JOBS) $(if $(3),--target $(3))
+endef
+CTEST = $(RUN) ctest -j $(JOBS) --output-on-failure --no-tests=error --progress --test-dir
+SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
+# Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
+FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: help demo test test-cpp test-python sanitize lint format soak mutants test-arm bench \
+	install core clean always
+.NOTPARALLEL:
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: install  ## Train a small transformer on Gloo and on Stretto; TEXT=FILE names the text
+	@$(BIN)/python examples/demo.py $(if $(TEXT),"$(TEXT)")
+
+test: test-cpp test-python  ## Run every test
+
+test-cpp: core
+	@$(CTEST) build/core
+
+test-python: install
+	@$(RUN) python -m pytest
+
+sanitize: $(VENV)/ready  ## The C++ tests under ThreadSanitizer, AddressSanitizer and UBSan
+	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,stretto_tests stretto_properties)
+	@$(FIXED_ADDRESSES) env $(CTEST) build/tsan
+	$(call build,asan,$(SANITIZED) -DSTRETTO_SANITIZE="address;undefined",stretto_tests stretto_properties)
+	@$(FIXED_ADDRESSES) env $(CTEST) build/asan
+
+lint: core install  ## Formatting, linters, types, layering and the public surface
+	@$(RUN) python tools/lint.py
+
+format: $(VENV)/ready  ## Reformat all code
+	@$(RUN) python tools/lint.py --fix
+
+soak: core  ## 10 million random calls and 1,000 kills
+	@build/core/tests/stretto_soak 10000000 1000 $(SEED)
+
+mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
+	@$(PYTHON) tools/environment.py system libhwy-dev libgmock-dev
+	@$(FIXED_ADDRESSES) env $(RUN) python tools/mutants.py
+
+test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
+	@$(PYTHON) tools/environment.py system crossbuild-essential-arm64 qemu-user
+	$(call build,arm,--toolchain cmake/aarch64.cmake,stretto_tests stretto_properties)
+	@$(CTEST) build/arm
+
+bench: core install  ## Every benchmark; the results go to build/bench
+	@mkdir -p build/bench
+	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
+	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
+	@build/core/benchmarks/bench_scaling
+	@for name in overhead fused steps memory; do $(RUN) python benchmarks/$$name.py || exit; done
+
+install: $(VENV)/installed  ## Install the package into .venv
+	@$(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"
+
+core: $(VENV)/ready
+	$(call build,core)
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/installed: $(VENV)/ready $(PACKAGE_FILES)
+	@$(PYTHON) tools/environment.py system libhwy-dev
+	@echo "Building Stretto into $(VENV)"
+	@$(RUN) python -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(VENV)/build .
+	@touch $@
+
+$(VENV)/ready: always
+	@$(PYTHON) tools/environment.py python $(VENV)

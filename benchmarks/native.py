@@ -1,0 +1,152 @@
+"""Stretto's C++ API against every MPI that installs here, and against the machine's limits."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import contenders as roster
+from contenders import Contender
+from stretto._timing import size_text
+
+OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
+SIZES = [8, 64, *(256 * 4**i for i in range(11))]
+Row = dict[str, Any]
+
+
+def run_once(contender: Contender, ranks: int, cases: list[str]) -> tuple[list[Row], str]:
+    """What the contender measured, and what went wrong if it did not finish."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        command = [str(contender.program), folder, str(ranks), contender.setting, *cases]
+        launches = [(command, {"RANK": str(rank)}) for rank in range(ranks)]
+        if contender.launcher:
+            launches = [([*contender.launcher, "-n", str(ranks), *command], {})]
+        log = stack.enter_context(Path(folder, "log").open("a+"))
+        processes = []
+        for words, extra in launches:
+            environment = os.environ | contender.environment | extra
+            process = subprocess.Popen(words, env=environment, stdout=log, stderr=log)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        try:
+            finished = all(process.wait(600) == 0 for process in processes)
+        except subprocess.TimeoutExpired:
+            finished = False
+        log.seek(0)
+        lines = log.read().splitlines()
+    rows = [json.loads(line) for line in lines if line.startswith('{"case"')]
+    others = " ".join(line for line in lines if not line.startswith('{"case"'))
+    return rows, "" if finished else f"did not finish: {others[:300]}"
+
+
+def cases_for(
+    contender: Contender, ranks: int, operations: list[str], sizes: list[int]
+) -> list[str]:
+    if contender.library == "limit" and contender.setting != "memcpy":
+        sizes = [8]
+    cases = [f"{operation}:float32:{size}" for operation in operations for size in sizes]
+    if ranks == 2 and "all_reduce" in operations:
+        cases += [f"all_reduce:bfloat16:{size}" for size in sizes]
+    return cases
+
+
+def measure(
+    contenders: list[Contender], ranks: int, options: argparse.Namespace, problems: dict[str, str]
+) -> list[Row]:
+    crowded = ranks > len(os.sched_getaffinity(0))
+    taking_part = [
+        c
+        for c in contenders
+        if (c.yields if crowded else "yielding" not in c.setting)
+        and (ranks == 2 or c.library != "limit")
+    ]
+    # Oversubscribed runs of the largest sizes take minutes and show nothing new.
+    sizes = [size for size in options.sizes if not crowded or size <= 16 << 20]
+    samples: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    for turn in range(options.rounds):
+        for contender in taking_part:
+            print(f"{ranks} ranks, round {turn + 1}: {contender.name}", file=sys.stderr)
+            rows, problem = run_once(
+                contender, ranks, cases_for(contender, ranks, options.ops, sizes)
+            )
+            if problem:
+                problems[f"{contender.name}, {ranks} ranks"] = problem
+            for row in rows:
+                if row["right"]:
+                    key = (row["case"], contender.library, contender.setting)
+                    samples[key].append(row["microseconds"])
+                else:
+                    problems[f"{contender.name}, {ranks} ranks, {row['case']}"] = "wrong result"
+    results = []
+    for (case, library, setting), times in samples.items():
+        operation, dtype, size = case.split(":")
+        results.append(
+            {"ranks": ranks, "operation": operation, "dtype": dtype, "bytes": int(size)}
+            | {"library": library, "setting": setting, "microseconds": statistics.median(times)}
+        )
+    return results
+
+
+def compare(results: list[Row]) -> dict[tuple[int, str, str], list[tuple[Row, Row]]]:
+    """For each series and size, Stretto's row and the fastest peer's."""
+    series: dict[tuple[int, str, str], list[tuple[Row, Row]]] = defaultdict(list)
+    for ours in (row for row in results if row["library"] == "Stretto"):
+        peers = [
+            row
+            for row in results
+            if row["library"] not in ("Stretto", "limit")
+            and all(row[key] == ours[key] for key in ("ranks", "operation", "dtype", "bytes"))
+        ]
+        if peers:
+            best = min(peers, key=lambda row: row["microseconds"])
+            series[ours["ranks"], ours["operation"], ours["dtype"]].append((ours, best))
+    return series
+
+
+def report(results: list[Row], problems: dict[str, str]) -> None:
+    for (ranks, operation, dtype), pairs in compare(results).items():
+        ratios = [best["microseconds"] / ours["microseconds"] for ours, best in pairs]
+        mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else float("nan")
+        print(f"\n{operation}, {dtype}, {ranks} ranks: {mean:.2f}x, at least {min(ratios):.2f}x")
+        for (ours, best), ratio in zip(pairs, ratios, strict=True):
+            print(
+                f"{size_text(ours['bytes']):>9}{ours['microseconds']:>12.2f} us"
+                f"{best['microseconds']:>12.2f} us{ratio:>7.2f}x  {best['library']} ({best['setting']})"
+            )
+    print()
+    for row in results:
+        if row["library"] == "limit":
+            print(
+                f"limit: {row['setting']}, {size_text(row['bytes'])}: {row['microseconds']:.3f} us"
+            )
+    for name, problem in problems.items():
+        print(f"NOT MEASURED: {name}: {problem}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="the folder that holds bench_stretto")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--ops", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="where to write every figure")
+    options = parser.parse_args()
+    contenders, problems = roster.assemble(options.build.resolve())
+    results = [row for n in options.ranks for row in measure(contenders, n, options, problems)]
+    if options.json:
+        record = {"versions": roster.versions(), "not_measured": problems, "results": results}
+        options.json.write_text(json.dumps(record, indent=1))
+    report(results, problems)
+    return int(any(name.startswith("Stretto") for name in problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

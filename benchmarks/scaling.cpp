@@ -1,0 +1,52 @@
+// Counts the work of one rank as the group grows. The ranks are threads, and get the thresholds of
+// a machine with a core for each, so the counts hold for such a machine whatever this one is.
+#include <cstdio>
+#include <thread>
+#include <vector>
+
+#include "collectives/host_communicator.h"
+#include "group/assembly.h"
+#include "support/ranks.h"
+
+namespace {
+
+using namespace stretto;
+
+detail::Tally tally_all_reduce(int size, std::size_t bytes) {
+  detail::Means means = {.machine = detail::Machine::read()};
+  means.machine.cpus.set();
+  means.machine.quota_cpus = 0;
+  detail::Tuning tuning = detail::Tuning::derive(std::vector(size, means));
+  tuning.crowding = detail::Crowding::kCrowded;  // Only how they wait.
+  detail::Tally tally;
+  test::run_ranks({.size = size}, [&](test::Rank& rank) {
+    const auto communicator = detail::HostCommunicator::join({.runtime = &rank.runtime,
+                                                              .rank = rank.rank,
+                                                              .size = size,
+                                                              .options = {.name = "counted"},
+                                                              .store = &rank.store},
+                                                             tuning);
+    std::vector<float> data(bytes / sizeof(float));
+    detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
+    if (rank.rank == 0) tally = communicator->tally();
+  });
+  return tally;
+}
+
+}  // namespace
+
+int main() try {
+  std::printf("%10s %6s %22s %7s %18s\n", "all_reduce", "ranks", "bytes read per byte", "rounds",
+              "header lines read");
+  for (const std::size_t bytes : {std::size_t{64}, 16 * detail::kMiB}) {
+    for (int size = 2; size <= 64; size *= 2) {
+      const detail::Tally tally = tally_all_reduce(size, bytes);
+      std::printf("%8zu B %6d %22.2f %7lu %18lu\n", bytes, size,
+                  static_cast<double>(tally.bytes_read) / static_cast<double>(bytes), tally.rounds,
+                  tally.rounds * (size - 1));
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

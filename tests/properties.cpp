@@ -1,0 +1,47 @@
+#include <gtest/gtest.h>
+
+#include <thread>
+#include <tuple>
+
+#include "support/random_program.h"
+
+namespace stretto::test {
+namespace {
+
+class RandomPrograms : public testing::TestWithParam<std::tuple<int, bool>> {};
+
+TEST_P(RandomPrograms, MatchTheSequentialModel) {
+  const auto [size, tiny] = GetParam();
+  for (const std::uint64_t seed : {1, 2}) {
+    const RandomProgram program = {.seed = seed * 100 + size, .calls = size < 8 ? 800U : 150U};
+    SCOPED_TRACE(testing::Message() << "seed " << program.seed);
+    EXPECT_NO_THROW(run_ranks({.size = size, .tiny = tiny},
+                              [&](Rank& rank) { run_random_program(rank, program); }));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Sizes, RandomPrograms,
+                         testing::Combine(testing::Values(1, 2, 3, 5, 11), testing::Bool()));
+
+TEST(RandomProgram, MatchesTheModelOnSixtyFourRanks) {
+  EXPECT_NO_THROW(run_ranks({.size = 64, .tiny = true}, [](Rank& rank) {
+    run_random_program(rank, {.seed = 7, .calls = 30});
+  }));
+}
+
+TEST(RandomProgram, MatchesTheModelWithBorrowedThreads) {
+  std::atomic<int> loans = 0;
+  const Parallel two_threads = {.threads = [] { return 2; },
+                                .run =
+                                    [&](int count, const std::function<void(int)>& body) {
+                                      ++loans;
+                                      const std::jthread second(body, count - 1);
+                                      for (int i = 0; i < count - 1; ++i) body(i);
+                                    }};
+  run_ranks({.size = 2, .tiny = true, .parallel = two_threads},
+            [](Rank& rank) { run_random_program(rank, {.seed = 8, .calls = 200}); });
+  EXPECT_GT(loans, 0);
+}
+
+}  // namespace
+}  // namespace stretto::test

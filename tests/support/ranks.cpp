@@ -1,0 +1,116 @@
+#include "support/ranks.h"
+
+#include <bit>
+#include <latch>
+#include <thread>
+#include <vector>
+
+#include "collectives/host_communicator.h"
+#include "group/assembly.h"
+#include "runtime/runtime.h"
+
+namespace stretto::test {
+namespace {
+
+class StatedProgram final : public detail::Program {
+ public:
+  explicit StatedProgram(bool single_threaded) : single_threaded_(single_threaded) {}
+  bool single_threaded() override { return single_threaded_; }
+
+ private:
+  bool single_threaded_;
+};
+
+}  // namespace
+
+void MemoryStore::set(const std::string& key, const std::string& value) {
+  const std::scoped_lock lock(mutex_);
+  values_[key] = value;
+}
+
+std::optional<std::string> MemoryStore::get(const std::string& key) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = values_.find(key);
+  return found == values_.end() ? std::nullopt : std::optional(found->second);
+}
+
+detail::Tuning tiny_limits(int size) {
+  const std::vector<detail::Means> means(size, {.machine = detail::Machine::read()});
+  detail::Tuning limits = detail::Tuning::derive(means);
+  limits.chunk = 256;
+  limits.smallest_cell = limits.smallest_step = limits.grain = 64;
+  limits.buffer = std::max(256, 64 * size);
+  limits.long_step = limits.ring = 512;
+  limits.one_shot = 400;
+  limits.in_place = 100;
+  limits.eager = 200;
+  return limits;
+}
+
+Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world)
+    : runtime(runtime),
+      store(store),
+      world(world),
+      rank(rank),
+      group(join("world", rank, world.size)) {}
+
+Group Rank::join(detail::Setup setup) const {
+  const auto limits = world.tiny ? std::optional(tiny_limits(setup.size)) : std::nullopt;
+  return detail::GroupAccess::wrap(detail::HostCommunicator::join(std::move(setup), limits));
+}
+
+Group Rank::join(const std::string& name, int rank, int size) {
+  return join({.runtime = &runtime,
+               .rank = rank,
+               .size = size,
+               .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
+               .store = &store});
+}
+
+Group Rank::subgroup(const std::vector<int>& ranks, const std::string& name) const {
+  detail::Setup setup = detail::GroupAccess::communicator(group).subgroup(ranks);
+  setup.options.name = name;
+  return join(std::move(setup));
+}
+
+std::shared_ptr<void> Rank::shared_memory(std::size_t bytes) const {
+  return runtime.node().heap().allocate(bytes);
+}
+
+void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
+  const auto directory = std::make_shared<detail::Directory>();
+  MemoryStore store;
+  StatedProgram program(world.single_threaded);
+  std::mutex mutex;
+  std::exception_ptr first;
+  std::latch finished(world.size);
+  std::vector<std::thread> threads;
+  threads.reserve(world.size);
+  for (int number = 0; number < world.size; ++number) {
+    threads.emplace_back([&, number] {
+      detail::Runtime runtime(directory);
+      runtime.set_program(program);
+      try {
+        Rank rank(runtime, store, number, world);
+        body(rank);
+      } catch (...) {
+        const std::scoped_lock lock(mutex);
+        if (!first) first = std::current_exception();
+      }
+      finished.arrive_and_wait();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (first) std::rethrow_exception(first);
+}
+
+Error error_of(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error;
+  }
+  throw std::logic_error("nothing was thrown");
+}
+
+}  // namespace stretto::test

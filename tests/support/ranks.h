@@ -1,0 +1,66 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "collectives/tuning.h"
+#include "runtime/communicator.h"
+#include "stretto/stretto.h"
+
+namespace stretto::test {
+
+using namespace std::chrono_literals;
+
+class MemoryStore final : public Store {
+ public:
+  void set(const std::string& key, const std::string& value) override;
+  std::optional<std::string> get(const std::string& key) override;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+// Limits so small that a message of a few hundred bytes takes every rare path.
+detail::Tuning tiny_limits(int size);
+
+struct World {
+  int size = 2;
+  bool tiny = false;
+  std::chrono::milliseconds timeout = 60s;
+  // What each rank's program says about its threads.
+  bool single_threaded = true;
+  Parallel parallel = {};
+};
+
+// A rank with a runtime of its own.
+class Rank {
+ public:
+  Rank(detail::Runtime& runtime, Store& store, int rank, const World& world);
+
+  Group join(const std::string& name, int rank, int size);
+  Group subgroup(const std::vector<int>& ranks, const std::string& name) const;
+  std::shared_ptr<void> shared_memory(std::size_t bytes) const;
+
+  detail::Runtime& runtime;
+  Store& store;
+  World world;
+  int rank;
+  Group group;
+
+ private:
+  Group join(detail::Setup setup) const;
+};
+
+// Runs the ranks as threads on one mapping, which is all that ThreadSanitizer can see. Rethrows the
+// first exception.
+void run_ranks(const World& world, const std::function<void(Rank&)>& body);
+
+// What `body` throws. It is an error if that is not an Error.
+Error error_of(const std::function<void()>& body);
+
+}  // namespace stretto::test

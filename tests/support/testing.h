@@ -1,0 +1,50 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "base/text.h"
+#include "support/processes.h"
+#include "support/ranks.h"
+
+namespace stretto::test {
+
+using detail::cat;
+using testing::AllOf;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+using testing::StartsWith;
+using Floats = std::vector<float>;
+
+// Checks that `body` throws this kind of error, and returns its message.
+inline std::string message_of(ErrorKind kind, const std::function<void()>& body) {
+  const Error error = error_of(body);
+  EXPECT_EQ(error.kind(), kind) << error.what();
+  return error.what();
+}
+
+// Sums one float, with all ranks giving 1.
+inline float count_ranks(Group& group) {
+  Floats one = {1};
+  group.all_reduce(one, one);
+  return one[0];
+}
+
+class Setting {
+ public:
+  Setting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ~Setting() { unsetenv(name_); }
+  Setting(const Setting&) = delete;
+  Setting& operator=(const Setting&) = delete;
+
+ private:
+  const char* name_;
+};
+
+}  // namespace stretto::test

@@ -1,0 +1,88 @@
+"""Installs what the Makefile's targets need, and says so first.
+
+environment.py python FOLDER       a virtual environment with the tools and PyTorch
+environment.py system PACKAGE...   Debian packages
+"""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+TORCH = "torch==2.15.0"
+REQUIREMENTS = Path(__file__).parent.parent / "requirements-dev.txt"
+DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev"
+
+
+def run(*command: str | Path) -> None:
+    if subprocess.run(command, check=False).returncode != 0:
+        sys.exit(f"failed: {' '.join(map(str, command))}")
+
+
+def is_installed(package: str) -> bool:
+    query = ["dpkg-query", "-W", "-f=${Status}", package]
+    return subprocess.run(query, capture_output=True, check=False).stdout.endswith(b" installed")
+
+
+def install_system(packages: list[str]) -> None:
+    """Elsewhere than on Debian, or without the right, CMake fetches what it can."""
+    missing = [p for p in packages if shutil.which("apt-get") and not is_installed(p)]
+    if not missing:
+        return
+    sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    if sudo and not (shutil.which("sudo") and subprocess.call([*sudo, "true"]) == 0):
+        print(f"If the next step fails, run: sudo apt-get install {' '.join(missing)}", flush=True)
+        return
+    print(f"Installing {', '.join(missing)} with apt-get", flush=True)
+    subprocess.call([*sudo, "apt-get", "update", "-qq"])
+    quietly = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "-y"]
+    run(*sudo, *quietly, "--no-install-recommends", *missing)
+
+
+def home_of_torch() -> Path:
+    """The active environment's, or else one that all checkouts share."""
+    spec = importlib.util.find_spec("torch")
+    if spec is not None and spec.origin is not None:
+        return Path(spec.origin).parent.parent
+    return DOWNLOADS / f"{TORCH.replace('==', '-')}-{sysconfig.get_config_var('SOABI')}"
+
+
+def make_environment(folder: Path) -> None:
+    torch = home_of_torch()
+    stamp = folder / "ready"
+    wanted = f"{sys.base_prefix}\n{torch}\n{REQUIREMENTS.read_text()}"
+    if stamp.exists() and stamp.read_text() == wanted and torch.exists():
+        return
+    if importlib.util.find_spec("ensurepip") is None:
+        install_system(["python3-venv"])
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        install_system(["python3-dev"])
+
+    print(f"Installing the build and test tools into {folder}", flush=True)
+    if stamp.exists() and not stamp.read_text().startswith(f"{sys.base_prefix}\n"):
+        shutil.rmtree(folder)  # It was made for another Python.
+    if not (folder / "bin/pip").exists():
+        run(sys.executable, "-m", "venv", folder)
+    pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
+    (next(folder.glob("lib/python*/site-packages")) / "torch-home.pth").write_text(f"{torch}\n")
+    run(*pip, "--quiet", "--upgrade", "pip")
+    run(*pip, "--quiet", "-r", REQUIREMENTS)
+    if not torch.exists():
+        print(f"Installing {TORCH} (about 3 GB) into {torch}", flush=True)
+        partial = torch.with_name(f"{torch.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        run(*pip, "--target", partial, TORCH)
+        partial.rename(torch)
+    stamp.write_text(wanted)
+
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Stretto needs Python 3.11 or newer; name one with `make PYTHON=...`")
+    if sys.argv[1] == "python":
+        make_environment(Path(sys.argv[2]))
+    else:
+        install_system(sys.argv[2:])

@@ -1,0 +1,74 @@
+"""Breaks the protocols in a copy of the tree, one way at a time, and checks that the tests notice.
+
+The random programs run under ThreadSanitizer, because x86 forgives a weakened ordering.
+"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+COPY = Path("build/mutants")
+# What is broken: the file, the text, and what replaces it.
+MUTANTS = {
+    "a relaxed store of the round": (
+        "src/collectives/channel.h",
+        "round.store(round_ + 1, std::memory_order_release)",
+        "round.store(round_ + 1, std::memory_order_relaxed)",
+    ),
+    "no second buffer": ("src/collectives/channel.cpp", "parity * stride", "0 * stride"),
+    "a relaxed store of an envelope's number": (
+        "src/collectives/pipe.cpp",
+        "number.store(++sent_, std::memory_order_release)",
+        "number.store(++sent_, std::memory_order_relaxed)",
+    ),
+    "no wait for readers in place": (
+        "src/collectives/collective.cpp",
+        "} else if (!read_in_place_.empty()) {",
+        "} else if (false) {",
+    ),
+}
+
+
+def tests_pass() -> bool:
+    build = ["cmake", "--build", f"{COPY}/build", "--target", "stretto_properties"]
+    subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+    test = [f"{COPY}/build/tests/stretto_properties", "--gtest_filter=Sizes*/[2-5]"]
+    environment = {"TSAN_OPTIONS": "halt_on_error=1"}
+    done = subprocess.run(test, capture_output=True, env=environment, timeout=600, check=False)
+    return done.returncode == 0
+
+
+def main() -> str | None:
+    for name in ("cmake", "include", "src", "tests", "benchmarks"):
+        shutil.copytree(name, COPY / name, dirs_exist_ok=True, copy_function=shutil.copy)
+    for name in ("CMakeLists.txt", "pyproject.toml"):
+        shutil.copy(name, COPY)
+    options = ["-DSTRETTO_TESTS=ON", "-DSTRETTO_SANITIZE=thread", "-DCMAKE_BUILD_TYPE=None"]
+    configure = [
+        "cmake",
+        "-S",
+        str(COPY),
+        "-B",
+        f"{COPY}/build",
+        "-GNinja",
+        "-DCMAKE_CXX_FLAGS=-O1",
+    ]
+    subprocess.run([*configure, *options], check=True, stdout=subprocess.DEVNULL)
+    if not tests_pass():
+        return "the tests fail with nothing broken"
+    survivors = []
+    for name, (file, text, replacement) in MUTANTS.items():
+        source = Path(file).read_text()
+        if source.count(text) != 1:
+            return f"{file} no longer has exactly one {text!r}"
+        (COPY / file).write_text(source.replace(text, replacement))
+        if tests_pass():
+            survivors.append(name)
+        print(f"{name}: {'NOT CAUGHT' if name in survivors else 'caught'}", flush=True)
+        (COPY / file).write_text(source)
+    return f"{len(survivors)} not caught" if survivors else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

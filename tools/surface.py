@@ -1,0 +1,72 @@
+"""Checks the public names, flags and settings against surface.txt. `--write` rewrites that list."""
+
+import argparse
+import difflib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import stretto
+from stretto._cli import make_parser
+
+LIST = Path(__file__).with_name("surface.txt")
+
+
+def cpp() -> Iterator[str]:
+    for header in sorted(Path("include/stretto").glob("*.h")):
+        text = re.sub(r"//.*|^#.*|STRETTO_API ", "", header.read_text(), flags=re.MULTILINE)
+        text = re.sub(r"^namespace detail \{.*?^\}  $", "", text, flags=re.MULTILINE | re.DOTALL)
+        text = re.sub(r"^( *) private:$.*?^\1\};", "", text, flags=re.MULTILINE | re.DOTALL)
+        text = re.sub(r"namespace stretto \{|public:", "", text)
+        for declaration in re.split(r";|\{\n|\}\n|,\s*\n(?=  k[A-Z])", text):
+            if re.search(r"\w", declaration) and "return" not in declaration.split("{")[0]:
+                yield f"c++ {header.name}: {' '.join(declaration.split('{ return')[0].split())}"
+
+
+def parameters(function: object) -> str:
+    if not callable(function):
+        return ""
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def python() -> Iterator[str]:
+    for name in sorted(name for name in dir(stretto) if not name.startswith("_")):
+        value = getattr(stretto, name)
+        yield f"python stretto.{name}{parameters(value)}"
+        for member in dir(value) if inspect.isclass(value) else ():
+            if not member.startswith("_"):
+                yield f"python stretto.{name}.{member}{parameters(getattr(value, member))}"
+    for module in sorted(Path("python/stretto").glob("[!_]*.py")):
+        yield f"python module stretto.{module.stem}"
+
+
+def commands(parser: argparse.ArgumentParser, name: str) -> Iterator[str]:
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for command, inner in action.choices.items():
+                yield f"command {name} {command}"
+                yield from commands(inner, f"{name} {command}")
+        elif action.dest != "help":
+            choices = f" {'|'.join(action.choices)}" if action.choices else ""
+            yield f"flag {name} {' '.join(action.option_strings)}{choices}"
+
+
+def settings() -> Iterator[str]:
+    files = [*Path("src").glob("*/*"), *Path("python/stretto").glob("*.py")]
+    names = {name for file in files for name in re.findall(r'"(STRETTO_\w+)"', file.read_text())}
+    return (f"setting {name}" for name in sorted(names))
+
+
+def main() -> str | None:
+    now = [*cpp(), *python(), *commands(make_parser(), "stretto"), *settings()]
+    if "--write" in sys.argv:
+        LIST.write_text("\n".join(now) + "\n")
+    listed = LIST.read_text().splitlines()
+    return "\n".join(difflib.unified_diff(listed, now, LIST.name, "the code", lineterm="")) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

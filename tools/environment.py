@@ -17,8 +17,8 @@ REQUIREMENTS = Path(__file__).parent.parent / "requirements-dev.txt"
 DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev"
 
 
-def run(*command: str | Path) -> None:
-    if subprocess.run(command, check=False).returncode != 0:
+def run(*command: str | Path, output: int | None = None) -> None:
+    if subprocess.run(command, stdout=output, check=False).returncode != 0:
         sys.exit(f"failed: {' '.join(map(str, command))}")
 
 
@@ -39,7 +39,7 @@ def install_system(packages: list[str]) -> None:
     print(f"Installing {', '.join(missing)} with apt-get", flush=True)
     subprocess.call([*sudo, "apt-get", "update", "-qq"])
     quietly = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "-y"]
-    run(*sudo, *quietly, "--no-install-recommends", *missing)
+    run(*sudo, *quietly, "--no-install-recommends", *missing, output=subprocess.DEVNULL)
 
 
 def home_of_torch() -> Path:

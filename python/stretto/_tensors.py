@@ -43,7 +43,8 @@ def all_reduce(
         # Each line here costs a tenth of a small call.
         result = _fused(_world._default_pg if group is None else group, x, residual, out)
         if result is None:
-            result = _fused(_make_known(group), x, residual, out)
+            known = _make_known(group)
+            result = _fused(known, x, residual, out)
         if result is not None:
             return result
     _check_like_x(x, residual, out)

@@ -31,7 +31,8 @@ struct GroupBlock {
   Seat& seat(int rank) { return reinterpret_cast<Seat*>(this + 1)[rank]; }
 
   std::atomic<std::uint64_t> nonce = 0;
-  std::atomic<bool> found_all = false;  // The owner has paired with every rank.
+  std::atomic<bool> found_all = false;      // The owner has paired with every rank.
+  std::atomic<std::uint64_t> disputed = 0;  // The nonce of a block that expects another size.
   Means means;
   bool loose_dtypes = false;
   std::atomic<Offset> channels = 0;  // The newest, which leads to the others.

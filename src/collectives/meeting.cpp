@@ -102,15 +102,17 @@ class Meeting {
     if (block->nonce.load() != sighting.nonce) return;
     const bool same_size = sighting.size == setup_.size;
     const std::uint64_t partner = same_size ? block->seat(setup_.rank).nonce.load() : 0;
-    if (partner != nonce_) {
+    const bool disputes = block->disputed.load() == nonce_;
+    if (partner != nonce_ && !disputes) {
       const bool over = block->ended.load() || sighting.process->life() != Life::kAlive;
       if (partner != 0 || over || block->nonce.load() != sighting.nonce) return;
     }
     if (same_size) {
       members_[rank] = {sighting.process, block};
       own_->seat(rank).nonce.store(sighting.nonce);
-    } else if (Clock::now() - start_ > 1s && !block->found_all.load()) {
-      // The delay lets the other rank see this one too.
+    } else if (disputes || (Clock::now() - start_ > 1s && !block->found_all.load())) {
+      // The delay lets the remaining ranks pair with this one, and so learn of its failure.
+      own_->disputed.store(sighting.nonce);
       throw Error(ErrorKind::kMismatch, cat(name(rank), " expects ", sighting.size, " ranks, but ",
                                             name(setup_.rank), " expects ", setup_.size));
     }

@@ -1,27 +1,25 @@
 #include "shm/liveness.h"
 
-namespace stretto::detail {
-namespace {
+#include <sys/syscall.h>
+#include <unistd.h>
 
-bool make_robust(pthread_mutex_t& mutex) {
+#include <cstddef>
+
+namespace stretto::detail {
+
+bool Liveness::detects_death() {
+  void* list = nullptr;
+  std::size_t bytes = 0;
+  return syscall(SYS_get_robust_list, 0, &list, &bytes) == 0 && list != nullptr;
+}
+
+void Liveness::hold() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  const bool made = pthread_mutex_init(&mutex, &attributes) == 0;
+  if (pthread_mutex_init(&mutex_, &attributes) != 0) pthread_mutex_init(&mutex_, nullptr);
   pthread_mutexattr_destroy(&attributes);
-  return made;
-}
-
-}  // namespace
-
-bool Liveness::detects_death() {
-  pthread_mutex_t probe;
-  return make_robust(probe) && pthread_mutex_destroy(&probe) == 0;
-}
-
-void Liveness::hold() {
-  if (!make_robust(mutex_)) pthread_mutex_init(&mutex_, nullptr);
   pthread_mutex_lock(&mutex_);
 }
 

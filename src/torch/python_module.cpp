@@ -13,6 +13,7 @@
 #include "group/assembly.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
+#include "torch/lazy_views.h"
 #include "torch/memory.h"
 #include "torch/python_program.h"
 
@@ -88,6 +89,7 @@ detail::Life life_after(bool clean) { return clean ? detail::Life::kLeft : detai
 PYBIND11_MODULE(_stretto_adapter, module) {
   using namespace stretto::adapter;
   py::module_::import("torch.distributed");
+  accept_lazy_views();
   if (PyModule_AddFunctions(module.ptr(), fast_functions.data()) != 0)
     throw py::error_already_set();
 

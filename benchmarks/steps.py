@@ -1,0 +1,102 @@
+"""Whole steps on 2 ranks: on Gloo, on Stretto, and with the communication left out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
+from launch import run_as_ranks
+from stretto import _timing
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+
+import torch
+from torch import Tensor, nn
+
+Step = Callable[[int], Tensor]
+
+
+def decoding(group: Any, communicates: bool) -> Step:
+    """One token through this rank's half of 12 layers of GPT-2's widths, after 128 others."""
+    torch.manual_seed(dist.get_rank())
+    shapes = [(1152, 768), (768, 384), (1536, 768), (768, 1536)]
+    layers = [[0.02 * torch.randn(shape) for shape in shapes] for _ in range(12)]
+    caches = torch.randn(12, 2, 6, 129, 64)
+
+    def summed(part: Tensor) -> Tensor:
+        if communicates:
+            dist.all_reduce(part, group=group)
+        return part
+
+    @torch.no_grad()
+    def step(_: int) -> Tensor:
+        x = torch.linspace(-1, 1, 768)[None]
+        for (qkv, out, up, down), cache in zip(layers, caches, strict=True):
+            new = functional.linear(functional.layer_norm(x, (768,)), qkv).view(3, 6, 1, 64)
+            cache[:, :, -1:] = new[1:]
+            attended = functional.scaled_dot_product_attention(new[0], cache[0], cache[1])
+            x = x + summed(functional.linear(attended.reshape(1, 384), out))
+            hidden = functional.gelu(functional.linear(functional.layer_norm(x, (768,)), up))
+            x = x + summed(functional.linear(hidden, down))
+        return x
+
+    return step
+
+
+def transformer() -> nn.Sequential:
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(384, 6, 1536, 0, batch_first=True) for _ in range(4))
+    return nn.Sequential(*layers)
+
+
+def training(model: nn.Module) -> Step:
+    torch.manual_seed(dist.get_rank())
+    x, target = torch.randn(2, 1, 128, 384)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(_: int) -> Tensor:
+        loss = functional.mse_loss(model(x), target)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def ddp(group: Any, communicates: bool) -> Step:
+    model = nn.parallel.DistributedDataParallel(transformer(), process_group=group)
+    if not communicates:
+        model.register_comm_hook(None, noop_hook)
+    return training(model)
+
+
+def fsdp2(group: Any, communicates: bool) -> Step:
+    mesh = DeviceMesh.from_group(group if communicates else dist.new_group(backend="fake"), "cpu")
+    model = transformer()
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    return training(model)
+
+
+def measure() -> None:
+    _timing.join()
+    groups = {"Gloo": dist.new_group(backend="gloo"), "Stretto": dist.new_group()}
+    print(f"\n{'step (ms)':<26}{'Gloo':>9}{'Stretto':>9}{'none':>9}  Gloo/Stretto  Stretto/none")
+    for name, make in {"tensor-parallel decoding": decoding, "DDP": ddp, "FSDP2": fsdp2}.items():
+        steps = {backend: make(group, True) for backend, group in groups.items()}
+        for turn in range(2):
+            torch.testing.assert_close(steps["Stretto"](turn), steps["Gloo"](turn))
+        steps["none"] = make(groups["Stretto"], False)
+        contenders = {backend: _timing.Contender(step) for backend, step in steps.items()}
+        gloo, ours, none = _timing.compare(contenders, rounds=21, round_seconds=0.15).values()
+        print(
+            f"{name:<26}{gloo * 1e3:>9.1f}{ours * 1e3:>9.1f}{none * 1e3:>9.1f}"
+            f"{gloo / ours:>14.2f}{ours / none:>14.2f}"
+        )
+
+
+if __name__ == "__main__":
+    run_as_ranks(measure)

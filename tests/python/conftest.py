@@ -1,0 +1,16 @@
+import os
+import sys
+from pathlib import Path
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in ("STRETTO_REPLACE_GLOO", "STRETTO_TIMEOUT", "STRETTO_LOOSE_DTYPES"):
+    os.environ.pop(name, None)
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tools")]
+
+
+def pytest_sessionstart():
+    # Ranks are forked from this process, and inherit it.
+    from stretto import _adapter
+
+    _adapter.load()

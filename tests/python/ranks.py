@@ -1,0 +1,103 @@
+"""Ranks as real processes: forked, for speed, or as scripts, where start-up and exit matter."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def run_ranks(size, body, *, backend="stretto", timeout=60, killed=()):
+    """Runs `body(rank, size)` in each rank of a new world. All must exit 0, but for the killed."""
+
+    def be_a_rank(rank):
+        try:
+            dist.init_process_group(
+                backend,
+                init_method=f"file://{folder}/store",
+                rank=rank,
+                world_size=size,
+                timeout=timedelta(seconds=timeout),
+            )
+            body(rank, size)
+        except BaseException:
+            Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+            raise
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=be_a_rank, args=(rank,)) for rank in range(size)]
+        for process in processes:
+            process.start()
+            stack.callback(process.kill)
+        deadline = time.monotonic() + 150
+        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        errors = sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns)
+        assert not errors, "\n".join(file.read_text() for file in errors)
+        assert [p.exitcode for p in processes] == [-9 * (rank in killed) for rank in range(size)]
+
+
+def on_ranks(size, **options):
+    """Makes a test run in each rank. It may also take fixtures and parameters."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            run_ranks(size, lambda rank, size: test(**arguments), **options)
+
+        return launch
+
+    return decorate
+
+
+@contextlib.contextmanager
+def scripts(folder, code, size=2, **environment):
+    """Starts `code` as each rank. It sees `rank`, `folder` and `join()`."""
+    prologue = f"""
+        import os, sys, time, pathlib, torch, torch.distributed as dist
+        rank, folder = int(sys.argv[1]), pathlib.Path({str(folder)!r})
+        def join():
+            dist.init_process_group("stretto", f"file://{{folder}}/store", rank=rank, world_size={size})
+    """
+    source = textwrap.dedent(prologue) + textwrap.dedent(code)
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(size):
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", source, str(rank)],
+                env=os.environ | environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
+
+
+def finish(process):
+    output = process.communicate(timeout=120)[0]
+    return process.returncode, output
+
+
+def run(*command, timeout=280, env=None, **options):
+    words = [str(word) for word in command]
+    environment = {name: value for name, value in (os.environ | (env or {})).items() if value}
+    return subprocess.run(
+        words, env=environment, capture_output=True, text=True, timeout=timeout, **options
+    )

@@ -1,0 +1,122 @@
+"""The `stretto` command, and the demo, under the real torchrun."""
+
+import gzip
+import json
+import os
+import sys
+
+import pytest
+from ranks import LOOPBACK, ROOT, run
+from stretto import _cli, _cpus
+from text_file import read_text
+
+import torch
+
+STRETTO = (sys.executable, "-m", "stretto")
+UNEDITED = """
+import json, os, sys, torch, torch.distributed as dist
+dist.init_process_group(*sys.argv[2:])
+dist.all_reduce(x := torch.ones(1))
+backend = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__module__
+facts = [backend, x.item(), os.environ["OMP_NUM_THREADS"], sys.argv[1]]
+if dist.get_rank() == 0:
+    print(json.dumps(facts))
+"""
+
+
+@pytest.mark.parametrize(("ours", "backend"), [([], ["gloo"]), (["--bind", "numa"], [])])
+def test_run_gives_an_unedited_program_stretto_and_its_share_of_threads(tmp_path, ours, backend):
+    (script := tmp_path / "a script.py").write_text(UNEDITED)
+    torchrun = ["--nproc-per-node=2", *LOOPBACK, script, "--bind $HOME", *backend]
+    threads = "3" if ours else None
+    done = run(*STRETTO, "run", *ours, *torchrun, env={"OMP_NUM_THREADS": threads})
+    assert done.returncode == 0, done.stderr
+    module, total, given, argument = json.loads(done.stdout)
+    assert (module, total, argument) == ("_stretto_adapter", 2, "--bind $HOME")
+    assert given == threads if threads else 1 <= int(given) <= max(1, os.cpu_count() // 2)
+
+
+def test_run_fails_when_a_rank_does(tmp_path):
+    (script := tmp_path / "bad.py").write_text("raise SystemExit(3)")
+    assert run(*STRETTO, "run", *LOOPBACK, script).returncode == 1
+
+
+def test_ranks_get_neighbouring_nodes_and_whole_cores(tmp_path):
+    for node, cpus in enumerate(["0-1,4-5", "2-3,6-7", ""]):
+        (tmp_path / f"node/node{node}").mkdir(parents=True)
+        (tmp_path / f"node/node{node}/cpulist").write_text(f"{cpus}\n")
+    for cpu in range(8):
+        (topology := tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    nodes = _cpus.numa_nodes(set(range(7)), tmp_path)
+    assert nodes == [{0, 1, 4, 5}, {2, 3, 6}]
+    assert [_cpus.cpus_of_rank(rank, 4, nodes) for rank in range(4)] == [nodes[0]] * 2 + [
+        nodes[1]
+    ] * 2
+    assert _cpus.cpus_of_rank(0, 1, nodes) == set(range(7))
+    shares = [(2, 0), (1, 2.5), (9, 0)]
+    assert [_cpus.threads_per_rank(n, set(range(8)), q, tmp_path) for n, q in shares] == [2, 2, 1]
+
+
+def test_info(capsys):
+    assert _cli.main(["info", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["pytorch"] == torch.__version__
+    assert facts["cpus_allowed"] == len(os.sched_getaffinity(0))
+    assert facts["instruction_set"] in ("AVX-512", "AVX2", "NEON", "scalar")
+
+
+def test_bench_verifies_every_operation_beside_gloo():
+    done = run(*STRETTO, "bench", "--ranks=3", "--ops=all", "--sizes=12KiB", "--json")
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)["results"]
+    assert [row["operation"] for row in rows] == list(_cli.OPERATIONS)
+    assert all(
+        row["bytes"] == 12288 and row["stretto"]["verified"] and "gloo" in row for row in rows
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "quoted"),
+    [
+        ([], "command"),
+        (["bench", "--sizes", "4X"], "'4X'"),
+        (["bench", "--ops", "sum"], "'sum'"),
+        (["bench", "--ranks", "0"], "'0'"),
+        (["run", "--bind", "core", "x.py"], "'core'"),
+        (["run", "missing.py"], "'missing.py'"),
+        (["run"], "script"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(capsys, words, quoted):
+    with pytest.raises(SystemExit) as caught:
+        _cli.main(words)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert caught.value.code == 2
+    assert quoted in line
+
+
+def test_the_demo_learns_and_both_backends_agree():
+    done = run(sys.executable, ROOT / "examples/demo.py", "--steps=25")
+    assert done.returncode == 0, done.stderr
+    rows = [
+        line.split() for line in done.stdout.splitlines() if line.startswith(("gloo", "stretto"))
+    ]
+    assert rows[0][2] == rows[1][2]
+    assert float(rows[0][2]) < 4  # Guessing gives 5.5.
+
+
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path):
+    text, file = "café\nnaïve\n", tmp_path / "text"
+    saved = [text.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")]
+    for data in [*saved, gzip.compress(text.encode())]:
+        file.write_bytes(data)
+        assert read_text(file, 1) == text.encode()
+    for data, message in {
+        b"": "has 0 bytes",
+        b"\0\1": "not text",
+        b"\x1f\x8b": "cannot read",
+    }.items():
+        file.write_bytes(data)
+        with pytest.raises(ValueError, match=message):
+            read_text(file, 1)

@@ -117,8 +117,10 @@ def ucc(build: Path) -> list[Contender]:
 
 
 def oneccl(build: Path) -> list[Contender]:
-    prefix = _from_pip("oneccl", "oneccl-cpu-devel")
-    program = _build(build, "oneccl", "with_oneccl.cpp", prefix, "-lccl")
+    prefix = _from_pip("oneccl", "oneccl-devel")
+    program = _build(
+        build, "oneccl", "with_oneccl.cpp", prefix, "-lccl", "-Wl,--allow-shlib-undefined"
+    )
     environment = {
         "LD_LIBRARY_PATH": f"{prefix}/lib",
         "PATH": f"{prefix}/bin:{os.environ['PATH']}",
@@ -126,7 +128,7 @@ def oneccl(build: Path) -> list[Contender]:
         "I_MPI_FABRICS": "shm",
         "I_MPI_PIN": "0",
         "CCL_ROOT": str(prefix),
-        "CCL_KVS_MODE": "mpi",
+        "CCL_KVS_IFACE": "lo",
         "CCL_ATL_TRANSPORT": "mpi",
         "CCL_WORKER_OFFLOAD": "0",  # Its worker threads would have no core of their own.
     }
@@ -162,6 +164,6 @@ def versions() -> dict[str, str]:
     for pattern in ("*/conda-meta/*.json", "oneccl/lib/*/site-packages/*.dist-info"):
         for record in HOME.glob(pattern):
             name, version, *_ = record.stem.split("-")
-            if name in ("openmpi", "mpich", "ucc", "ucx", "oneccl_cpu", "impi_rt"):
+            if name in ("openmpi", "mpich", "ucc", "ucx", "oneccl", "impi_rt"):
                 found[name] = version
     return found

@@ -8,12 +8,14 @@ using enum Envelope::Kind;
 bool Mailbox::send_at_once(Link& link, const Call& call, std::size_t bytes) {
   if (members_.gone(call.signature.root)) return false;
   try {
-    return link.outlet.try_send({.kind = kEager,
-                                 .dtype = call.signature.dtype,
-                                 .tag = call.tag,
-                                 .count = call.in.count,
-                                 .bytes = static_cast<std::uint32_t>(bytes)},
-                                call.in.data);
+    const bool sent = link.outlet.try_send({.kind = kEager,
+                                            .dtype = call.signature.dtype,
+                                            .tag = call.tag,
+                                            .count = call.in.count,
+                                            .bytes = static_cast<std::uint32_t>(bytes)},
+                                           call.in.data);
+    if (sent) link.outlet.prepare(bytes);
+    return sent;
   } catch (const Error&) {
     return false;  // Out of memory, which the usual way will report.
   }
@@ -54,7 +56,7 @@ bool Mailbox::announce(Link& link) {
     return true;
   }
   const auto offset = members_[members_.rank()].process->mapping().find(letter.data, letter.bytes);
-  face.kind = offset ? kExposed : kOffer;
+  face.kind = offset && letter.bytes >= members_.tuning().in_place ? kExposed : kOffer;
   face.bytes = sizeof(Offset);
   const Offset payload = offset.value_or(0);
   if (!link.outlet.try_send(face, &payload)) return false;
@@ -68,7 +70,9 @@ bool Mailbox::send_piece(Link& link, Letter& letter, Envelope::Face face) {
   face.bytes = std::min(letter.bytes - letter.moved, tuning.step(letter.bytes, tuning.ring / 4));
   if (!link.outlet.try_send(face, letter.data + letter.moved)) return false;
   letter.moved += face.bytes;
-  if (letter.moved == letter.bytes) finish(letter);
+  if (letter.moved < letter.bytes) return true;
+  link.outlet.prepare(letter.bytes);
+  finish(letter);
   return true;
 }
 

@@ -1,11 +1,10 @@
 #include "collectives/pipe.h"
 
+#include <algorithm>
 #include <new>
 
 namespace stretto::detail {
 namespace {
-
-constexpr std::size_t kMostPrefetchedBytes = 16 * kKiB;
 
 std::size_t block_bytes() { return round_up(sizeof(PipeBlock), page_bytes()); }
 
@@ -54,13 +53,14 @@ bool Outlet::try_send(Envelope::Face face, const void* data) {
   ends_[sent_ % PipeBlock::kEnvelopes] = head_ = start + room;
   std::atomic_thread_fence(std::memory_order_seq_cst);
   wake(members_[peer_]);
-  // The next message is likely to be like this one.
-  if (const std::size_t at = head_ & (ring_bytes - 1); room <= kMostPrefetchedBytes &&
-                                                       at + room <= ring_bytes &&
-                                                       head_ + room - tail_ <= ring_bytes) {
-    prefetch_for_writing(ring_.data() + at, room);
-  }
   return true;
+}
+
+void Outlet::prepare(std::size_t bytes) const {
+  if (bytes <= Envelope::kPayloadBytes) return;
+  const std::size_t ring_bytes = members_.tuning().ring;
+  const std::size_t at = head_ & (ring_bytes - 1);
+  prefetch_for_writing(ring_.data() + at, std::min({bytes, ring_bytes / 4, ring_bytes - at}));
 }
 
 bool Inlet::open() {

@@ -62,6 +62,8 @@ class Outlet {
 
   // Sends `face` with `face.bytes` bytes of data; false if there is no room yet.
   bool try_send(Envelope::Face face, const void* data);
+  // Starts taking back the lines that a next message of this size would be written to.
+  void prepare(std::size_t bytes) const;
   // The number of the last envelope sent.
   std::uint64_t sent() const { return sent_; }
 

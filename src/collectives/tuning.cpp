@@ -50,8 +50,10 @@ Tuning Tuning::derive(std::span<const Means> ranks) {
   // Two-shot pays one more round to read about 2 messages in place of size - 1.
   const std::size_t round_cost = roomy ? 8 * kKiB : 32 * kKiB;
   table.one_shot = size <= 2 ? std::numeric_limits<std::size_t>::max() : round_cost / (size - 2);
-  // Reading in place saves a copy, but costs a round, and the owner has to take its lines back.
-  table.in_place = cached / 2;
+  // Reading in place saves a copy, but costs a round, and the owner has to take its lines back from
+  // the readers. Two ranks that swap their buffers never do, which wins while the data fits in L2.
+  const bool swapping_wins = size == 2 && roomy && ranks[0].machine.distant_cores;
+  table.in_place = swapping_wins ? l2 : cached / 2;
 
   table.ring = std::clamp(std::bit_floor(kAllRings / size), 4 * kKiB, 4 * cached);
   table.eager = table.ring / 8;

@@ -82,8 +82,8 @@ TEST(Absence, AbortReleasesEveryWaiterAndSurvivorsFormANewGroup) {
 
 TEST(Absence, AnInputThatItsOwnerGotBackIsNotTakenForTheResult) {
   std::latch reused(1);
-  run_ranks({}, [&](Rank& rank) {
-    constexpr std::size_t kCount = 30000;
+  run_ranks({.tiny = true}, [&](Rank& rank) {
+    constexpr std::size_t kCount = 50;
     const auto memory = rank.shared_memory(kCount * sizeof(float));
     const Buffer in(static_cast<float*>(memory.get()), kCount);
     Floats out(kCount);

@@ -107,7 +107,7 @@ TEST(Mailbox, ASendIsDeliveredAfterItsSenderHasLeftButAnUnfinishedOneIsAnError) 
 TEST(Mailbox, ABufferThatItsSenderGotBackIsNotTakenForTheMessage) {
   std::latch reused(1);
   run_ranks({}, [&](Rank& rank) {
-    constexpr std::size_t kCount = 100000;
+    constexpr std::size_t kCount = 2000000;
     const auto memory = rank.shared_memory(kCount * sizeof(float));
     const Buffer data(static_cast<float*>(memory.get()), kCount);
     if (rank.rank == 0) {

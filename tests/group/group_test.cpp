@@ -68,7 +68,7 @@ detail::Tally tally_of(const Group& group) {
 
 TEST(SharedMemory, IsNotStaged) {
   run_ranks({}, [](Rank& rank) {
-    constexpr std::size_t kBytes = 1 << 20;
+    constexpr std::size_t kBytes = 1 << 23;
     const auto memory = rank.shared_memory(kBytes + 1);
     std::vector<std::byte> out(2 * kBytes);
     const ConstBuffer view(static_cast<std::byte*>(memory.get()) + 1, kBytes);

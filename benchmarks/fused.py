@@ -1,4 +1,4 @@
-"""out = all_reduce(x) + residual, three ways, and the plain sum in place with and without staging."""
+"""out = all_reduce(x) + residual, three ways, and the sum in place with and without staging."""
 
 import stretto
 from launch import run_as_ranks

@@ -118,7 +118,8 @@ def report(results: list[Row], problems: dict[str, str]) -> None:
         for (ours, best), ratio in zip(pairs, ratios, strict=True):
             print(
                 f"{size_text(ours['bytes']):>9}{ours['microseconds']:>12.2f} us"
-                f"{best['microseconds']:>12.2f} us{ratio:>7.2f}x  {best['library']} ({best['setting']})"
+                f"{best['microseconds']:>12.2f} us{ratio:>7.2f}x"
+                f"  {best['library']} ({best['setting']})"
             )
     print()
     for row in results:

@@ -47,9 +47,7 @@ def main() -> int:
         print(f"{name:<10}{result['step_seconds'] * 1e3:>10.1f}{result['loss']:>12.5f}")
     agree = math.isclose(gloo["loss"], ours["loss"], rel_tol=1e-4)
     speed = gloo["step_seconds"] / ours["step_seconds"]
-    print(
-        f"\nThe losses {'agree' if agree else 'DISAGREE'}; Stretto ran at {speed:.2f}x Gloo's speed."
-    )
+    print(f"\nThe losses {'agree' if agree else 'DISAGREE'}; Stretto's speed-up is {speed:.2f}x.")
     return 0 if agree else 1
 
 

@@ -17,7 +17,7 @@ LIST = Path(__file__).with_name("surface.txt")
 def cpp() -> Iterator[str]:
     for header in sorted(Path("include/stretto").glob("*.h")):
         text = re.sub(r"//.*|^#.*|STRETTO_API ", "", header.read_text(), flags=re.MULTILINE)
-        text = re.sub(r"^namespace detail \{.*?^\}  $", "", text, flags=re.MULTILINE | re.DOTALL)
+        text = re.sub(r"^namespace detail \{.*?^\} *$", "", text, flags=re.MULTILINE | re.DOTALL)
         text = re.sub(r"^( *) private:$.*?^\1\};", "", text, flags=re.MULTILINE | re.DOTALL)
         text = re.sub(r"namespace stretto \{|public:", "", text)
         for declaration in re.split(r";|\{\n|\}\n|,\s*\n(?=  k[A-Z])", text):

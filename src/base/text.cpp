@@ -41,7 +41,7 @@ std::string quote(std::string_view text) {
 void copy_text(std::string_view text, char* out, std::size_t capacity) {
   std::size_t length = std::min(text.size(), capacity - 1);
   while (length > 0 && length < text.size() && (text[length] & 0xc0) == 0x80) --length;
-  std::copy_n(text.data(), length, out);
+  text.copy(out, length);
   out[length] = 0;
 }
 

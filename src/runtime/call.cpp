@@ -42,7 +42,7 @@ std::string describe(Signature signature, std::size_t count, int tag) {
     text += signature.root == kAnySource ? "any rank" : cat("rank ", signature.root);
     text += cat(", tag ", tag);
   }
-  text += ")";
+  text += ')';
   if ((signature.flags & Signature::kSparse) != 0) return cat("a sparse all_reduce, as ", text);
   if ((signature.flags & Signature::kMoreFollow) != 0) text += " with more tensors to follow";
   return text;

@@ -162,7 +162,7 @@ std::optional<std::string> CycleWatch::beat(const std::vector<Stall>& stalls, bo
   if (cycle.empty()) runtime_.set_suspected_cycle("");
   if (cycle.empty() || !confirmed(stuck)) return std::nullopt;
 
-  const std::string text = spell_out(cycle);
+  std::string text = spell_out(cycle);
   if (!fatal) {
     runtime_.set_suspected_cycle(text);
     if (!std::exchange(printed_, true)) {

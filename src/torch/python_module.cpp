@@ -68,7 +68,7 @@ PyObject* fused(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
 }
 
 std::array<PyMethodDef, 2> fast_functions = {
-    {{"fused", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fused)), METH_FASTCALL,
+    {{"fused", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(fused)), METH_FASTCALL,
       nullptr}}};
 
 BackendPointer make_backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
@@ -102,8 +102,8 @@ PYBIND11_MODULE(_stretto_adapter, module) {
             self.fused_all_reduce(x, residual ? &*residual : nullptr, out);
           },
           py::call_guard<py::gil_scoped_release>());
-  module.def("remember", [](std::uintptr_t group, BackendPointer backend) {
-    return known_groups.try_emplace(group, std::move(backend)).second;
+  module.def("remember", [](std::uintptr_t group, const BackendPointer& backend) {
+    return known_groups.try_emplace(group, backend).second;
   });
   module.def("forget", [](std::uintptr_t group) { known_groups.extract(group); });
   module.def("make_backend", &make_backend);

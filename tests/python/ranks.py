@@ -72,7 +72,8 @@ def scripts(folder, code, size=2, **environment):
         import os, sys, time, pathlib, torch, torch.distributed as dist
         rank, folder = int(sys.argv[1]), pathlib.Path({str(folder)!r})
         def join():
-            dist.init_process_group("stretto", f"file://{{folder}}/store", rank=rank, world_size={size})
+            store = f"file://{{folder}}/store"
+            dist.init_process_group("stretto", store, rank=rank, world_size={size})
     """
     source = textwrap.dedent(prologue) + textwrap.dedent(code)
     with contextlib.ExitStack() as stack:

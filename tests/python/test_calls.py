@@ -287,8 +287,8 @@ def test_point_to_point():
         same(x, values(before, count))
     sends = [dist.isend(torch.tensor([tag]), after, tag=tag) for tag in (1, 2)]
     for tag in (2, 1):
-        assert dist.recv(x := torch.tensor([0]), tag=tag) == before
-        assert x.item() == tag
+        source = dist.recv(x := torch.tensor([0]), tag=tag)
+        assert (source, x.item()) == (before, tag)
     assert all(work.wait() for work in sends)
 
 

@@ -232,7 +232,8 @@ def test_exit_is_clean_with_work_in_flight_a_blocked_thread_and_a_late_handler(t
         atexit.register(lambda: (dist.all_reduce(x := torch.ones(1)), print("late", x.item())))
         join()
         other = dist.new_group()
-        threading.Thread(target=dist.recv, args=(torch.ones(1), 1 - rank, other), daemon=True).start()
+        never_sent = (torch.ones(1), 1 - rank, other)
+        threading.Thread(target=dist.recv, args=never_sent, daemon=True).start()
         dist.irecv(torch.ones(1), 1 - rank)
         dist.all_reduce(torch.ones(5_000_000), async_op=True).get_future().then(lambda f: f.value())
         if rank == 0:

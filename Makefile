@@ -25,8 +25,10 @@ FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
+unexport TEXT
+demo: export DEMO_TEXT := $(value TEXT)
 demo: install  ## Train a small transformer on Gloo and on Stretto; TEXT=FILE names the text
-	@$(BIN)/python examples/demo.py $(if $(TEXT),"$(TEXT)")
+	@$(BIN)/python examples/demo.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
 
 test: test-cpp test-python  ## Run every test
 
@@ -65,7 +67,7 @@ bench: core install  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead fused steps memory; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead fused steps memory faults; do $(RUN) python benchmarks/$$name.py || exit; done
 
 install: $(VENV)/installed  ## Install the package into .venv
 	@$(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"

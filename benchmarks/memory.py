@@ -64,11 +64,12 @@ def exchanging() -> None:
     for peer, part in enumerate(y.split(count)):
         if not part.min() == part.max() == peer * size + rank:
             raise RuntimeError("wrong result")
-    dist.all_reduce(x[: 64 * MIB])
+    dist.all_reduce(y, dist.ReduceOp.MAX)  # More elements than 31 bits can count.
+    for peer, part in enumerate(y.split(count)):
+        if not part.min() == part.max() == peer * size + size - 1:
+            raise RuntimeError("wrong result")
     what = _timing.size_text(x.numel())
-    print(
-        f"all-to-all of {what} on {size} ranks, verified: {shared_mib():.2f} MiB shared by a rank"
-    )
+    print(f"{what} exchanged and reduced on {size} ranks: {shared_mib():.2f} MiB shared by a rank")
 
 
 def measure() -> None:
@@ -79,7 +80,6 @@ def measure() -> None:
 
 if __name__ == "__main__":
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(MIB)  # Freed tensors go back to the system at once.
-    print()
     run_as_ranks(measure, "distributing", "gloo")
     run_as_ranks(measure, "distributing", "stretto")
     run_as_ranks(measure, "dropping")

@@ -18,6 +18,7 @@ from stretto._timing import size_text
 
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 SIZES = [8, 64, *(256 * 4**i for i in range(11))]
+LARGE = 4 << 20
 Row = dict[str, Any]
 
 
@@ -47,14 +48,19 @@ def run_once(contender: Contender, ranks: int, cases: list[str]) -> tuple[list[R
 
 
 def cases_for(
-    contender: Contender, ranks: int, operations: list[str], sizes: list[int]
+    contender: Contender, ranks: int, turn: int, options: argparse.Namespace
 ) -> list[str]:
-    if contender.library == "limit" and contender.setting != "memcpy":
-        sizes = [8]
-    cases = [f"{operation}:float32:{size}" for operation in operations for size in sizes]
-    if ranks == 2 and "all_reduce" in operations:
-        cases += [f"all_reduce:bfloat16:{size}" for size in sizes]
-    return cases
+    series = [f"{operation}:float32" for operation in options.ops]
+    if ranks == 2 and "all_reduce" in options.ops:
+        series.append("all_reduce:bfloat16")
+    sizes = [8] if contender.setting in ("line", "bare") else options.sizes
+    # The largest sizes take most of the time. Only the headline series has them in every round.
+    return [
+        f"{name}:{size}"
+        for name in series
+        for size in sizes
+        if size <= LARGE or (ranks == 2 and (turn == 0 or name == "all_reduce:float32"))
+    ]
 
 
 def measure(
@@ -67,15 +73,11 @@ def measure(
         if (c.yields if crowded else "yielding" not in c.setting)
         and (ranks == 2 or c.library != "limit")
     ]
-    # Oversubscribed runs of the largest sizes take minutes and show nothing new.
-    sizes = [size for size in options.sizes if not crowded or size <= 16 << 20]
     samples: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for turn in range(options.rounds):
         for contender in taking_part:
             print(f"{ranks} ranks, round {turn + 1}: {contender.name}", file=sys.stderr)
-            rows, problem = run_once(
-                contender, ranks, cases_for(contender, ranks, options.ops, sizes)
-            )
+            rows, problem = run_once(contender, ranks, cases_for(contender, ranks, turn, options))
             if problem:
                 problems[f"{contender.name}, {ranks} ranks"] = problem
             for row in rows:

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
+from typing import Any
 
 import stretto
 import torch.distributed as dist
@@ -23,9 +24,10 @@ def measure() -> None:
         "null", lambda _, rank, size, __: null(rank, size), devices=["cpu"]
     )
     # Stretto does without PyTorch's flight-recorder hook, so the baseline does too.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("null")
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("null")
     _timing.join()
-    nothing, ours = dist.new_group(backend="null"), dist.new_group()
+    nothing: Any = dist.new_group(backend="null")
+    ours: Any = dist.new_group()
     x, out = torch.zeros(256), torch.zeros(256)
     contenders = {
         "dist.all_reduce, doing nothing": Contender(lambda _: dist.all_reduce(x, group=nothing)),

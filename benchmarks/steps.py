@@ -74,7 +74,9 @@ def ddp(group: Any, communicates: bool) -> Step:
 
 
 def fsdp2(group: Any, communicates: bool) -> Step:
-    mesh = DeviceMesh.from_group(group if communicates else dist.new_group(backend="fake"), "cpu")
+    if not communicates:
+        group = dist.new_group(backend="fake")
+    mesh = DeviceMesh.from_group(group, "cpu")
     model = transformer()
     for part in (*model, model):
         fully_shard(part, mesh=mesh)

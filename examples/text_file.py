@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def read_text(path: Path | None, least_bytes: int) -> bytes:
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from None
     text = _decode(data, whole=len(data) < MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", text)
     if "\0" in text:
         raise ValueError(f"{path} has zero bytes, so it is not text; save it as UTF-8")
     if len(data := text.encode()) < least_bytes:

@@ -23,7 +23,7 @@ def register(name: str = "stretto") -> None:
     # PyTorch hooks its flight recorder onto backends that keep no record of their own. The hook
     # costs 30 us a call and holds on to tensors, so it is left to those who ask for it.
     if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
-        getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+        getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(name)
 
 
 def _replace_gloo_by_name() -> None:

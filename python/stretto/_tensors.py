@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
@@ -103,7 +104,7 @@ def _allocate(x: Tensor, residual: Tensor | None, group: str) -> Tensor:
 
 def _compute(x: Tensor, residual: Tensor | None, group: str) -> Tensor:
     out = _allocate(x, residual, group)
-    _require_backend(c10d._resolve_process_group(c10d.GroupName(group))).fused(x, residual, out)
+    _require_backend(_resolve_process_group(c10d.GroupName(group))).fused(x, residual, out)
     return out
 
 

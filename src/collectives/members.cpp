@@ -23,7 +23,7 @@ Members::Members(const Setup& setup, const Settings& settings, const std::option
       met_(meet_group(setup, settings)),
       own_(*met_.members[rank_].block),
       tuning_(tuning ? *tuning : tuning_for(met_.members)),
-      splitter_(setup.options.parallel, tuning_.grain),
+      splitter_(setup.options.parallel, tuning_.cores, tuning_.grain),
       global_ranks_(setup.global_ranks),
       name_(setup.options.name),
       timeout_override_(settings.timeout),

@@ -10,15 +10,23 @@ namespace {
 constexpr std::size_t kLargestBuffer = 4 * kMiB - 64 * kKiB;
 constexpr std::size_t kAllRings = 4 * kMiB;
 
-Crowding crowding_of(std::span<const Means> ranks) {
-  decltype(Machine::cpus) cpus;
-  for (const Means& rank : ranks) cpus |= rank.machine.cpus;
-  const auto under_quota = [&](const Means& rank) {
-    const double quota = rank.machine.quota_cpus;
-    return quota > 0 && quota < static_cast<double>(std::min(ranks.size(), cpus.count()));
-  };
-  if (std::ranges::any_of(ranks, under_quota)) return Crowding::kThrottled;
-  return ranks.size() > cpus.count() ? Crowding::kCrowded : Crowding::kRoomy;
+struct Room {
+  Crowding crowding;
+  int cores;
+};
+
+Room room_of(std::span<const Means> ranks) {
+  decltype(Machine::cpus) mask;
+  double quota = std::numeric_limits<double>::infinity();
+  for (const Means& rank : ranks) {
+    mask |= rank.machine.cpus;
+    if (rank.machine.quota_cpus > 0) quota = std::min(quota, rank.machine.quota_cpus);
+  }
+  const auto size = static_cast<double>(ranks.size());
+  const auto cpus = static_cast<double>(mask.count());
+  if (quota < std::min(size, cpus)) return {Crowding::kThrottled, 1};
+  if (cpus < size) return {Crowding::kCrowded, 1};
+  return {Crowding::kRoomy, static_cast<int>(std::min(cpus, quota) / size)};
 }
 
 }  // namespace
@@ -26,13 +34,13 @@ Crowding crowding_of(std::span<const Means> ranks) {
 Tuning Tuning::derive(std::span<const Means> ranks) {
   const std::size_t size = ranks.size();
   std::size_t l2 = std::numeric_limits<std::size_t>::max();
-  int threads = std::numeric_limits<int>::max();
+  const Room room = room_of(ranks);
+  int threads = room.cores;
   for (const Means& rank : ranks) {
     l2 = std::min(l2, rank.machine.l2_bytes);
     threads = std::min(threads, std::max(rank.threads, 1));
   }
-  Tuning table;
-  table.crowding = crowding_of(ranks);
+  Tuning table = {.crowding = room.crowding, .cores = room.cores};
   const bool roomy = table.crowding == Crowding::kRoomy;
 
   // A round touches its chunk in the input, the output and two buffers, and all should stay in L2.

@@ -16,9 +16,10 @@ struct Means {
   int threads = 1;
 };
 
-// Every threshold, in bytes. All ranks of a group derive the same table.
+// Every threshold, in bytes where it is a size. All ranks of a group derive the same table.
 struct Tuning {
   Crowding crowding = Crowding::kRoomy;
+  int cores = 1;  // A rank's share of the host. It borrows no more threads than that.
 
   std::size_t chunk = 0;          // What a rank stages in one round.
   std::size_t smallest_cell = 0;  // A peer's share of a chunk, unless that overfills the buffer.

@@ -14,8 +14,8 @@ thread_local bool may_split = true;
 void Splitter::never_split_on_this_thread() { may_split = false; }
 
 int Splitter::parts_for(std::size_t bytes) const {
-  if (!parallel_.threads || !parallel_.run || !may_split) return 1;
-  const auto threads = static_cast<std::size_t>(std::max(parallel_.threads(), 1));
+  if (cores_ == 1 || !parallel_.threads || !parallel_.run || !may_split) return 1;
+  const auto threads = static_cast<std::size_t>(std::clamp(parallel_.threads(), 1, cores_));
   return static_cast<int>(std::min(threads, bytes / grain_bytes_));
 }
 

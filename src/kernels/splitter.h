@@ -14,9 +14,9 @@ namespace stretto::detail {
 // Runs copies and reductions, and splits large ones over the threads that the program lends.
 class Splitter {
  public:
-  // No thread gets less than `grain_bytes`.
-  Splitter(Parallel parallel, std::size_t grain_bytes)
-      : parallel_(std::move(parallel)), grain_bytes_(grain_bytes) {}
+  // It uses at most `cores` threads, and none gets less than `grain_bytes`.
+  Splitter(Parallel parallel, int cores, std::size_t grain_bytes)
+      : parallel_(std::move(parallel)), cores_(cores), grain_bytes_(grain_bytes) {}
 
   // Keeps the calling thread from ever borrowing: it would start a second team of threads, which
   // would fight the program's own.
@@ -45,6 +45,7 @@ class Splitter {
              const std::function<void(std::size_t, std::size_t)>& body) const;
 
   Parallel parallel_;
+  int cores_;
   std::size_t grain_bytes_;
 };
 

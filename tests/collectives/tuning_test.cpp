@@ -23,6 +23,12 @@ TEST(Tuning, CountsTheCpusOfAllRanksAndTheQuota) {
   EXPECT_EQ(tuning_for(4, 64, 4).crowding, Crowding::kRoomy);
 }
 
+TEST(Tuning, LendsARankNoMoreThreadsThanItsShareOfTheCores) {
+  EXPECT_EQ(tuning_for(2, 64, 0, 64).cores, 32);
+  EXPECT_EQ(tuning_for(2, 64, 9, 64).cores, 4);
+  EXPECT_EQ(tuning_for(2, 2, 0, 64).chunk, tuning_for(2, 2).chunk);
+}
+
 TEST(Tuning, KeepsAChannelAndAllRingsUnderEightMebibytesAtAnySize) {
   for (const int size : {1, 2, 3, 64, 127, 256, 1024}) {
     for (const int threads : {1, 128}) {

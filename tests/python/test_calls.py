@@ -1,7 +1,9 @@
 """Every call of torch.distributed, against results computed in one process."""
 
 import functools
+import os
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -344,13 +346,17 @@ def test_a_callback_that_is_attached_late_comes_after_the_calls_before_it():
     assert (a.item(), b.item(), c.item()) == (2, 20, 200)
 
 
-@on_ranks(2)
-def test_large_calls_share_pytorchs_threads():
-    torch.set_num_threads(3)
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@on_ranks(1)
+def test_large_calls_borrow_pytorchs_threads():
+    x, out = values(0, 1_000_003), torch.zeros(1_000_003)
+    torch.set_num_threads(2)
     group = dist.new_group()
-    inputs = [values(peer, 1_000_003) for peer in range(2)]
-    dist.all_reduce(x := inputs[dist.get_rank()].clone(), group=group)
-    same(x, sum(inputs))
+    threads = set(Path("/proc/self/task").iterdir())
+    all_gather_single(out, x, group)
+    started = set(Path("/proc/self/task").iterdir()) - threads
+    assert [(thread / "comm").read_text().startswith("stretto") for thread in started] == [False]
+    same(out, x)
 
 
 @on_ranks(2)

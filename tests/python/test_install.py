@@ -96,3 +96,33 @@ def test_the_layer_check_notices_an_upward_include(tmp_path):
         '"runtime/y.h"',
         "<c10/z.h>",
     ]
+
+
+IN_A_CONTAINER = """
+import os, resource, torch, torch.distributed as dist
+from ranks import run_ranks
+
+def body(rank, size):
+    groups = [dist.new_group() for _ in range(200)]
+    dist.all_reduce(x := torch.ones(20_000_000), group=groups[-1])
+    assert x.min() == x.max() == size
+    for group in groups:
+        dist.barrier(group)
+
+run_ranks(1, lambda rank, size: None)  # Loads what the user below may not be allowed to read.
+dist.init_process_group("stretto", store=dist.HashStore(), rank=0, world_size=1)
+dist.destroy_process_group()
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+os.setuid(65534)
+run_ranks(3, body)
+print(os.listdir("/dev/shm"))
+"""
+
+
+def test_it_runs_as_nobody_with_no_network_and_a_tiny_dev_shm():
+    shrink = 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"'
+    isolated = ["unshare", "--mount", "--net", "sh", "-c", shrink, "sh"]
+    if not shutil.which("unshare") or run(*isolated, "true").returncode != 0:
+        pytest.skip("namespaces are not allowed here")
+    done = run(*isolated, sys.executable, "-c", IN_A_CONTAINER, cwd=Path(__file__).parent)
+    assert done.stdout == "[]\n", done.stderr

@@ -37,6 +37,7 @@ std::optional<std::string> MemoryStore::get(const std::string& key) {
 detail::Tuning tiny_limits(int size) {
   const std::vector<detail::Means> means(size, {.machine = detail::Machine::read()});
   detail::Tuning limits = detail::Tuning::derive(means);
+  limits.cores = 4;
   limits.chunk = 256;
   limits.smallest_cell = limits.smallest_step = limits.grain = 64;
   limits.buffer = std::max(256, 64 * size);

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 TORCH = "torch==2.15.0"
@@ -72,10 +73,11 @@ def make_environment(folder: Path) -> None:
     run(*pip, "--quiet", "-r", REQUIREMENTS)
     if not torch.exists():
         print(f"Installing {TORCH} (about 3 GB) into {torch}", flush=True)
-        partial = torch.with_name(f"{torch.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        run(*pip, "--target", partial, TORCH)
-        partial.rename(torch)
+        DOWNLOADS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=DOWNLOADS) as scratch:
+            run(*pip, "--target", Path(scratch, "torch"), TORCH)
+            if not torch.exists():  # Another checkout may have been faster.
+                Path(scratch, "torch").rename(torch)
     stamp.write_text(wanted)
 
 

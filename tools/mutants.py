@@ -33,10 +33,13 @@ MUTANTS = {
 def tests_pass() -> bool:
     build = ["cmake", "--build", f"{COPY}/build", "--target", "stretto_properties"]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    test = [f"{COPY}/build/tests/stretto_properties", "--gtest_filter=Sizes*/[2-5]"]
+    test = [
+        f"{COPY}/build/tests/stretto_properties",
+        "--gtest_filter=*/2:*/3:*/4:*/5",
+    ]  # 2 and 3 ranks.
     environment = {"TSAN_OPTIONS": "halt_on_error=1"}
     done = subprocess.run(test, capture_output=True, env=environment, timeout=600, check=False)
-    return done.returncode == 0
+    return done.returncode == 0 and b"[  PASSED  ] 4 tests" in done.stdout
 
 
 def main() -> str | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._C._distributed_c10d import _resolve_process_group
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
@@ -91,6 +93,8 @@ def _check_like_x(x: Tensor, residual: Tensor | None, out: Tensor | None) -> Non
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"all_reduce: {name} must be a tensor, not {type(tensor).__name__}")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("all_reduce: forward-mode differentiation is not supported")
         if tensor.dtype != x.dtype or tensor.shape != x.shape:
             raise ValueError(
                 f"all_reduce: {name} is {tensor.dtype}{list(tensor.shape)}, "
@@ -122,5 +126,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | 
 
 torch.library.define("stretto::all_reduce", "(Tensor x, Tensor? residual, str group) -> Tensor")
 torch.library.impl("stretto::all_reduce", "cpu", _compute)
+# Or else a compiled rank that ignores the result would skip the call, or make it out of turn.
+torch.library._register_effectful_op("stretto::all_reduce", EffectType.ORDERED)
 torch.library.register_fake("stretto::all_reduce", _allocate)
 torch.library.register_autograd("stretto::all_reduce", _differentiate, setup_context=_remember)

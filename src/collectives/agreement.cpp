@@ -71,6 +71,11 @@ void check_signatures(Channel& channel) {
     text += cat(rank_list(members.global(parties[i])), " called ",
                 describe(members.global(header.signature), header.count));
   }
+  const auto only_dtype_differs = [&](const auto& party) {
+    return agree(channel.header(0), channel.header(party[0]), true);
+  };
+  if (std::ranges::all_of(parties, only_dtype_differs))
+    text += ". STRETTO_LOOSE_DTYPES=1 allows this.";
   fail(channel, text);
 }
 

@@ -140,6 +140,16 @@ void HostCommunicator::abort() {
       ErrorKind::kAborted, cat(main_.name(), " was aborted by rank ", members_.global(rank())))));
 }
 
+void HostCommunicator::flush() {
+  if (runtime_.in_forked_child()) return;
+  try {
+    for (const auto& task : runtime_.engine().unfinished(this)) {
+      if (task->kind() == TaskKind::kCollective) task->wait();
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its handle still reports it.
+  }
+}
+
 void HostCommunicator::close(Duration grace) {
   if (runtime_.in_forked_child()) return;
   runtime_.engine().drain(this, grace);

@@ -22,6 +22,7 @@ class HostCommunicator final : public Communicator {
   int run(const Call& call) override;
   std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override;
   void abort() override;
+  void flush() override;
   void close(Duration grace) override;
   std::optional<Error> failure() override;
   void set_timeout(Duration timeout) override { members_.set_timeout(timeout); }

@@ -19,18 +19,22 @@ Program* program = nullptr;
 
 Runtime* existing_runtime() {
   const std::scoped_lock lock(mutex);
-  return runtime != nullptr && !runtime->in_forked_child() ? runtime : nullptr;
+  return runtime;
 }
 
 Runtime& process_runtime() {
   [[maybe_unused]] static const bool registered = [] {
-    const auto unlock = [] { mutex.unlock(); };
-    pthread_atfork([] { mutex.lock(); }, unlock, unlock);
+    const auto in_child = [] {
+      if (runtime != nullptr) runtime->node().self()->mapping().make_private();
+      runtime = nullptr;
+      mutex.unlock();
+    };
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, in_child);
     on_exit([](int status, void*) { leave(status == 0 ? Life::kLeft : Life::kCrashed); }, nullptr);
     return true;
   }();
   const std::scoped_lock lock(mutex);
-  if (runtime == nullptr || runtime->in_forked_child()) {
+  if (runtime == nullptr) {
     runtime = new Runtime;
     if (program != nullptr) runtime->set_program(*program);
   }

@@ -48,6 +48,9 @@ class STRETTO_API Communicator {
   // Fails the group on all ranks.
   virtual void abort() = 0;
 
+  // Waits for the collectives in flight, which late peers may still need, and ignores their errors.
+  virtual void flush() = 0;
+
   // Leaves the group: gives work in flight `grace` to move, then cancels it. It waits for no idle
   // peer, and may be repeated. The destructor does it too.
   virtual void close(Duration grace) = 0;

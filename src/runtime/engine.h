@@ -74,7 +74,9 @@ class Engine {
   void cancel_awaited(const Error& cause);
   // A group has failed: its tasks and waiters must find out now.
   void on_failure();
-  // Returns when `owner` (null: anybody) has none of its present tasks left, or none has moved for
+  // Of `owner`; null means anybody.
+  std::vector<std::shared_ptr<Task>> unfinished(const void* owner);
+  // Returns when `owner` has none of its present tasks left, or none has moved for
   // `grace`.
   void drain(const void* owner, Duration grace);
 

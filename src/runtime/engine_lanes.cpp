@@ -191,14 +191,17 @@ void Engine::on_failure() {
   bell_.ring(kEverybody);
 }
 
-void Engine::drain(const void* owner, Duration grace) {
+std::vector<std::shared_ptr<Task>> Engine::unfinished(const void* owner) {
   std::vector<std::shared_ptr<Task>> tasks;
-  {
-    const std::scoped_lock lock(mutex_);
-    std::ranges::copy_if(unfinished_, std::back_inserter(tasks), [&](const auto& task) {
-      return owner == nullptr || task->parts_.owner == owner;
-    });
-  }
+  const std::scoped_lock lock(mutex_);
+  std::ranges::copy_if(unfinished_, std::back_inserter(tasks), [&](const auto& task) {
+    return owner == nullptr || task->parts_.owner == owner;
+  });
+  return tasks;
+}
+
+void Engine::drain(const void* owner, Duration grace) {
+  const auto tasks = unfinished(owner);
   std::uint64_t steps_before = 0;
   for (auto since = Clock::now();; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
     std::uint64_t steps = 0;

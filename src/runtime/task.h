@@ -42,6 +42,8 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   bool done() const { return done_.load(); }
 
+  TaskKind kind() const { return parts_.kind; }
+
   // As done, for a program that polls instead of waiting.
   bool poll() {
     polled_.store(true, std::memory_order_relaxed);

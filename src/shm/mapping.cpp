@@ -33,6 +33,18 @@ std::byte* Mapping::map(int segment) {
   return bases_[segment] = static_cast<std::byte*>(base);
 }
 
+void Mapping::make_private() {
+  for (int segment = 0; segment < kSegments; ++segment) {
+    if (std::byte* base = bases_[segment]) {
+      const std::size_t bytes = segment_bytes(segment);
+      if (mmap(base, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+               file_.get(), static_cast<off_t>(segment_start(segment))) != MAP_FAILED) {
+        madvise(base, bytes, MADV_DONTDUMP);
+      }
+    }
+  }
+}
+
 std::optional<Offset> Mapping::find(const std::byte* data, std::size_t bytes) const {
   for (int segment = 0; segment < kSegments; ++segment) {
     const std::byte* base = bases_[segment].load(std::memory_order_acquire);

@@ -52,6 +52,9 @@ class Mapping {
   // could raise SIGBUS; this throws instead.
   void commit(Offset offset, std::size_t bytes);
 
+  // For a forked child: from now on what it writes here is its own.
+  void make_private();
+
  private:
   std::byte* map(int segment);
 

@@ -48,33 +48,56 @@ std::vector<int> all_ranks(int size) {
 
 }  // namespace
 
-Backend::Backend(const Request& request)
-    : c10d::Backend(request.rank, request.size),
-      global_ranks_(request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks),
-      is_world_(request.global_ranks.empty()),
-      options_(c10::make_intrusive<Options>("stretto", request.timeout)) {
-  options_->group_name = request.name;
-  options_->global_ranks_in_group.assign(request.global_ranks.begin(), request.global_ranks.end());
-  TorchStore store(*request.store);
+Backend::Backend(const Request& request) : Backend(setup_for(request, TorchStore(*request.store))) {
+  is_world_ = request.global_ranks.empty();
+}
+
+Backend::Backend(const detail::Setup& setup)
+    : c10d::Backend(setup.rank, setup.size),
+      communicator_(guarded([&] { return detail::join(setup); })),
+      global_ranks_(setup.global_ranks),
+      options_(c10::make_intrusive<Options>("stretto", setup.options.timeout)) {
+  options_->group_name = setup.options.name;
+  options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
+  init();
+}
+
+// The store is a temporary that lasts until the group has been made.
+detail::Setup Backend::setup_for(const Request& request, Store&& store) {
   detail::Setup setup = {
       .rank = request.rank,
       .size = request.size,
       .options = {.name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()},
       .store = &store,
-      .global_ranks = global_ranks_};
+      .global_ranks =
+          request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks};
   setup.known.resize(request.size);
   for (const auto& other : request.others) {
     const detail::Setup theirs = other->communicator_->subgroup(all_ranks(other->getSize()));
     for (int rank = 0; rank < request.size; ++rank) {
-      const auto found = std::ranges::find(theirs.global_ranks, global_ranks_[rank]);
+      const auto found = std::ranges::find(theirs.global_ranks, setup.global_ranks[rank]);
       if (found == theirs.global_ranks.end()) continue;
       setup.known[rank] = theirs.known[found - theirs.global_ranks.begin()];
     }
     // Only the world is sure to be alive on every rank, so that all of them do without the store.
     if (other->is_world_) setup.store = nullptr;
   }
-  communicator_ = guarded([&] { return detail::join(std::move(setup)); });
-  init();
+  return setup;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+  detail::Setup setup = guarded([&] { return communicator_->subgroup(ranks); });
+  setup.options.name = options->group_name;
+  setup.options.timeout = options->timeout;
+  return c10::make_intrusive<Backend>(setup);
+}
+
+void Backend::shutdown() {
+  communicator().flush();
+  communicator().close(detail::kClosingGrace);
 }
 
 // PyTorch sets the description, which is the name that users know, after the group is made.

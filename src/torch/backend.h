@@ -34,6 +34,7 @@ class Backend final : public c10d::Backend {
 
   // Blocks until all ranks have met.
   explicit Backend(const Request& request);
+  explicit Backend(const detail::Setup& setup);
 
   // backend.cpp: the group.
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
@@ -44,7 +45,11 @@ class Backend final : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return sequence_.load(); }
   c10d::ErrorType getError() override;
   void abort() override { communicator().abort(); }
-  void shutdown() override { communicator().close(detail::kClosingGrace); }
+  void shutdown() override;
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
   void startCoalescing() override;
   Handle endCoalescing() override;
   bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
@@ -105,10 +110,11 @@ class Backend final : public c10d::Backend {
   Handle launch(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
                 c10d::OpType type, bool async);
   detail::Communicator& communicator();
+  static detail::Setup setup_for(const Request& request, Store&& store);
 
   std::shared_ptr<detail::Communicator> communicator_;
   std::vector<int> global_ranks_;
-  bool is_world_;
+  bool is_world_ = false;
   c10::intrusive_ptr<Options> options_;
   std::atomic<bool> named_ = false;
   std::atomic<std::uint64_t> sequence_ = 0;

@@ -31,7 +31,8 @@ auto& known_groups = *new std::unordered_map<std::uintptr_t, BackendPointer>;
 bool is_plain(PyObject* object) {
   if (!THPVariable_CheckExact(object)) return false;
   const at::Tensor& tensor = THPVariable_Unpack(object);
-  return tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Functionalize) &&
+  return tensor.has_storage() && !tensor._fw_grad(0).defined() &&
+         !tensor.key_set().has(c10::DispatchKey::Functionalize) &&
          !(tensor.requires_grad() && c10::GradMode::is_enabled());
 }
 
@@ -95,6 +96,9 @@ PYBIND11_MODULE(_stretto_adapter, module) {
 
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("_set_default_timeout", &Backend::setTimeout)
+      // Ranks outside a new group have nothing to do.
+      .def("perform_nocolor_split", [](Backend&, const py::object& /*device*/) {})
       .def(
           "fused",
           [](Backend& self, const at::Tensor& x, const std::optional<at::Tensor>& residual,

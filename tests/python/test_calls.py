@@ -309,6 +309,15 @@ def test_objects_subgroups_and_monitored_barrier():
     dist.monitored_barrier()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="PyTorch splits only GPU groups")
+@on_ranks(3)
+def test_split_group():
+    group = dist.split_group(split_ranks=[[0, 2]])
+    if dist.get_rank() != 1:
+        dist.all_reduce(x := torch.tensor([dist.get_rank() + 1]), group=group)
+        assert x.item() == 4
+
+
 @on_ranks(2)
 def test_work_completes_with_no_wait_and_futures_chain():
     time.sleep(0.05 * dist.get_rank())

@@ -131,19 +131,30 @@ def test_tensor_parallelism():
 def test_functional_collectives_and_the_fused_operator_under_compile():
     rank, world = dist.get_rank(), dist.group.WORLD
 
+    def fused(x, out):
+        stretto.all_reduce(x[:3])  # A result that nobody uses.
+        stretto.all_reduce(x * 2, residual=x, out=out)
+
     @torch.compile(fullgraph=True)
-    def mixed(x, out):
+    def mixed(x):
         gathered = functional.all_gather_tensor(x, 0, world)
         scattered = functional.reduce_scatter_tensor(gathered, "sum", 0, world)
         exchanged = functional.all_to_all_single(x, None, None, world)
-        stretto.all_reduce(x * 2, residual=x, out=out)
         return functional.all_reduce(x, "max", world) + 1, scattered * 1, exchanged * 1
 
     inputs = [torch.arange(4.0) + 10 * peer for peer in range(2)]
-    results = mixed(inputs[rank], out := torch.empty(4))
+    # Only one rank is compiled, so a dropped or reordered call would be a mismatch.
+    (fused if rank else torch.compile(fused, fullgraph=True))(inputs[rank], out := torch.empty(4))
+    results = mixed(inputs[rank])
     exchanged = torch.cat([x.chunk(2)[rank] for x in inputs])
     assert_close(results, (inputs[1] + 1, 2 * inputs[rank], exchanged))
     assert_close(out, 2 * sum(inputs) + inputs[rank])
+    x = inputs[rank].requires_grad_()
+    squared = torch.compile(
+        lambda x: stretto.all_reduce(x).square(), backend="aot_eager", fullgraph=True
+    )
+    squared(x).sum().backward()
+    assert_close(x.grad, 4 * sum(inputs))
 
 
 @pytest.mark.parametrize("schedule", [pipelining.ScheduleGPipe, pipelining.Schedule1F1B])

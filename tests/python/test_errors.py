@@ -59,6 +59,9 @@ MISMATCHES = {
     "rank 0 sends 3 elements to rank 1, but rank 1 expects 2": lambda rank: dist.all_to_all_single(
         torch.ones(3 + rank), torch.ones(4), [1 + rank, 2], [1 + rank, 3 - rank]
     ),
+    "STRETTO_LOOSE_DTYPES=1 allows this": lambda rank: dist.broadcast(
+        torch.ones(1, dtype=(torch.float32, torch.int32)[rank]), 0
+    ),
     r"rank 1 has shape \[4\]": lambda rank: dist.all_reduce(sparse(rank)),
     "a sparse all_reduce": lambda rank: dist.all_reduce(sparse(1) if rank else torch.ones(4)),
     "with more tensors to follow": coalesced,
@@ -202,13 +205,21 @@ def test_a_forked_child_gets_an_error_and_harms_nothing():
     x = stretto.empty(100).fill_(1)
     if (child := os.fork()) == 0:
         try:
-            dist.all_reduce(x)
+            dist.all_reduce(x.add_(5))
         except DistBackendError as error:
             dist.destroy_process_group()
             os._exit(int("forked child" not in str(error)))
         os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     dist.all_reduce(x)
+    assert x.eq(2).all()
+
+
+@on_ranks(2)
+def test_destroying_a_group_finishes_its_collectives_for_a_late_peer():
+    time.sleep(1.5 * dist.get_rank())
+    dist.all_reduce(x := torch.ones(1_000_000), async_op=True)
+    dist.destroy_process_group()
     assert x.eq(2).all()
 
 

@@ -184,6 +184,8 @@ def test_fused_takes_strides_groups_and_gradients():
     (stretto.all_reduce(x.requires_grad_(), residual=residual) * (rank + 1)).sum().backward()
     assert x.grad.eq(3).all()
     assert residual.grad.eq(rank + 1).all()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(stretto.all_reduce, (torch.ones(2),), (torch.ones(2),))
     dist.destroy_process_group(group)
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         stretto.all_reduce(x.detach(), group=group)

@@ -32,7 +32,8 @@ def main() -> None:
         relative.loglog(sizes, [by_size[s] / ours[s] for s in sizes], ".-", lw=width, color=color)
     absolute.set(title="All-reduce, float32, 2 ranks", ylabel="microseconds")
     relative.set(title="Time relative to Stretto")
-    relative.set_yticks([1, 1.5, 2, 3, 5, 10], ["1x", "1.5x", "2x", "3x", "5x", "10x"])
+    factors = [1, 1.5, 2, 3, 5, 10, 30, 100]
+    relative.set_yticks(factors, [f"{factor}x" for factor in factors])
     absolute.legend(frameon=False)
     for axes in (absolute, relative):
         ticks = sorted(ours)[::2]

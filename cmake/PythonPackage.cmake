@@ -7,7 +7,9 @@ pybind11_add_module(_core NO_EXTRAS src/python/module.cpp)
 target_include_directories(_core PRIVATE src)
 target_compile_definitions(_core PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE stretto)
-set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+# The second is a conda environment's lib folder. If the system's older C++ library were loaded in
+# place of the one there, PyTorch could not be imported afterwards.
+set_target_properties(_core stretto PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../..")
 install(TARGETS stretto _core LIBRARY DESTINATION stretto)
 
 install(DIRECTORY include/stretto src/torch DESTINATION stretto/_source)

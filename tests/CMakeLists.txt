@@ -6,18 +6,20 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC stretto_core)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
 
-function(stretto_test name)
+function(stretto_test name alone)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support stretto_core GTest::gmock_main)
   target_compile_options(${name} PRIVATE -O1)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES TIMEOUT 180 RUN_SERIAL ${alone})
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
-stretto_test(stretto_tests ${sources})
-# On its own, because `make mutants` builds it again and again.
-stretto_test(stretto_properties properties.cpp)
+stretto_test(stretto_tests OFF ${sources})
+# On its own, because `make mutants` builds it again and again. Its many threads would
+# starve any test beside it.
+stretto_test(stretto_properties ON properties.cpp)
 
 add_executable(stretto_soak soak.cpp)
 target_link_libraries(stretto_soak PRIVATE test_support stretto_core)

@@ -109,6 +109,7 @@ struct Board {
   Record record;
   Published<Blockage> blockage;
   Published<Verdict> verdict;
+  std::atomic<bool> named_in_verdict = false;  // Set by the peer that wrote it.
   Published<Message> last_error;
   std::array<Published<Invitation>, 32> invitations;
   std::atomic<std::uint32_t> invitations_in_use = 0;  // A bit for each.

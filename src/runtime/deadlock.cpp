@@ -176,14 +176,16 @@ std::optional<std::string> CycleWatch::beat(const std::vector<Stall>& stalls, bo
   }
   runtime_.board().verdict.write(verdict);
   for (const Link& link : cycle) {
-    if (const auto process = runtime_.node().directory().find(link.process))
+    if (const auto process = runtime_.node().directory().find(link.process)) {
+      Board::of(*process).named_in_verdict.store(true);
       process->doorbell().ring(kCallers);
+    }
   }
   return text;
 }
 
 std::optional<std::string> CycleWatch::verdict_of_peers() const {
-  if (episode_ == 0) return std::nullopt;
+  if (episode_ == 0 || !runtime_.board().named_in_verdict.exchange(false)) return std::nullopt;
   for (const auto& process : runtime_.node().directory().all()) {
     const auto verdict = Board::of(*process).verdict.read();
     const auto is_this_wait = [&](const Verdict::Member& member) {

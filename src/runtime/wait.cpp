@@ -1,6 +1,7 @@
 // Waiting for a task: helping the engine, then sleeping, and every tick looking for deadlocks and
 // interrupts. The progress thread looks for everything else.
 #include <algorithm>
+#include <ctime>
 #include <thread>
 
 #include "base/errors.h"
@@ -12,8 +13,15 @@ namespace {
 
 // Shorter waits are ordinary, and not worth publishing.
 constexpr Duration kSuspiciousAfter = std::chrono::milliseconds(300);
-// Reading the peers' boards costs more than a tick may, when there are many.
+// Reading many peers' boards is costly, so beats are also spaced to take 2% of a core at most.
 constexpr Duration kBeatInterval = std::chrono::milliseconds(100);
+constexpr int kRestPerWork = 50;
+
+Duration thread_cpu_time() {
+  timespec used{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
+}
 
 class Wait {
  public:
@@ -80,7 +88,9 @@ class Wait {
       quiet_since_ = now;
       watch_.withdraw();
     } else if (stalls && !task_.done()) {
+      const Duration before = thread_cpu_time();
       if (const auto cycle = watch_.beat(*stalls, alone)) end_deadlock(*cycle);
+      next_beat_ = std::max(next_beat_, now + kRestPerWork * (thread_cpu_time() - before));
     }
   }
 

@@ -41,7 +41,7 @@ TEST(Deadlock, IsOnlyPrintedWhileAnotherThreadMayBreakIt) {
   run_ranks({.single_threaded = false}, [](Rank& rank) {
     Floats data = {static_cast<float>(rank.rank)};
     const std::jthread rescuer([&] {
-      std::this_thread::sleep_for(2s);
+      std::this_thread::sleep_for(5s);
       const Floats value = {7};
       rank.group.send(value, 1 - rank.rank);
     });
@@ -52,7 +52,7 @@ TEST(Deadlock, IsOnlyPrintedWhileAnotherThreadMayBreakIt) {
 }
 
 TEST(Deadlock, ThatNoThreadBreaksIsInTheTimeoutsMessage) {
-  run_ranks({.timeout = 2500ms, .single_threaded = false}, [](Rank& rank) {
+  run_ranks({.timeout = 6s, .single_threaded = false}, [](Rank& rank) {
     Floats data(1);
     EXPECT_THAT(message_of(ErrorKind::kTimeout, [&] { rank.group.recv(data, 1 - rank.rank); }),
                 HasSubstr("It is in a deadlock: rank 0 waits in"));

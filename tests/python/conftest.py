@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", 
 
 
 def pytest_sessionstart():
+    # A shell starts background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Ranks are forked from this process, and inherit it.
     from stretto import _adapter
 

@@ -18,12 +18,12 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: help demo test test-cpp test-python sanitize lint format soak mutants test-arm bench \
+.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak mutants test-arm bench \
 	install core clean always
 .NOTPARALLEL:
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 unexport TEXT
 demo: export DEMO_TEXT := $(value TEXT)
@@ -38,9 +38,11 @@ test-cpp: core
 test-python: install
 	@$(RUN) python -m pytest
 
-sanitize: $(VENV)/ready  ## The C++ tests under ThreadSanitizer, AddressSanitizer and UBSan
+sanitize-threads: $(VENV)/ready  ## The C++ tests under ThreadSanitizer
 	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,stretto_tests stretto_properties)
 	@$(FIXED_ADDRESSES) env $(CTEST) build/tsan
+
+sanitize-memory: $(VENV)/ready  ## The C++ tests under AddressSanitizer and UBSan
 	$(call build,asan,$(SANITIZED) -DSTRETTO_SANITIZE="address;undefined",stretto_tests stretto_properties)
 	@$(FIXED_ADDRESSES) env $(CTEST) build/asan
 

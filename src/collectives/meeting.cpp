@@ -135,6 +135,18 @@ class Meeting {
     return (members_[rank].process ? members_[rank].process : setup_.known[rank]).get();
   }
 
+  // A rank that has just left may have done so because another died, which is then the cause.
+  Error loss_of(int rank) const {
+    for (int other = 0; other < setup_.size; ++other) {
+      const Process* process = process_of(other);
+      if (process != nullptr && process->life() == Life::kDied) rank = other;
+    }
+    const Process& lost = *process_of(rank);
+    const int global_rank = setup_.global_ranks[rank];
+    return {ErrorKind::kRankLost,
+            cat(fate_of({global_rank}, lost.life()), ". ", account_of(lost, global_rank))};
+  }
+
   void check_peers() const {
     for (const bool causes_only : {true, false}) {
       for (int rank = 0; rank < setup_.size; ++rank) {
@@ -148,9 +160,7 @@ class Meeting {
           throw Error(static_cast<ErrorKind>(cause->kind), std::string(cause->message.view()));
         }
         if (life == Life::kAlive || causes_only) continue;
-        const int global_rank = setup_.global_ranks[rank];
-        throw Error(ErrorKind::kRankLost,
-                    cat(fate_of({global_rank}, life), ". ", account_of(*process, global_rank)));
+        throw loss_of(rank);
       }
     }
   }

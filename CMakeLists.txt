@@ -44,6 +44,11 @@ foreach(unit "base;shm" "runtime" "collectives;group")
   target_sources(stretto_core PRIVATE ${sources})
 endforeach()
 target_sources(stretto_core PRIVATE src/kernels/reduce.cpp src/kernels/splitter.cpp)
+if("address" IN_LIST STRETTO_SANITIZE)
+  # The same checks as calls: inlined into every vector loop, they take minutes to compile.
+  set_source_files_properties(src/kernels/reduce.cpp PROPERTIES COMPILE_OPTIONS
+    "$<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0;-Og>")
+endif()
 target_include_directories(stretto_core PUBLIC include src)
 target_include_directories(stretto_core SYSTEM PRIVATE ${STRETTO_HIGHWAY_DIR})
 target_compile_definitions(stretto_core PUBLIC STRETTO_VERSION="${PROJECT_VERSION}")

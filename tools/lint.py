@@ -8,9 +8,11 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from environment import DOWNLOADS
+
 FOLDERS = ("include", "src", "tests", "benchmarks", "examples")
 CPP = sorted(str(f) for d in FOLDERS for f in Path(d).rglob("*") if f.suffix in (".h", ".cpp"))
-PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev" / "peers"
+PEERS = DOWNLOADS / "peers"
 TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", "--extra-arg=-Wno-everything"]
 
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <ctime>
 
 namespace stretto::detail {
 
@@ -15,6 +16,13 @@ constexpr Duration limit_from(std::chrono::milliseconds limit) {
   const bool none =
       limit.count() <= 0 || limit > std::chrono::duration_cast<std::chrono::milliseconds>(kForever);
   return none ? kForever : Duration(limit);
+}
+
+// Zero if that clock cannot be read.
+inline Duration time_on(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
 }
 
 }  // namespace stretto::detail

@@ -51,9 +51,8 @@ class Engine::Hold final : public Operation {
   Progress inspect(Interest /*interest*/) override {
     {
       const std::scoped_lock lock(engine_.mutex_);
-      timespec used{};
-      const bool runs = place_->cpu_clock && clock_gettime(*place_->cpu_clock, &used) == 0;
-      const Duration cpu_time = std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
+      const Duration cpu_time = place_->cpu_clock ? time_on(*place_->cpu_clock) : Duration(0);
+      const bool runs = cpu_time > Duration(0);
       const bool computes = cpu_time - std::exchange(cpu_time_, cpu_time) > kTick / 20;
       const bool in_the_way = !place_->lane->stands_for_->queue_.empty();
       idle_ticks_ =

@@ -1,7 +1,6 @@
 // Waiting for a task: helping the engine, then sleeping, and every tick looking for deadlocks and
 // interrupts. The progress thread looks for everything else.
 #include <algorithm>
-#include <ctime>
 #include <thread>
 
 #include "base/errors.h"
@@ -16,12 +15,6 @@ constexpr Duration kSuspiciousAfter = std::chrono::milliseconds(300);
 // Reading many peers' boards is costly, so beats are also spaced to take 2% of a core at most.
 constexpr Duration kBeatInterval = std::chrono::milliseconds(100);
 constexpr int kRestPerWork = 50;
-
-Duration thread_cpu_time() {
-  timespec used{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-  return std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
-}
 
 class Wait {
  public:
@@ -88,9 +81,9 @@ class Wait {
       quiet_since_ = now;
       watch_.withdraw();
     } else if (stalls && !task_.done()) {
-      const Duration before = thread_cpu_time();
+      const Duration before = time_on(CLOCK_THREAD_CPUTIME_ID);
       if (const auto cycle = watch_.beat(*stalls, alone)) end_deadlock(*cycle);
-      next_beat_ = std::max(next_beat_, now + kRestPerWork * (thread_cpu_time() - before));
+      next_beat_ = std::max(next_beat_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
     }
   }
 

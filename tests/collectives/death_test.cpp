@@ -168,6 +168,9 @@ void set_limit(__rlimit_resource resource, rlim_t value) {
 }
 
 TEST(StarvedProcesses, GetAClearErrorWithoutDescriptorsOrMemory) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "UBSan opens a pipe to check a virtual call, so it needs descriptors itself";
+#endif
   Processes ranks(2, [](Store& store, int process) {
     const auto resource = process == 0 ? RLIMIT_NOFILE : RLIMIT_FSIZE;
     set_limit(resource, process == 0 ? dup(0) + 2 : 100000);

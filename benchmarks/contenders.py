@@ -1,6 +1,7 @@
 """Who takes part in the native benchmark, how each is installed and built, and how it is run."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 NATIVE = Path(__file__).parent / "native"
-HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev" / "peers"
+HOME: Path = runpy.run_path(str(NATIVE.parents[1] / "tools/environment.py"))["DOWNLOADS"] / "peers"
 
 
 @dataclass(frozen=True)

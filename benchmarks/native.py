@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import statistics
@@ -19,6 +20,7 @@ from stretto._timing import size_text
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 SIZES = [8, 64, *(256 * 4**i for i in range(11))]
 LARGE = 4 << 20
+ANYWHERE = "any placement"
 Row = dict[str, Any]
 
 
@@ -45,6 +47,17 @@ def run_once(contender: Contender, ranks: int, cases: list[str]) -> tuple[list[R
     rows = [json.loads(line) for line in lines if line.startswith('{"case"')]
     others = " ".join(line for line in lines if not line.startswith('{"case"'))
     return rows, "" if finished else f"did not finish: {others[:300]}"
+
+
+def find_placements(contenders: list[Contender]) -> dict[str, str]:
+    """By name, the range of a cache line's latency. A virtual machine's cores may have two."""
+    probe = next(contender for contender in contenders if contender.setting == "line")
+    lines = sorted(row["microseconds"] for row in run_once(probe, 2, ["placements"])[0])
+    low, high = lines[len(lines) // 100], lines[-len(lines) // 100]
+    if high < 2.5 * low:
+        return {ANYWHERE: "0 0"}
+    middle = (low * high) ** 0.5
+    return {"near cores": f"0 {middle}", "far cores": f"{middle} 1e9"}
 
 
 def cases_for(
@@ -96,27 +109,29 @@ def measure(
     return results
 
 
-def compare(results: list[Row]) -> dict[tuple[int, str, str], list[tuple[Row, Row]]]:
+def compare(results: list[Row]) -> dict[tuple[Any, ...], list[tuple[Row, Row]]]:
     """For each series and size, Stretto's row and the fastest peer's."""
-    series: dict[tuple[int, str, str], list[tuple[Row, Row]]] = defaultdict(list)
+    keys = ("ranks", "placement", "operation", "dtype")
+    series: dict[tuple[Any, ...], list[tuple[Row, Row]]] = defaultdict(list)
     for ours in (row for row in results if row["library"] == "Stretto"):
         peers = [
             row
             for row in results
             if row["library"] not in ("Stretto", "limit")
-            and all(row[key] == ours[key] for key in ("ranks", "operation", "dtype", "bytes"))
+            and all(row[key] == ours[key] for key in (*keys, "bytes"))
         ]
         if peers:
             best = min(peers, key=lambda row: row["microseconds"])
-            series[ours["ranks"], ours["operation"], ours["dtype"]].append((ours, best))
+            series[tuple(ours[key] for key in keys)].append((ours, best))
     return series
 
 
 def report(results: list[Row], problems: dict[str, str]) -> None:
-    for (ranks, operation, dtype), pairs in compare(results).items():
+    for (ranks, placement, operation, dtype), pairs in compare(results).items():
         ratios = [best["microseconds"] / ours["microseconds"] for ours, best in pairs]
         mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else float("nan")
-        print(f"\n{operation}, {dtype}, {ranks} ranks: {mean:.2f}x, at least {min(ratios):.2f}x")
+        print(f"\n{operation}, {dtype}, {ranks} ranks, {placement}: ", end="")
+        print(f"{mean:.2f}x, at least {min(ratios):.2f}x")
         for (ours, best), ratio in zip(pairs, ratios, strict=True):
             print(
                 f"{size_text(ours['bytes']):>9}{ours['microseconds']:>12.2f} us"
@@ -127,7 +142,8 @@ def report(results: list[Row], problems: dict[str, str]) -> None:
     for row in results:
         if row["library"] == "limit":
             print(
-                f"limit: {row['setting']}, {size_text(row['bytes'])}: {row['microseconds']:.3f} us"
+                f"limit, {row['placement']}: {row['setting']}, {size_text(row['bytes'])}: "
+                f"{row['microseconds']:.3f} us"
             )
     for name, problem in problems.items():
         print(f"NOT MEASURED: {name}: {problem}")
@@ -143,7 +159,18 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="where to write every figure")
     options = parser.parse_args()
     contenders, problems = roster.assemble(options.build.resolve())
-    results = [row for n in options.ranks for row in measure(contenders, n, options, problems)]
+    results = []
+    for ranks in options.ranks:
+        for name, line in (
+            find_placements(contenders) if ranks == 2 else {ANYWHERE: "0 0"}
+        ).items():
+            placed = [
+                dataclasses.replace(c, environment=c.environment | {"WANTED_LINE": line})
+                for c in contenders
+            ]
+            results += [
+                row | {"placement": name} for row in measure(placed, ranks, options, problems)
+            ]
     if options.json:
         record = {"versions": roster.versions(), "not_measured": problems, "results": results}
         options.json.write_text(json.dumps(record, indent=1))

@@ -12,8 +12,10 @@ from stretto._timing import size_text
 
 def best_times(file: Path) -> dict[str, dict[int, float]]:
     times: dict[str, dict[int, float]] = defaultdict(dict)
-    for row in json.loads(file.read_text())["results"]:
-        wanted = (row["ranks"], row["operation"], row["dtype"]) == (2, "all_reduce", "float32")
+    rows = [row for row in json.loads(file.read_text())["results"] if row["ranks"] == 2]
+    placement = min(row["placement"] for row in rows)  # Of two, the far cores.
+    for row in (row for row in rows if row["placement"] == placement):
+        wanted = (row["operation"], row["dtype"]) == ("all_reduce", "float32")
         if wanted and row["library"] != "limit":
             by_size, time = times[row["library"]], row["microseconds"]
             by_size[row["bytes"]] = min(time, by_size.get(row["bytes"], time))

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "library.h"
+#include "placement.h"
 
 namespace bench {
 namespace {
@@ -132,7 +133,15 @@ class Case {
   Args args_;
 };
 
-void run_case(Team& team, Library& library, const std::string& name) {
+void list_placements(Team& team, Placement& placement) {
+  for (int sample = 0; sample < 5000; ++sample, Placement::nap()) {
+    const double line = placement.line_microseconds();
+    if (team.rank() == 0) std::printf("{\"case\": \"placements\", \"microseconds\": %.4f}\n", line);
+  }
+}
+
+void run_case(Team& team, Placement& placement, Library& library, const std::string& name) {
+  if (name == "placements") return list_placements(team, placement);
   std::istringstream words(name);
   std::string op_name;
   std::string type_name;
@@ -145,7 +154,12 @@ void run_case(Team& team, Library& library, const std::string& name) {
   if (!library.supports(op, type)) return;
 
   Case measured(team, library, op, type, bytes);
-  const double seconds = measured.seconds();
+  double seconds = 0;
+  do {
+    if (!placement.await())
+      throw std::runtime_error("the cores did not come to the wanted placement");
+    seconds = measured.seconds();
+  } while (!placement.is_wanted());
   const bool right = !library.gives_results() || measured.verify();
   if (team.rank() != 0) return;
   std::printf(R"({"case": "%s", "microseconds": %.4f, "right": %s})"
@@ -161,7 +175,8 @@ int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
   bench::Team team(words.at(1), std::stoi(words.at(2)));
   const auto library = bench::make_library(team, words.at(3));
-  for (int i = 4; i < argc; ++i) bench::run_case(team, *library, words[i]);
+  bench::Placement placement(team);
+  for (int i = 4; i < argc; ++i) bench::run_case(team, placement, *library, words[i]);
   team.barrier();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

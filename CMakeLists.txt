@@ -36,7 +36,7 @@ endforeach()
 # compiler inline along a call's whole path.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "runtime" "collectives;group")
+foreach(unit "base;shm" "runtime" "collectives;group" "pipeline")
   list(GET unit 0 name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${unit})

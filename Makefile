@@ -69,7 +69,7 @@ bench: core install  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead fused steps memory faults; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead fused steps memory faults pipelines; do $(RUN) python benchmarks/$$name.py || exit; done
 
 install: $(VENV)/installed  ## Install the package into .venv
 	@$(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"

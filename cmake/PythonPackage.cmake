@@ -3,7 +3,10 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_core NO_EXTRAS src/python/module.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS src/python/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${bindings})
+set_target_properties(_core PROPERTIES UNITY_BUILD ON)
+target_compile_options(_core PRIVATE -O1)
 target_include_directories(_core PRIVATE src)
 target_compile_definitions(_core PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE stretto)

@@ -26,14 +26,30 @@ class Block(nn.Module):
         return result
 
 
-class ByteModel(nn.Module):
-    def __init__(self, context: int, width: int = 192, layers: int = 4, heads: int = 6) -> None:
+class Embedding(nn.Module):
+    def __init__(self, context: int, width: int) -> None:
         super().__init__()
         self.bytes = nn.Embedding(256, width)
         self.positions = nn.Parameter(0.02 * torch.randn(context, width))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, text: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.bytes(text) + self.positions))
-        return logits
+        x: Tensor = self.bytes(text) + self.positions
+        return x
+
+
+class ByteModel(nn.Sequential):
+    def __init__(self, context: int, width: int = 192, layers: int = 4, heads: int = 6) -> None:
+        super().__init__(
+            Embedding(context, width),
+            *(Block(width, heads) for _ in range(layers)),
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256)),
+        )
+
+    def stage(self, number: int, count: int) -> nn.Sequential:
+        """An equal share of the blocks. The first stage also embeds, and the last predicts."""
+        cuts = [0, *(1 + (len(self) - 2) * i // count for i in range(1, count)), len(self)]
+        return nn.Sequential(*list(self)[cuts[number] : cuts[number + 1]])
+
+
+def loss_of(logits: Tensor, following: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1), following.flatten())

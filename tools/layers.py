@@ -4,7 +4,18 @@ import re
 import sys
 from pathlib import Path
 
-LAYERS = ["stretto", "base", "kernels", "shm", "runtime", "collectives", "group", "python", "torch"]
+LAYERS = [
+    "stretto",
+    "base",
+    "kernels",
+    "shm",
+    "runtime",
+    "collectives",
+    "group",
+    "pipeline",
+    "python",
+    "torch",
+]
 _PYTORCH = re.compile(r"<(ATen|c10|torch)/")
 
 

@@ -33,7 +33,7 @@ def tidy_commands() -> list[list[str]]:
     python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     commands = [
         tidy_together("adapter", adapter, torch_flags()),
-        tidy_together("module", [Path("src/python/module.cpp")], python),
+        tidy_together("module", sorted(Path("src/python").glob("*.cpp")), python),
         tidy_together("example", [Path("examples/cpp/main.cpp")], []),
     ]
     for unit in json.loads(Path("build/core/compile_commands.json").read_text()):

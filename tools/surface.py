@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 import stretto
 from stretto._cli import make_parser
@@ -32,15 +33,19 @@ def parameters(function: object) -> str:
     return str(inspect.Signature(bare))
 
 
-def python() -> Iterator[str]:
-    for name in sorted(name for name in dir(stretto) if not name.startswith("_")):
-        value = getattr(stretto, name)
-        yield f"python stretto.{name}{parameters(value)}"
-        for member in dir(value) if inspect.isclass(value) else ():
+def python(package: ModuleType) -> Iterator[str]:
+    prefix = f"python {package.__name__}"
+    for name in sorted(name for name in dir(package) if not name.startswith("_")):
+        value = getattr(package, name)
+        if inspect.ismodule(value):
+            yield from python(value)
+            continue
+        yield f"{prefix}.{name}{parameters(value)}"
+        for member in sorted(vars(value)) if inspect.isclass(value) else ():
             if not member.startswith("_"):
-                yield f"python stretto.{name}.{member}{parameters(getattr(value, member))}"
-    for module in sorted(Path("python/stretto").glob("[!_]*.py")):
-        yield f"python module stretto.{module.stem}"
+                yield f"{prefix}.{name}.{member}{parameters(getattr(value, member))}"
+    for module in sorted(Path(package.__path__[0]).glob("[!_]*.py")):
+        yield f"python module {package.__name__}.{module.stem}"
 
 
 def commands(parser: argparse.ArgumentParser, name: str) -> Iterator[str]:
@@ -51,17 +56,17 @@ def commands(parser: argparse.ArgumentParser, name: str) -> Iterator[str]:
                 yield from commands(inner, f"{name} {command}")
         elif action.dest != "help":
             choices = f" {'|'.join(action.choices)}" if action.choices else ""
-            yield f"flag {name} {' '.join(action.option_strings)}{choices}"
+            yield f"flag {name} {' '.join(action.option_strings) or action.metavar}{choices}"
 
 
 def settings() -> Iterator[str]:
-    files = [*Path("src").glob("*/*"), *Path("python/stretto").glob("*.py")]
+    files = [*Path("src").glob("*/*"), *Path("python/stretto").rglob("*.py")]
     names = {name for file in files for name in re.findall(r'"(STRETTO_\w+)"', file.read_text())}
     return (f"setting {name}" for name in sorted(names))
 
 
 def main() -> str | None:
-    now = [*cpp(), *python(), *commands(make_parser(), "stretto"), *settings()]
+    now = [*cpp(), *python(stretto), *commands(make_parser(), "stretto"), *settings()]
     if "--write" in sys.argv:
         LIST.write_text("\n".join(now) + "\n")
     listed = LIST.read_text().splitlines()

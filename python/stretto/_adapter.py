@@ -27,7 +27,7 @@ def _file_name() -> str:
     libraries = Path(torch.__file__).parent / "lib"
     digest = hashlib.sha256()
     for part in (
-        _core.version,
+        _core.__version__,
         torch.__version__,
         torch.version.git_version,
         torch.compiled_with_cxx11_abi(),

@@ -56,7 +56,7 @@ def run(ranks: int, operations: list[str], sizes: list[int], dtype: str, *, as_j
             if not as_json:
                 print(_line(rows[-1]), flush=True)
     if as_json:
-        setting = {"stretto": _core.version, "pytorch": str(torch.__version__), "ranks": ranks}
+        setting = {"stretto": _core.__version__, "pytorch": str(torch.__version__), "ranks": ranks}
         print(json.dumps(setting | {"dtype": dtype, "results": rows}, indent=2))
     return 0 if all(row["stretto"]["verified"] for row in rows) else 1
 

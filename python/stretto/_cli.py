@@ -7,9 +7,10 @@ import platform
 import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from . import _core
+from ._parser import Parser, WrongCallError, add_json
+from .pipeline import _command as schedule_command
 
 OPERATIONS = (
     "all_reduce",
@@ -23,11 +24,6 @@ OPERATIONS = (
     "send_recv",
 )
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
 def _sizes(text: str) -> list[int]:
@@ -54,33 +50,28 @@ def _ranks(text: str) -> int:
     return int(text)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+def make_parser() -> Parser:
+    parser = Parser(
         prog="stretto",
         description="Shared-memory collectives for distributed PyTorch.",
         epilog="example: stretto run --nproc-per-node 2 train.py",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"stretto {_core.version}")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, text: str, example: str) -> argparse.ArgumentParser:
-        epilog = f"example: stretto {name} {example}"
-        return commands.add_parser(
-            name, help=text, description=text, epilog=epilog, allow_abbrev=False
-        )
-
-    run = command(
+    parser.add_argument("--version", action="version", version=f"stretto {_core.__version__}")
+    run = parser.command(
         "run",
         'torchrun, with "gloo" meaning Stretto and a share of the cores for each rank',
         "--nproc-per-node 2 train.py --epochs 3",
+        _run,
     )
     run.usage = "stretto run [--bind numa] [torchrun's arguments] script.py [its arguments]"
     run.add_argument("--bind", choices=["numa"], help="keep each rank on one NUMA node")
 
-    info = command("info", "show versions, instruction set and CPUs", "--json")
-    command("build", "compile the PyTorch adapter now, into the package", "")
-    bench = command("bench", "time collectives beside Gloo", "--ranks 4 --sizes 1K,4M")
+    add_json(parser.command("info", "show versions, instruction set and CPUs", "--json", _info))
+    parser.command("build", "compile the PyTorch adapter now, into the package", "", _build)
+    bench = parser.command(
+        "bench", "time collectives beside Gloo", "--ranks 4 --sizes 1K,4M", _bench
+    )
     bench.add_argument("--ranks", type=_ranks, default=2, help="default: 2")
     bench.add_argument(
         "--ops",
@@ -97,19 +88,19 @@ def make_parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32"
     )
-    for prints_figures in (info, bench):
-        prints_figures.add_argument("--json", action="store_true", help="print JSON")
+    add_json(bench)
+    schedule_command.add_to(parser)
     return parser
 
 
-def _info(as_json: bool) -> int:
+def _info(arguments: argparse.Namespace) -> int:
     import torch
 
     from . import _adapter, _cpus
 
     adapter = _adapter.find()
     facts = {
-        "stretto": _core.version,
+        "stretto": _core.__version__,
         "pytorch": str(torch.__version__),
         "python": platform.python_version(),
         "instruction_set": _core.instruction_sets()[0],
@@ -120,7 +111,7 @@ def _info(as_json: bool) -> int:
         "built_in": ["cpu", "shared memory"],
         "adapter": adapter and str(adapter),
     }
-    if as_json:
+    if arguments.json:
         print(json.dumps(facts, indent=2))
         return 0
     facts["adapter"] = facts["adapter"] or "not built yet (`stretto build`, or on first use)"
@@ -140,21 +131,23 @@ def _own_words(words: list[str]) -> int:
     return count
 
 
-def _dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
-    if arguments.command == "info":
-        return _info(arguments.json)
-    if arguments.command == "build":
-        from . import _adapter
+def _build(arguments: argparse.Namespace) -> int:
+    from . import _adapter
 
-        print(_adapter.build_for_keeps())
-        return 0
-    if arguments.command == "run":
-        from . import _launch
+    print(_adapter.build_for_keeps())
+    return 0
 
-        return _launch.run(rest, bind_numa=arguments.bind == "numa")
-    from . import _bench
 
-    return _bench.run(
+def _run(arguments: argparse.Namespace) -> int:
+    from . import _launch
+
+    return _launch.run(arguments.rest, bind_numa=arguments.bind == "numa")
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from ._bench import run
+
+    return run(
         arguments.ranks, arguments.ops, arguments.sizes, arguments.dtype, as_json=arguments.json
     )
 
@@ -162,11 +155,20 @@ def _dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     count = _own_words(words)
-    arguments = make_parser().parse_args(words[:count])
+    arguments = make_parser().parse_args(words[:count], argparse.Namespace(rest=words[count:]))
     try:
-        return _dispatch(arguments, words[count:])
-    except RuntimeError as error:
-        print(f"stretto: {error}", file=sys.stderr)
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"stretto: {cause}", file=sys.stderr)
+        return 2 if isinstance(error, FileNotFoundError | IsADirectoryError) else 1
+    except (WrongCallError, RuntimeError, ValueError) as error:
+        print(f"stretto: {error}", file=sys.stderr)
+        return 2 if isinstance(error, WrongCallError) else 1
     except KeyboardInterrupt:
         return 130
+    return status

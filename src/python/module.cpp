@@ -1,11 +1,9 @@
 // The part of the Python package that needs no PyTorch.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <vector>
 
 #include "base/machine.h"
 #include "kernels/reduce.h"
+#include "python/bindings.h"
 #include "runtime/streams.h"
 #include "stretto/error.h"
 
@@ -40,7 +38,7 @@ PYBIND11_MODULE(_core, module) {
     }
   });
 
-  module.attr("version") = STRETTO_VERSION;
+  module.attr("__version__") = STRETTO_VERSION;
   module.def("instruction_sets", [] {
     std::vector<std::string_view> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
@@ -56,4 +54,6 @@ PYBIND11_MODULE(_core, module) {
     const StreamId stream = current_stream();
     return stream != nullptr ? std::optional(*stream) : std::nullopt;
   });
+
+  stretto::python::bind_pipeline(module);
 }

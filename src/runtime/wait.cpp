@@ -83,7 +83,8 @@ class Wait {
     } else if (stalls && !task_.done()) {
       const Duration before = time_on(CLOCK_THREAD_CPUTIME_ID);
       if (const auto cycle = watch_.beat(*stalls, alone)) end_deadlock(*cycle);
-      next_beat_ = std::max(next_beat_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
+      next_beat_ =
+          std::max(next_beat_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
     }
   }
 

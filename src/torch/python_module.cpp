@@ -16,6 +16,7 @@
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
 #include "torch/python_program.h"
+#include "torch/split_backward.h"
 
 namespace stretto::adapter {
 namespace {
@@ -82,6 +83,15 @@ BackendPointer make_backend(c10::intrusive_ptr<c10d::Store> store, int rank, int
   return c10::make_intrusive<Backend>(request);
 }
 
+// Autograd carries a Python hook's exception in a type that only PyTorch's own bindings know.
+template <class Body>
+auto without_gil(Body body) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release released;
+  return body();
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 detail::Life life_after(bool clean) { return clean ? detail::Life::kLeft : detail::Life::kCrashed; }
 
 }  // namespace
@@ -114,6 +124,12 @@ PYBIND11_MODULE(_stretto_adapter, module) {
   module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType type) {
     return shared_empty(shape, type);
   });
+  using Tensors = const std::vector<at::Tensor>&;
+  py::class_<SplitBackward>(module, "SplitBackward")
+      .def(py::init([](Tensors outputs, Tensors gradients) {
+        return without_gil([&] { return std::make_unique<SplitBackward>(outputs, gradients); });
+      }))
+      .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   module.def("serve_python", &serve_python);
   module.def("expect_end", [](bool clean) { stretto::detail::expect_end(life_after(clean)); });
   module.def(

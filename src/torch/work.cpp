@@ -1,14 +1,11 @@
 #include "torch/work.h"
 
+#include <torch/csrc/autograd/engine.h>
+
 #include <algorithm>
 #include <atomic>
 
 #include "torch/errors.h"
-
-// Its header would add seconds to the build.
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();
-}
 
 namespace stretto::adapter {
 namespace {

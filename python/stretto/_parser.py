@@ -1,0 +1,39 @@
+"""What the commands' parsers share."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class WrongCallError(Exception):
+    """Ends the command with status 2."""
+
+
+class Parser(argparse.ArgumentParser):
+    _commands: Any = None
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+    def command(
+        self,
+        name: str,
+        text: str,
+        example: str,
+        run: Callable[[argparse.Namespace], int] | None = None,
+    ) -> "Parser":
+        """Adds a subcommand. `run` gives its exit status."""
+        self._commands = self._commands or self.add_subparsers(required=True)
+        parser: Parser = self._commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog=f"example: {self.prog} {name} {example}",
+            allow_abbrev=False,
+        )
+        parser.set_defaults(run=run)
+        return parser
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")

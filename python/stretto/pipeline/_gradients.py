@@ -1,0 +1,126 @@
+"""Takes a step's gradients from the stages' backwards to `.grad`.
+
+What `.grad` holds is put aside for the step, so that only the step's own gradients are scaled and
+summed over tied copies, and so that a failed step changes nothing.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+
+from ._stage import Finish, Stage
+from ._tied import Tie
+
+
+class Gradients:
+    def __init__(
+        self, stages: Mapping[int, Stage], ties: Sequence[Tie], of_loss: Sequence[nn.Parameter]
+    ) -> None:
+        """`of_loss` are the loss function's own parameters; they go with the last stage."""
+        self.syncing = True
+        self._stages = stages
+        self._ties = ties
+        held = {number: list(stage.module.parameters()) for number, stage in stages.items()}
+        last = held[max(stages)]
+        last += [parameter for parameter in of_loss if parameter not in set(last)]
+        uses = Counter(parameter for parameters in held.values() for parameter in parameters)
+        late = {p for p, count in uses.items() if count > 1} | {p for t in ties for p in t.copies}
+
+        # Those of which more than one stage has a gradient must wait for the end of the step.
+        self._early: dict[int, list[nn.Parameter]] = {}
+        self._late: dict[int, list[nn.Parameter]] = {}
+        seen: set[nn.Parameter] = set()
+        for number, parameters in held.items():
+            if stages[number].is_wrapped and any(uses[p] > 1 for p in parameters):
+                raise ValueError(f"wrapped stage {number} shares a parameter; list it in `tied`")
+            all_late = stages[number].is_wrapped and not late.isdisjoint(parameters)
+            own = [p for p in parameters if p not in seen]
+            self._early[number] = [p for p in own if not all_late and p not in late]
+            self._late[number] = [p for p in own if all_late or p in late]
+            seen.update(own)
+
+        self._unreduced = False  # Whether a step under no_sync has left gradients.
+        self._unsharded: dict[Tensor, Tensor | None] = {}  # Where FSDP's are kept meanwhile.
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Around a step's work. Leaving it by an exception restores the gradients."""
+        self._scales: dict[int, float] = {}
+        self._started: list[Finish] = []
+        self._worker = ThreadPoolExecutor(1)
+        # Each trainable parameter, with the tensor that accumulates its gradient.
+        self._pairs = {
+            parameter: stage.accumulator(parameter)
+            for number, stage in self._stages.items()
+            for parameter in (*self._early[number], *self._late[number])
+            if parameter.requires_grad
+        }
+        self._aside: dict[Tensor, Tensor | None] = {p: p.grad for p in self._pairs}
+        self._aside |= {t: self._unsharded.get(t) for p, t in self._pairs.items() if t is not p}
+        self._merged: set[Tensor] = set()
+        for tensor in self._aside:
+            tensor.grad = None
+        succeeded = False
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._worker.shutdown()
+            self._restore(succeeded)
+
+    @torch.no_grad()
+    def _restore(self, succeeded: bool) -> None:
+        for tensor, old in self._aside.items():
+            new = tensor.grad if succeeded else None
+            if succeeded and tensor in self._merged:
+                old = None
+            if old is not None and new is not None:
+                old = old + new if old.is_sparse and not new.is_sparse else old.add_(new)
+            tensor.grad = new if old is None else old
+        for parameter, tensor in self._pairs.items():
+            if tensor is not parameter:
+                self._unsharded[tensor], tensor.grad = tensor.grad, None
+        if succeeded:
+            self._unreduced = not self.syncing
+        self._aside = {}
+
+    def _accumulators(self, number: int, parameters: list[nn.Parameter]) -> list[Tensor]:
+        return [self._stages[number].accumulator(p) for p in parameters if p in self._pairs]
+
+    @torch.no_grad()
+    def _scale(self, number: int, parameters: list[nn.Parameter]) -> None:
+        gradients = [t.grad for t in self._accumulators(number, parameters) if t.grad is not None]
+        for gradient in gradients if self._scales[number] != 1 else ():
+            gradient.mul_(self._scales[number])
+
+    @torch.no_grad()
+    def _average(self, number: int, parameters: list[nn.Parameter]) -> None:
+        stage, tensors = self._stages[number], self._accumulators(number, parameters)
+        if not self.syncing or not tensors or not (stage.groups or stage.is_wrapped):
+            return
+        for tensor in tensors if self._unreduced else ():
+            self._merged.add(tensor)
+            if (old := self._aside[tensor]) is not None:
+                tensor.grad = old.clone() if tensor.grad is None else tensor.grad.to_dense() + old
+        self._started.append(stage.start_averaging(tensors, self._worker))
+
+    def reduce_stage(self, number: int, factor: float | None) -> None:
+        """After the stage's last backward. Without a factor, the step has failed."""
+        self._scales[number] = 1 if factor is None else factor * self._stages[number].replica_count
+        self._scale(number, self._early[number])
+        self._average(number, self._early[number])
+
+    def reduce_rest(self) -> None:
+        """After all stages' last backwards."""
+        for number, parameters in self._late.items():
+            self._scale(number, parameters)
+        for tie in self._ties:
+            tie.sum_gradients()
+        for number, parameters in self._late.items():
+            self._average(number, parameters)
+        for finish in self._started:
+            finish()

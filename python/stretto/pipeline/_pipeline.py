@@ -1,0 +1,278 @@
+"""A pipeline of `nn.Module` stages."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+import torch
+from torch import Tensor, nn
+
+from .. import _core
+from . import _setup
+from ._gradients import Gradients
+from ._schedule import Schedule, native_costs
+from ._stage import make_stage
+from ._step import LOSS_DTYPES, Batch, Step
+from ._tied import local, make_ties
+from ._wire import Wire
+
+ScheduleLike = str | os.PathLike[str] | Schedule
+
+
+def _group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if group is None:
+        return dist.distributed_c10d._get_default_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"this rank is not in the group that it passed ({group!r})")
+    return group
+
+
+def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | None) -> Schedule:
+    if isinstance(schedule, str):
+        if schedule.lower().endswith(".csv"):
+            raise ValueError(f"{schedule!r} is not a kind; pass a file as a pathlib.Path")
+        each = each if schedule.lower() == "interleaved" else None
+        return Schedule.build(
+            schedule, ranks=ranks, microbatches=microbatches, stages_per_rank=each
+        )
+    if not isinstance(schedule, Schedule):
+        schedule = Schedule.read(schedule)
+    if schedule._native.ranks != ranks:
+        raise ValueError(f"the schedule has {schedule._native.ranks} ranks, but the group {ranks}")
+    return schedule
+
+
+def stages(schedule: ScheduleLike, *, group: dist.ProcessGroup | None = None) -> list[int]:
+    """The numbers of this rank's stages."""
+    group = _group(group)
+    return _resolve(schedule, group.size(), 1, None)._native.stages_of(group.rank())
+
+
+class Pipeline(nn.Module):
+    """This rank's stages, and the schedule that runs them. Every method is collective.
+
+    A stage's keys in `state_dict` start with its number, so a checkpoint fits any placement.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[int, nn.Module],
+        *,
+        schedule: ScheduleLike = "1f1b",
+        microbatches: int | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        tied: Sequence[Mapping[int, str]] | None = None,
+        group: dist.ProcessGroup | None = None,
+        replicas: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        self._group = group = _group(group)
+        replicas = None if replicas is None else _group(replicas)
+        with _setup.agreeing(group, replicas) as claim:
+            schedule = self._fitting(schedule, microbatches, stages)
+            for number in sorted(stages):
+                self.add_module(str(number), stages[number])
+            tensors = (*self.parameters(), *self.buffers())
+            self._device = next((t.device for t in tensors), _device_of(group))
+            self._stages = {
+                n: make_stage(stages[n], replicas, self._device) for n in sorted(stages)
+            }
+            self._use(schedule)
+            claim.describe(schedule, self._stages, tied or ())
+
+            native = self._schedule._native
+            self._loss_fn = loss_fn and functools.partial(loss_fn)  # Not as a submodule.
+            of_loss = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
+            of_loss *= native.stages - 1 in stages
+            if of_loss and isinstance(loss_fn, nn.Module):
+                self.add_module("loss_fn", loss_fn)
+            self._homes = [0] * native.stages
+            for rank in range(native.ranks):
+                for number in native.stages_of(rank):
+                    self._homes[number] = rank
+            self._ties = make_ties(tied or (), self._stages, self._homes, group)
+            self._gradients = Gradients(self._stages, self._ties, of_loss)
+        self._keywords = claim.keywords
+        self._wires = {training: Wire(group, self._device) for training in (False, True)}
+        if replicas is not None:
+            wrapped = [stage.module for stage in self._stages.values() if stage.is_wrapped]
+            _setup.copy_first_replica([m for m in self.children() if m not in wrapped], replicas)
+        for tie in self._ties:
+            tie.copy_first()
+
+    def _fitting(
+        self, schedule: ScheduleLike, microbatches: int | None, stages: Mapping[int, nn.Module]
+    ) -> Schedule:
+        if not isinstance(stages, Mapping):
+            raise TypeError(f"stages must map numbers to modules, not be a {type(stages).__name__}")
+        if microbatches is None and isinstance(schedule, str):
+            raise ValueError(f"the schedule {schedule!r} needs a number of microbatches")
+        if not isinstance(microbatches, int | None):
+            raise TypeError(f"microbatches must be an integer, not {microbatches!r}")
+        schedule = _resolve(schedule, self._group.size(), microbatches or 0, len(stages) or None)
+        native = schedule._native
+        if microbatches not in (None, native.microbatches):
+            raise ValueError(
+                f"the schedule has {native.microbatches} microbatches, not {microbatches}"
+            )
+        if set(stages) != set(mine := native.stages_of(self._group.rank())):
+            raise ValueError(f"the schedule gives this rank the stages {mine}, not {list(stages)}")
+        return schedule
+
+    def _use(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        in_order = self._device.type != "cpu"  # NCCL has no tags.
+        self._executor = _core.Executor(schedule._native, self._group.rank(), in_order)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._schedule
+
+    def step(self, x: Any = None, target: Any = None, **keywords: Any) -> Tensor:
+        """Adds the whole batch's gradients to `.grad`, and returns its loss on every rank.
+
+        Only the first stage's rank needs `x`, and only the last one's `target`.
+        """
+        with torch.enable_grad():
+            loss: Tensor = self._run(Batch(x, target, keywords))
+        return loss
+
+    def evaluate(self, x: Any = None, target: Any = None, **keywords: Any) -> Any:
+        """Runs forward only. Returns the loss on every rank or, with no target, the outputs on the
+        last stage's rank and None on the others."""
+        with torch.no_grad():
+            return self._run(Batch(x, target, keywords))
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError("a Pipeline is not called; use its step or evaluate")
+
+    def _run(self, batch: Batch) -> Any:
+        native, training = self._schedule._native, torch.is_grad_enabled()
+        step = Step(
+            self._stages,
+            native.stages - 1,
+            native.microbatches,
+            self._loss_fn,
+            batch,
+            self._gradients,
+        )
+        if "**" not in self._keywords and (
+            unknown := sorted(batch.keywords.keys() - self._keywords)
+        ):
+            step.error = TypeError(f"no stage's forward takes the keyword {unknown[0]!r}")
+        with contextlib.ExitStack() as stack:
+            for stage in self._stages.values():
+                stack.enter_context(stage.running())
+            if training:
+                stack.enter_context(self._gradients.collecting())
+            self._executor.run(step, self._wires[training], not training)
+            if training:
+                self._gradients.reduce_rest()
+            loss = self._agree_on_end(step)
+        step.pass_on_input_gradients()
+        return step.outputs() if loss is None else loss
+
+    def _all_groups(self) -> list[dist.ProcessGroup]:
+        return [self._group, *next(iter(self._stages.values())).groups]
+
+    def _agree_on_end(self, step: Step) -> Tensor | None:
+        """Returns the loss, or raises on all ranks if the step failed on any."""
+        loss = step.loss
+        own = (0.0, 0) if loss is None else (loss.item(), 1 + LOSS_DTYPES.index(loss.dtype))
+        sums = torch.tensor(
+            [step.error is not None, *own], dtype=torch.float64, device=self._device
+        )
+        dist.all_reduce(sums, group=self._group)
+        failures, value, dtype = sums.tolist()
+        if next(iter(self._stages.values())).sum_over_replicas([failures]) == [0]:
+            return (
+                torch.tensor(value, dtype=LOSS_DTYPES[int(dtype) - 1], device=self._device)
+                if dtype
+                else None
+            )
+        error = step.error
+        report = (
+            error and f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
+        )
+        for group in self._all_groups():
+            report = next(filter(None, _setup.gathered(report, group)), None)
+        if error is None:
+            raise dist.DistBackendError(f"pipeline: {report}")
+        error.add_note(f"The pipeline's rank {dist.get_rank()} failed{step.where}.")
+        raise error
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Steps inside it leave the reduction over replicas to the next step outside."""
+        before, self._gradients.syncing = self._gradients.syncing, False
+        try:
+            yield
+        finally:
+            self._gradients.syncing = before
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As `torch.nn.utils.clip_grad_norm_` on the unsplit model. Returns the norm before."""
+        if not (norm_type := float(norm_type)) > 0:
+            raise ValueError(f"norm_type must be above 0, not {norm_type}")
+        repeats = set()
+        for tie in self._ties:
+            repeats |= set(list(tie.copies)[tie.ranks[0] == self._group.rank() :])
+        gradients = {p: p.grad for p in self.parameters() if p.grad is not None}
+        norms = torch.zeros(1, dtype=torch.float64, device=self._device)
+        for sharded in (False, True):
+            some = [
+                g.coalesce().values() if g.is_sparse else g
+                for p, g in gradients.items()
+                if p not in repeats and (local(g) is not g) == sharded
+            ]
+            if some:
+                norm: Any = nn.utils.get_total_norm(some, norm_type)
+                norms = torch.cat([norms, (norm.full_tensor() if sharded else norm).reshape(1)])
+        of_ranks = [norms.new_empty(()) for _ in range(self._group.size())]
+        dist.all_gather(of_ranks, torch.linalg.vector_norm(norms, norm_type), group=self._group)
+        total: Tensor = torch.linalg.vector_norm(torch.stack(of_ranks), norm_type)
+        scale = max_norm / (total.item() + 1e-6)
+        for gradient in gradients.values() if scale < 1 or math.isnan(scale) else ():
+            gradient.mul_(scale)
+        wide = any(p.dtype == torch.float64 for p in self.parameters())
+        return total if wide else total.float()
+
+    def measured_costs(self) -> list[tuple[float, float, float, float]]:
+        """Each stage's F, I, W and C in seconds, from the last steps; the same on every rank."""
+        costs = torch.zeros(len(self._homes), 4, dtype=torch.float64)
+        for number, seconds in self._executor.measured().items():
+            costs[number, :3] = torch.tensor(seconds)
+        for number, pair in enumerate(zip(self._homes, self._homes[1:], strict=False)):
+            if self._group.rank() in pair and pair[0] != pair[1]:
+                costs[number, 3] = self._wires[True].time_transfer(*pair) / 2  # Both add.
+        costs = costs.to(self._device)
+        for group in self._all_groups():
+            dist.all_reduce(costs, group=group)
+        if not costs[:, 0].all():
+            raise RuntimeError("costs are measured during steps, and there has been none")
+        costs /= next(iter(self._stages.values())).replica_count
+        return [tuple(row) for row in costs.tolist()]
+
+    def replan(
+        self, *, memory: float | None = None, weight_memory: float = _core.WEIGHT_MEMORY
+    ) -> Schedule:
+        """Switches to the `auto` schedule for the measured costs, and returns it."""
+        native = self._schedule._native
+        if self._homes != list(range(native.ranks)):
+            raise ValueError("replan needs stage r, and no other, on each rank r")
+        costs = native_costs(self.measured_costs(), weight_memory)
+        size = (native.ranks, native.microbatches, None)
+        self._use(Schedule._of(_core.build_schedule("auto", *size, costs, memory, True)))
+        return self._schedule
+
+
+def _device_of(group: dist.ProcessGroup) -> torch.device:
+    """For a rank whose stages hold no tensor."""
+    types = [device.type for device in group._device_types]
+    return torch.device("cpu" if "cpu" in types or not types else types[0])

@@ -1,0 +1,109 @@
+"""The checks of a new pipeline. A mistake on one rank is raised on all."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+import torch
+from torch import nn
+
+from ._schedule import Schedule
+from ._stage import Stage
+from ._tied import find_parameter, local
+
+
+def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+@dataclass
+class Claim:
+    """What a rank was given."""
+
+    rank: int = field(default_factory=dist.get_rank)
+    error: str | None = None
+    schedule: str = ""
+    tied: list[dict[int, str]] = field(default_factory=list)
+    weights: dict[tuple[int, str], str] = field(default_factory=dict)  # The tied ones.
+    keywords: set[str] = field(default_factory=set)
+    replicas: int = 1
+    shapes: str = ""
+
+    def describe(
+        self, schedule: Schedule, stages: Mapping[int, Stage], tied: Sequence[Mapping[int, str]]
+    ) -> None:
+        self.schedule = hashlib.sha256(schedule.csv().encode()).hexdigest()
+        self.tied = [dict(names) for names in tied]
+        for number, name in (item for names in tied for item in names.items()):
+            if number not in range(schedule._native.stages):
+                raise ValueError(f"tied: there is no stage {number!r}")
+            if sum(names.get(number) == name for names in tied) > 1:
+                raise ValueError(f"tied: {name!r} of stage {number} is in two entries; join them")
+            if number in stages:
+                weight = find_parameter(stages[number], number, name)
+                self.weights[number, name] = _layout(weight)
+        self.keywords = set().union(*(stage.keywords for stage in stages.values()))
+        self.replicas = max(stage.replica_count for stage in stages.values())
+        if any(stage.replica_count != self.replicas for stage in stages.values()):
+            raise ValueError("all stages need the same replicas, wrapped or not")
+        layouts = [[n, *map(_layout, s.module.parameters())] for n, s in stages.items()]
+        self.shapes = hashlib.sha256(repr(layouts).encode()).hexdigest()
+
+
+def _layout(weight: nn.Parameter) -> str:
+    sharded = "sharded " * (local(weight) is not weight)
+    frozen = "frozen " * (not weight.requires_grad)
+    return f"{frozen}{sharded}{str(weight.dtype).removeprefix('torch.')}{list(weight.shape)}"
+
+
+def _fault_among(claims: list[Claim], are_replicas: bool) -> str | None:
+    first = claims[0]
+    alike = {"schedule": "schedules", "tied": "tied weights", "replicas": "numbers of replicas"}
+    alike |= {"shapes": "stages, but are replicas"} if are_replicas else {}
+    for claim in claims:
+        if claim.error:
+            return claim.error
+    for claim in claims:
+        for field_name, words in alike.items():
+            if getattr(claim, field_name) != getattr(first, field_name):
+                return f"ranks {first.rank} and {claim.rank} have different {words}"
+    weights = {key: layout for claim in claims for key, layout in claim.weights.items()}
+    for names in () if are_replicas else first.tied:
+        if len({weights[item] for item in names.items()}) > 1:
+            parts = (f"{name} of stage {n} is {weights[n, name]}" for n, name in names.items())
+            return f"tied: {', but '.join(parts)}"
+    return None
+
+
+@contextlib.contextmanager
+def agreeing(group: dist.ProcessGroup, replicas: dist.ProcessGroup | None) -> Iterator[Claim]:
+    """Afterwards the claim's keywords are those of all ranks."""
+    claim, own = Claim(), None
+    try:
+        yield claim
+    except (ValueError, TypeError, OSError) as error:
+        claim.error, own = f"rank {claim.rank}: {error}", error
+    if replicas is not None:
+        claim.error = _fault_among(gathered(claim, replicas), are_replicas=True)
+    claims = gathered(claim, group)
+    fault = _fault_among(claims, are_replicas=False)
+    if replicas is not None:
+        fault = next(filter(None, gathered(fault, replicas)), None)
+    if own or fault:
+        raise own or ValueError(fault)
+    claim.keywords = set().union(*(other.keywords for other in claims))
+
+
+@torch.no_grad()
+def copy_first_replica(modules: Sequence[nn.Module], replicas: dist.ProcessGroup) -> None:
+    for module in modules:
+        for tensor in (*module.parameters(), *module.buffers()):
+            packed = local(tensor).contiguous()
+            dist.broadcast(packed, group=replicas, group_src=0)
+            local(tensor).copy_(packed)

@@ -1,0 +1,247 @@
+"""The executor's callbacks for one step of `nn.Module` stages."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+import torch
+from torch import Tensor
+
+from .. import _adapter
+from . import _batch
+from ._gradients import Gradients
+from ._stage import Stage
+from ._wire import Parcel
+
+LOSS_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+class _Entrance(torch.autograd.Function):
+    """Catches the gradients of a stage's inputs. Unlike leaves, they may be changed in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, _: Tensor, tensors: list[Tensor], caught: list[Any]
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.caught = caught
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        ctx.caught[:] = gradients
+        return None, None, None
+
+
+@dataclass
+class _Pass:
+    """What one microbatch's forward through one stage leaves for its backward."""
+
+    needs_gradient: list[bool]
+    caught: list[Tensor | None]
+    outputs: list[Any]
+    sources: list[Any]  # In stage 0: the slices of the input.
+
+
+@dataclass
+class Batch:
+    inputs: Any
+    target: Any
+    keywords: Mapping[str, Any]
+
+
+class Step:
+    def __init__(
+        self,
+        stages: Mapping[int, Stage],
+        last_stage: int,
+        microbatches: int,
+        loss_fn: Callable[[Any, Any], Any] | None,
+        batch: Batch,
+        gradients: Gradients,
+    ) -> None:
+        self._stages = stages
+        self._last_stage = last_stage
+        self._microbatches = microbatches
+        self._loss_fn = loss_fn
+        self._batch = batch
+        self._gradients = gradients
+        self._training = torch.is_grad_enabled()
+        self._anchor = torch.empty((), requires_grad=True)
+        self._passes: dict[tuple[int, int], _Pass] = {}
+        self._halves: dict[tuple[int, int], Any] = {}  # Backwards whose W is to come.
+        self._input_gradients: list[tuple[Tensor, Tensor]] = []
+
+        # Backward starts before the batch's count is known. So each loss is first multiplied by an
+        # estimate, and the gradients at the end by the factor that corrects it.
+        self._estimate: float | None = None
+        self._factor: float | None = None
+        self._sums: list[Tensor] = []
+        self._weights: list[float] = []
+        self._count = 0.0
+        self._outputs: dict[int, Any] = {}
+
+        self.loss: Tensor | None = None
+        self.error: Exception | None = None
+        self.where = ""
+
+    def compute(self, stage: int, kind: str, microbatch: int, given: Parcel | None) -> Any:
+        if self.error is not None:
+            return None
+        try:
+            if kind == "F":
+                return self._forward(stage, microbatch, given)
+            with torch.autocast(self._stages[stage].device.type, enabled=False):
+                if kind != "W":
+                    return self._backward(stage, microbatch, given, whole=kind == "B")
+                if half := self._halves.pop((stage, microbatch), None):
+                    half.finish()
+                return True
+        except Exception as error:
+            self.error = error
+            self.where = f" in stage {stage}, microbatch {microbatch} ({kind})"
+            self._passes.clear()
+            self._halves.clear()
+            return None
+
+    def _first_parcel(self, microbatch: int) -> Parcel:
+        inputs = self._batch.inputs
+        samples = _batch.samples_in(inputs)
+        start, stop = _batch.bounds(samples, self._microbatches, microbatch)
+        part = _batch.cut("the input", inputs, samples, start, stop, shared=True)
+        arguments = list(part) if type(part) in (tuple, list) else [part]
+        needs = [isinstance(a, Tensor) and a.requires_grad and self._training for a in arguments]
+        return Parcel(arguments if stop > start else None, needs, samples)
+
+    def _forward(self, number: int, microbatch: int, given: Parcel | None) -> Parcel:
+        given = given or self._first_parcel(microbatch)
+        if given.tensors is None:
+            return Parcel(samples=given.samples)
+        stage = self._stages[number]
+        rows = (given.samples, *_batch.bounds(given.samples, self._microbatches, microbatch))
+        keywords = {
+            name: _batch.cut(name, value, *rows, shared=True)
+            for name, value in self._batch.keywords.items()
+            if stage.takes(name)
+        }
+        for name, value in keywords.items():
+            leaves = pytree.tree_leaves(value)
+            if self._training and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+                raise ValueError(f"the keyword {name} requires a gradient; make it an input")
+
+        sources: list[Any] = given.tensors if number == 0 else []
+        # The slices of one input share a version counter, which a change in place would spoil.
+        arguments = pytree.tree_map_only(Tensor, torch.clone, sources) or list(given.tensors)
+        wanted = [i for i, needs in enumerate(given.needs_gradient) if needs]
+        caught: list[Any] = []
+        if wanted:
+            tensors = [arguments[i] for i in wanted]
+            for i, tensor in zip(
+                wanted, _Entrance.apply(self._anchor, tensors, caught), strict=True
+            ):
+                arguments[i] = tensor
+        output = stage.module(*arguments, **keywords)
+
+        if number == self._last_stage:
+            outputs, parcel = self._finish(microbatch, output, rows), Parcel()
+        else:
+            outputs = _tensors_of(output, number)
+            needs = [tensor is not None and tensor.requires_grad for tensor in outputs]
+            detached = [None if tensor is None else tensor.detach() for tensor in outputs]
+            parcel = Parcel(detached, needs, given.samples)
+        if self._training:
+            self._passes[number, microbatch] = _Pass(given.needs_gradient, caught, outputs, sources)
+        return parcel
+
+    def _finish(self, microbatch: int, output: Any, rows: tuple[int, int, int]) -> list[Any]:
+        """Returns what backward starts from."""
+        if self._batch.target is None and not self._training:
+            self._outputs[microbatch] = output
+            return []
+        if self._loss_fn is None:
+            raise ValueError("the rank with the last stage needs a loss_fn")
+        samples, start, stop = rows
+        target = _batch.cut("the target", self._batch.target, *rows, shared=False)
+        result = self._loss_fn(output, target)
+        counted = isinstance(result, tuple | list) and len(result) == 2
+        loss = result[0] if counted else result
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise ValueError(f"loss_fn must return one number, or (sum, count), but gave {got}")
+        count = float(result[1]) if counted else stop - start
+        if not 0 <= count < math.inf:
+            raise ValueError(f"loss_fn gave the count {count}")
+        if self._estimate is None:  # A power of two rounds nothing.
+            guess = 2.0 ** math.ceil(math.log2(max(count, 1) * self._microbatches))
+            self._estimate = guess if counted else samples
+        weight = 1 if counted else count
+        self._sums.append(loss.detach().reshape(()))
+        self._weights.append(weight)
+        self._count += count
+        return [loss.reshape(()) * (weight / self._estimate)]
+
+    def after_forwards(self, failed: bool) -> None:
+        stage = self._stages[self._last_stage]
+        total = sum(
+            loss.item() * weight for loss, weight in zip(self._sums, self._weights, strict=True)
+        )
+        # A replica without samples learns the loss's dtype from the others.
+        seen = [float(any(loss.dtype == dtype for loss in self._sums)) for dtype in LOSS_DTYPES]
+        total, count, *seen = stage.sum_over_replicas([total, self._count, *seen])
+        self._factor = (self._estimate or 0) / count if count > 0 else 0.0
+        if not failed and (self._training or self._batch.target is not None):
+            dtype = LOSS_DTYPES[seen.index(max(seen))]
+            self.loss = torch.tensor(total / count if count > 0 else 0.0, dtype=dtype)
+
+    def _backward(self, number: int, microbatch: int, given: Parcel | None, whole: bool) -> Parcel:
+        if given is not None and given.factor is not None:
+            self._factor = given.factor
+        done = self._passes.pop((number, microbatch), None)
+        if done is None:
+            return Parcel(factor=self._factor)
+        seeds: Any = [torch.ones_like(done.outputs[0])] if given is None else given.tensors
+        pairs = [
+            (output, seed)
+            for output, seed in zip(done.outputs, seeds, strict=True)
+            if output is not None and seed is not None and output.requires_grad
+        ]
+        outputs, gradients = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if pairs and whole:
+            torch.autograd.backward(outputs, gradients)
+        elif pairs:
+            self._halves[number, microbatch] = _adapter.load().SplitBackward(outputs, gradients)
+        caught = iter(done.caught)
+        results = [next(caught, None) if needs else None for needs in done.needs_gradient]
+        if number == 0:
+            for source, gradient in zip(done.sources, results, strict=True):
+                if gradient is not None:
+                    self._input_gradients.append((source, gradient))
+        return Parcel(results, factor=self._factor)
+
+    def after_backwards(self, number: int, failed: bool) -> None:
+        self._gradients.reduce_stage(number, None if failed else self._factor)
+
+    def pass_on_input_gradients(self) -> None:
+        """To whatever made the input. They are scaled as a replica's own, like DDP's."""
+        if self._input_gradients:
+            scale = (self._factor or 0) * self._stages[0].replica_count
+            sources, gradients = zip(*self._input_gradients, strict=True)
+            torch.autograd.backward(sources, [gradient * scale for gradient in gradients])
+
+    def outputs(self) -> Any:
+        return _batch.joined([output for _, output in sorted(self._outputs.items())])
+
+
+def _tensors_of(output: Any, number: int) -> list[Tensor | None]:
+    tensors = list(output) if isinstance(output, tuple | list) else [output]
+    for tensor in tensors:
+        dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        if tensor is not None and (not dense or hasattr(tensor, "to_local")):
+            raise TypeError(
+                f"stage {number} must return a dense local tensor, or a tuple of them, but gave "
+                f"{type(tensor).__name__} {str(tensor)[:60]}"
+            )
+    return tensors

@@ -1,0 +1,87 @@
+"""Weights that several stages hold a copy of."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+import torch
+from torch import Tensor, nn
+
+from ._stage import Stage, bare
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def find_parameter(stage: Stage, number: int, name: str) -> nn.Parameter:
+    for module in (bare(stage.module), stage.module):
+        if (found := dict(module.named_parameters(remove_duplicate=False)).get(name)) is not None:
+            return found
+    raise ValueError(f"tied: stage {number} has no parameter {name!r}")
+
+
+@dataclass
+class Tie:
+    """One weight. Its copies are in the order of their stages."""
+
+    ranks: list[int]  # That hold one.
+    copies: dict[nn.Parameter, Stage]  # This rank's.
+    group: dist.ProcessGroup
+
+    def _exchange(self, own: Tensor) -> list[Tensor]:
+        me = self.group.rank()
+        parts = [own if rank == me else torch.empty_like(own) for rank in self.ranks]
+        transfers = [
+            dist.P2POp(call, tensor, group=self.group, group_peer=rank)
+            for rank, part in zip(self.ranks, parts, strict=True)
+            if rank != me
+            for call, tensor in ((dist.isend, own), (dist.irecv, part))
+        ]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+        return parts
+
+    @torch.no_grad()
+    def copy_first(self) -> None:
+        first = self._exchange(local(next(iter(self.copies))).contiguous())[0]
+        for copy in self.copies:
+            local(copy).copy_(first)
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        """In one order on every rank, so that the copies keep the same bits."""
+        tensors = [stage.accumulator(copy) for copy, stage in self.copies.items()]
+        if not tensors[0].requires_grad:
+            return
+        dtype = getattr(tensors[0], "grad_dtype", None) or tensors[0].dtype
+        own = local(tensors[0]).new_zeros(local(tensors[0]).numel() + 1, dtype=dtype)
+        for tensor in tensors:
+            if tensor.grad is not None:
+                own[:-1] += local(tensor.grad).to_dense().flatten()
+                own[-1] = 1
+        total = functools.reduce(torch.add, self._exchange(own))
+        for tensor in tensors if total[-1] != 0 else ():
+            tensor.grad = torch.empty_like(tensor, dtype=dtype)
+            local(tensor.grad).copy_(total[:-1].view_as(local(tensor)))
+
+
+def make_ties(
+    tied: Sequence[Mapping[int, str]],
+    stages: Mapping[int, Stage],
+    homes: Sequence[int],
+    group: dist.ProcessGroup,
+) -> list[Tie]:
+    """Those of which this rank holds a copy."""
+    ties = []
+    for names in tied:
+        copies: dict[nn.Parameter, Stage] = {}
+        for number in sorted(names.keys() & stages.keys()):
+            copies.setdefault(find_parameter(stages[number], number, names[number]), stages[number])
+        if copies:
+            ranks = list(dict.fromkeys(homes[number] for number in sorted(names)))
+            ties.append(Tie(ranks, copies, group))
+    return ties

@@ -1,0 +1,236 @@
+// The proof that a Schedule is complete and free of deadlock.
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "base/errors.h"
+#include "pipeline/schedule.h"
+
+namespace stretto::detail::pipeline {
+namespace {
+
+// The transfers that carry a computation's result away, and that bring its input.
+constexpr Kind send_after(Kind kind) {
+  return kind == Kind::kForward ? Kind::kSendForward : Kind::kSendBackward;
+}
+constexpr Kind recv_before(Kind kind) {
+  return kind == Kind::kForward ? Kind::kRecvForward : Kind::kRecvBackward;
+}
+constexpr bool is_send(Kind kind) {
+  return kind == Kind::kSendForward || kind == Kind::kSendBackward;
+}
+constexpr bool is_recv(Kind kind) {
+  return kind == Kind::kRecvForward || kind == Kind::kRecvBackward;
+}
+
+// The computation that a transfer serves, on its own stage.
+Action served_by(const Action& transfer) {
+  const bool forward = transfer.kind == Kind::kSendForward || transfer.kind == Kind::kRecvForward ||
+                       transfer.kind == Kind::kAwaitSendForward;
+  return {transfer.stage, forward ? Kind::kForward : Kind::kInput, transfer.microbatch};
+}
+
+}  // namespace
+
+std::string Schedule::where(Place place) const {
+  const Action& action = (*this)[place];
+  const Row& row = rows_[place.rank];
+  const auto pairs = std::count_if(row.begin(), row.begin() + place.index,
+                                   [](const Action& earlier) { return earlier.paired; });
+  return cat("rank ", place.rank, ", cell ",
+             action.cell > 0 ? action.cell : place.index + 1 - pairs, " (", name_of(action), ")");
+}
+
+void Schedule::place_stages() {
+  check_size(std::ssize(rows_), 1, 1);
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (rows_[rank].empty()) reject("rank ", rank, " has nothing to do");
+    for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
+      const Action& action = rows_[rank][index];
+      if (action.stage >= kMostStages || action.microbatch >= kMostMicrobatches) {
+        reject(where({rank, index}), ": a schedule has at most ", kMostStages, " stages and ",
+               kMostMicrobatches, " microbatches");
+      }
+      homes_.resize(std::max(stages(), action.stage + 1), -1);
+      microbatches_ = std::max(microbatches_, action.microbatch + 1);
+      const int home = std::exchange(homes_[action.stage], rank);
+      if (home >= 0 && home != rank) {
+        reject(where({rank, index}), ": stage ", action.stage, " is already on rank ", home);
+      }
+    }
+  }
+  check_size(ranks(), stages(), microbatches_);
+  if (const auto gap = std::ranges::find(homes_, -1); gap != homes_.end()) {
+    reject("stage ", gap - homes_.begin(), " is missing: no rank has it, but there is a stage ",
+           stages() - 1);
+  }
+}
+
+void Schedule::index_actions() {
+  places_.resize(slot(stages(), Kind::kForward, 0));
+  for (int rank = 0; rank < ranks(); ++rank) {
+    for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
+      const Action& action = rows_[rank][index];
+      const auto take = [&](Kind kind) {
+        const Place earlier =
+            std::exchange(places_[slot(action.stage, kind, action.microbatch)], {rank, index});
+        if (earlier.rank >= 0) {
+          reject(where({rank, index}), ": repeated; ", where(earlier), " has done that");
+        }
+      };
+      if (action.kind == Kind::kBackward) {
+        take(Kind::kInput);
+        take(Kind::kWeight);
+      } else if (has_microbatch(action.kind)) {
+        take(action.kind);
+        has_transfers_ |= !computes(action.kind);
+      }
+    }
+  }
+}
+
+void Schedule::check_pass(int stage, int microbatch) const {
+  const Place forward = find(stage, Kind::kForward, microbatch);
+  const Place input = find(stage, Kind::kInput, microbatch);
+  const Place weight = find(stage, Kind::kWeight, microbatch);
+  const auto missing = [&](Kind kind, Place partner) {
+    reject(partner.rank >= 0 ? where(partner) : cat("rank ", rank_of(stage)), ": ",
+           name_of(Action{stage, kind, microbatch}), " is missing",
+           kind == Kind::kBackward ? " (or its I and W)" : "");
+  };
+  if (forward.rank < 0) missing(Kind::kForward, input);
+  if (input.rank < 0 && weight.rank < 0) missing(Kind::kBackward, forward);
+  if (input.rank < 0) missing(Kind::kInput, weight);
+  if (weight.rank < 0) missing(Kind::kWeight, input);
+  if (weight.index < input.index) reject(where(weight), ": W before I, which is at ", where(input));
+  if (input.index < forward.index) {
+    reject(where(input), ": ", name_of((*this)[input].kind), " before F, which is at ",
+           where(forward));
+  }
+}
+
+void Schedule::check_transfers(const Action& action) const {
+  if (!has_microbatch(action.kind) || action.kind == Kind::kWeight) return;
+  const Action served = computes(action.kind) ? action : served_by(action);
+  const Place place = find(served.stage, served.kind == Kind::kForward ? served.kind : Kind::kInput,
+                           served.microbatch);
+  if (awaits_send(action.kind)) {
+    const Place wait = find(action.stage, action.kind, action.microbatch);
+    const Place send = find(action.stage, send_after(served.kind), action.microbatch);
+    if (send.rank < 0 || send.index > wait.index) reject(where(wait), ": no such send precedes it");
+  }
+  for (const auto& [kind, partner] : {std::pair{send_after(served.kind), taker_of(served)},
+                                      std::pair{recv_before(served.kind), giver_of(served)}}) {
+    const Place transfer = find(served.stage, kind, served.microbatch);
+    const bool needed = partner.rank >= 0 && partner.rank != place.rank;
+    if (needed && transfer.rank < 0) {
+      reject(where(place), ": ", name_of(Action{served.stage, kind, served.microbatch}),
+             " is missing");
+    }
+    if (transfer.rank < 0) continue;
+    if (!needed) reject(where(transfer), ": there is no stage on another rank at its other end");
+    if (is_send(kind) != (transfer.index > place.index)) {
+      reject(where(transfer), ": must come ", is_send(kind) ? "after " : "before ", where(place));
+    }
+  }
+}
+
+// PyTorch matches the transfers between two ranks by their order alone.
+void Schedule::check_transfer_order() const {
+  for (int rank = 0; rank < ranks(); ++rank) {
+    std::map<int, Place> last_sends;  // By sender.
+    for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
+      if (!is_recv(rows_[rank][index].kind)) continue;
+      const Action& giver = (*this)[giver_of(served_by(rows_[rank][index]))];
+      const Place send = find(giver.stage, send_after(giver.kind), giver.microbatch);
+      const Place last = std::exchange(last_sends[send.rank], send);
+      if (send.index < last.index) {
+        reject(where({rank, index}), ": receives are in another order than their sends; ",
+               where(send), " is sent before ", where(last));
+      }
+    }
+  }
+}
+
+void Schedule::check_reductions() const {
+  std::vector<int> backwards(stages());
+  for (int rank = 0; rank < ranks(); ++rank) {
+    for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
+      const Action& action = rows_[rank][index];
+      int& count = backwards[action.stage];
+      if (action.kind == Kind::kReduceGrad && count != microbatches_) {
+        reject(where({rank, index}), count > microbatches_
+                                         ? ": repeated"
+                                         : ": it comes before its stage's last backward");
+      }
+      if (gives_weight_gradient(action.kind) || action.kind == Kind::kReduceGrad) ++count;
+    }
+  }
+}
+
+// What the cell that starts at `place` needs and has not got, when rank r has come to next[r].
+Place Schedule::awaited_by(Place place, const std::vector<int>& next) const {
+  if (awaits_send((*this)[place].kind)) {
+    const Action& taker = (*this)[taker_of(served_by((*this)[place]))];
+    const Place recv = find(taker.stage, recv_before(taker.kind), taker.microbatch);
+    return recv.index >= next[recv.rank] ? recv : Place{};
+  }
+  for (int index = place.index; index <= place.index + ((*this)[place].paired ? 1 : 0); ++index) {
+    Place giver = giver_of(rows_[place.rank][index]);
+    if (giver.rank < 0 || (giver.rank == place.rank && giver.index < index)) continue;
+    if (has_transfers_ && giver.rank != place.rank) {
+      const Action& action = (*this)[giver];
+      giver = find(action.stage, send_after(action.kind), action.microbatch);
+    }
+    if (giver.index >= next[giver.rank]) return giver;
+  }
+  return {};
+}
+
+void Schedule::find_order() {
+  std::vector<int> next(ranks());
+  std::vector<int> ready(ranks());
+  std::iota(ready.begin(), ready.end(), 0);
+  std::vector<std::vector<int>> waiting_for(ranks());
+  while (!ready.empty()) {
+    const int rank = ready.back();
+    ready.pop_back();
+    const int before = next[rank];
+    while (next[rank] < std::ssize(rows_[rank])) {
+      if (const Place awaited = awaited_by({rank, next[rank]}, next); awaited.rank >= 0) {
+        waiting_for[awaited.rank].push_back(rank);
+        break;
+      }
+      if (rows_[rank][next[rank]].paired) order_.push_back({rank, next[rank]++});
+      order_.push_back({rank, next[rank]++});
+    }
+    if (next[rank] == before) continue;
+    ready.insert(ready.end(), waiting_for[rank].begin(), waiting_for[rank].end());
+    waiting_for[rank].clear();
+  }
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (next[rank] < std::ssize(rows_[rank])) reject_cycle(next);
+  }
+}
+
+void Schedule::reject_cycle(const std::vector<int>& next) const {
+  constexpr int kMostShown = 8;
+  int rank = 0;
+  while (next[rank] == std::ssize(rows_[rank])) ++rank;
+  // Every stuck rank awaits a stuck rank, so this many steps end inside a cycle.
+  for (int step = 0; step < ranks(); ++step) rank = awaited_by({rank, next[rank]}, next).rank;
+  std::string cycle;
+  int shown = 0;
+  for (const int first = rank; shown == 0 || rank != first; ++shown) {
+    const Place awaited = awaited_by({rank, next[rank]}, next);
+    if (shown < kMostShown) {
+      cycle += cat(shown > 0 ? "; " : "", where({rank, next[rank]}), " waits for ", where(awaited));
+    }
+    rank = awaited.rank;
+  }
+  reject("deadlock, in a cycle: ", cycle,
+         shown > kMostShown ? cat("; and so on through ", shown, " ranks") : "");
+}
+
+}  // namespace stretto::detail::pipeline

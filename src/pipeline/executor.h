@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "pipeline/schedule.h"
+#include "pipeline/simulate.h"
+
+namespace stretto::detail::pipeline {
+
+// What one stage hands to another, or a transfer under way. The executor never looks inside.
+using Parcel = std::shared_ptr<void>;
+
+// The work of this rank's stages. A callback reports a failure by its result; an exception ends the
+// step at once, and leaves the other ranks waiting.
+class STRETTO_API Stages {
+ public:
+  virtual ~Stages() = default;
+
+  // `input` is null for a W, for the first stage's F and for the last one's I or B. A null result
+  // is a failure.
+  virtual Parcel compute(const Action& action, Parcel input) = 0;
+  // Once, after the last stage's last forward, and before it sends its last gradient.
+  virtual void after_forwards(bool failed) = 0;
+  // Once for each stage, after its last backward.
+  virtual void after_backwards(int stage, bool failed) = 0;
+};
+
+// Carries parcels between ranks. Each tag is used once in a step.
+class STRETTO_API Wire {
+ public:
+  virtual ~Wire() = default;
+
+  // Neither of these waits. A null parcel passes a failure on.
+  virtual Parcel start_send(int peer, int tag, Parcel parcel) = 0;
+  virtual Parcel start_receive(int peer, int tag) = 0;
+  virtual void finish_send(Parcel transfer) = 0;
+  virtual Parcel finish_receive(Parcel transfer) = 0;
+};
+
+// Runs one rank's row of a schedule.
+//
+// After a failure a rank computes nothing more, but still makes every transfer and reduction, and
+// passes the failure on in place of each result. So no rank is left waiting, on any backend, and
+// the groups stay usable.
+class STRETTO_API Executor {
+ public:
+  // `in_order` is for a wire that ignores tags and runs the transfers between two ranks one at a
+  // time, as NCCL does. Both ends then keep to one order, in which each send could have been made
+  // before any later one.
+  Executor(const Schedule& schedule, int rank, bool in_order);
+
+  // False if a stage failed here, or if word of a failure arrived.
+  bool run(Stages& stages, Wire& wire, bool forward_only);
+
+  // The medians over the last complete steps, for this rank's stages. A whole backward counts half
+  // as I and half as W, unless split ones were timed too.
+  std::map<int, StageCost> measured() const;
+
+ private:
+  class Step;
+
+  struct Message {
+    int peer = 0;
+    int tag = 0;
+    bool incoming = false;
+    bool forward = false;
+    int peer_index = 0;  // Of the action at its other end, in the peer's row.
+  };
+
+  struct Turn {
+    Action action;
+    // Indices of messages, or -1.
+    int takes = -1;
+    int gives = -1;
+  };
+
+  int last_stage_;
+  int microbatches_;
+  bool in_order_;
+  std::vector<Turn> turns_;
+  std::vector<Message> messages_;  // In the order that all ranks agree on.
+  std::map<int, std::array<std::deque<double>, 4>> seconds_;  // By stage and kind.
+};
+
+}  // namespace stretto::detail::pipeline

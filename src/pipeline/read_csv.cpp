@@ -1,0 +1,175 @@
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "base/errors.h"
+#include "pipeline/csv.h"
+
+namespace stretto::detail::pipeline {
+namespace {
+
+constexpr std::string_view kPairSuffix = ")OVERLAP_F_B";
+constexpr std::size_t kLongestCell = 200;
+// With transfers a pass has nine actions, and PyTorch may add two for FSDP to each computation.
+constexpr std::int64_t kMostActions = 15 * kMostPasses;
+
+// Cells are ASCII. This drops byte-order marks and invisible padding, and narrows UTF-16.
+std::string narrowed(std::string_view bytes) {
+  const bool little = bytes.starts_with("\xff\xfe") || (bytes.size() > 1 && bytes[1] == 0);
+  const bool big = bytes.starts_with("\xfe\xff") || (bytes.size() > 1 && bytes[0] == 0);
+  std::string text;
+  text.reserve(bytes.size());
+  for (std::size_t at = 0; (little || big) && at + 1 < bytes.size(); at += 2) {
+    const unsigned unit = static_cast<unsigned char>(bytes[at + (little ? 1 : 0)]) * 256U +
+                          static_cast<unsigned char>(bytes[at + (little ? 0 : 1)]);
+    if (unit == 0xfeff || unit == 0xa0 || unit == 0x200b) continue;
+    text += unit < 0x80 ? static_cast<char>(unit) : '?';
+  }
+  while (!little && !big && !bytes.empty()) {
+    std::size_t invisible = 0;
+    for (const std::string_view mark :
+         {"\xef\xbb\xbf", "\xe2\x80\x8b", "\xc2\xa0", "\xa0", "\x1a"}) {
+      if (bytes[0] == mark[0] && bytes.starts_with(mark)) invisible = mark.size();
+    }
+    if (invisible == 0) text += bytes[0];
+    bytes.remove_prefix(std::max<std::size_t>(invisible, 1));
+  }
+  return text;
+}
+
+std::optional<int> take_number(std::string_view& text) {
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
+  if (digits == 0) return std::nullopt;
+  int number = 0;
+  for (const char digit : text.substr(0, digits)) {
+    number = std::min(number * 10 + (digit - '0'), 99'999'999);  // For the limits to refuse.
+  }
+  text.remove_prefix(digits);
+  return number;
+}
+
+// Every rank's row has a cell like 0F0. Rows without one, above the first, are titles.
+bool has_action(std::string_view line) {
+  for (std::size_t at = 1; at + 1 < line.size(); ++at) {
+    const auto digit = [&](std::size_t index) { return line[index] >= '0' && line[index] <= '9'; };
+    if (std::isalpha(static_cast<unsigned char>(line[at])) != 0 && digit(at - 1) && digit(at + 1)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+class CsvReader {
+ public:
+  std::vector<Row> read(std::string_view text) && {
+    while (!text.empty()) {
+      const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+      text.remove_prefix(std::min(line.size() + 1, text.size()));
+      const std::string_view bare =
+          line.substr(std::min(line.find_first_not_of(" \""), line.size()));
+      if (bare.starts_with('#') || bare.starts_with("```")) continue;
+      if (!rows_.empty() || has_action(line)) read_row(line);
+    }
+    if (rows_.empty()) reject("it has no cells such as 0F0, so it is not a schedule");
+    settle_dialect();
+    return std::move(rows_);
+  }
+
+ private:
+  void read_row(std::string_view line) {
+    rows_.emplace_back();
+    std::string cell;
+    column_ = 1;
+    for (std::size_t at = 0; at <= line.size(); ++at) {
+      const char c = at < line.size() ? line[at] : ',';
+      const bool in_pair = cell.starts_with('(') && cell.find(')') == std::string::npos;
+      const bool separates = c == ',' || c == '\t' || c == '|' || c == ';';
+      if (separates && in_pair && at < line.size() && cell.find(';') == std::string::npos) {
+        cell += ';';  // A spreadsheet may have taken the pair for two cells.
+      } else if (separates) {
+        if (!cell.empty() && (column_ > 1 || !cell.starts_with("RANK"))) read_cell(cell);
+        cell.clear();
+        ++column_;
+      } else if (c != ' ' && c != '"' && c != '\'') {
+        cell += static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+        if (cell.size() > kLongestCell) reject_cell(cell);
+      }
+    }
+    if (rows_.back().empty()) rows_.pop_back();
+    if (std::ssize(rows_) > kMostRanks) reject("it has more than ", kMostRanks, " ranks");
+  }
+
+  void read_cell(std::string_view cell) {
+    if (++actions_ > kMostActions) reject("it has more than ", kMostActions, " cells");
+    Row& row = rows_.back();
+    const std::size_t middle = cell.find(';');
+    if (!cell.starts_with('(') || !cell.ends_with(kPairSuffix) || middle == std::string::npos) {
+      return row.push_back(action_of(cell, cell));
+    }
+    row.push_back(action_of(cell.substr(1, middle - 1), cell));
+    row.back().paired = true;
+    const std::size_t length = cell.size() - kPairSuffix.size() - middle - 1;
+    row.push_back(action_of(cell.substr(middle + 1, length), cell));
+    if (!computes(row.back().kind) || !computes(row[row.size() - 2].kind)) reject_cell(cell);
+  }
+
+  Action action_of(std::string_view text, std::string_view cell) {
+    const auto stage = take_number(text);
+    std::string_view name = text.substr(0, text.find_first_of("0123456789"));
+    text.remove_prefix(name.size());
+    const auto microbatch = take_number(text);
+    if (name == "BW" && stage && microbatch) {
+      wholes_.emplace(*stage, *microbatch);
+      name = "B";
+    }
+    for (int index = 0; index < kKinds && stage && text.empty(); ++index) {
+      const auto kind = static_cast<Kind>(index);
+      if (name == name_of(kind) && has_microbatch(kind) == microbatch.has_value()) {
+        ++counts_.at(index);
+        return {*stage, kind, microbatch.value_or(0), false, column_};
+      }
+    }
+    reject_cell(cell);
+  }
+
+  [[noreturn]] void reject_cell(std::string_view cell) const {
+    std::string shown(cell.substr(0, 40));
+    std::ranges::replace_if(shown, [](unsigned char c) { return c >= 0x80; }, '?');
+    reject("rank ", rows_.size() - 1, ", cell ", column_, ": ", quote(shown),
+           " is not an action such as 0F1, 2I0, 2W0, 1B3 or (0F7;7B3)OVERLAP_F_B");
+  }
+
+  // In 2024, B was what is now I, and BW what is now B. A file with a W for each B means that too.
+  void settle_dialect() {
+    const auto count = [&](Kind kind) { return counts_.at(static_cast<std::size_t>(kind)); };
+    if (count(Kind::kInput) > 0) return;
+    if (wholes_.empty() && count(Kind::kBackward) != count(Kind::kWeight)) return;
+    for (Row& row : rows_) {
+      for (Action& action : row) {
+        if (action.kind == Kind::kBackward &&
+            !wholes_.contains({action.stage, action.microbatch})) {
+          action.kind = Kind::kInput;
+        }
+      }
+    }
+  }
+
+  std::vector<Row> rows_;
+  int column_ = 0;
+  std::int64_t actions_ = 0;
+  std::array<std::int64_t, kKinds> counts_{};
+  std::set<std::pair<int, int>> wholes_;  // The stage and microbatch of each BW.
+};
+
+}  // namespace
+
+Schedule read_csv(std::string_view bytes) {
+  if (bytes.size() > kMostCsvBytes) reject("it is larger than ", kMostCsvBytes >> 20, " MiB");
+  if (bytes.starts_with("PK\3\4")) reject("it is a workbook or a zip file; save it as CSV");
+  return Schedule(CsvReader().read(narrowed(bytes)));
+}
+
+}  // namespace stretto::detail::pipeline

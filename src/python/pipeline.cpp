@@ -1,0 +1,124 @@
+#include "pipeline/build.h"
+#include "pipeline/csv.h"
+#include "pipeline/draw.h"
+#include "pipeline/executor.h"
+#include "python/bindings.h"
+
+namespace stretto::python {
+namespace {
+
+using namespace detail::pipeline;
+
+// Parcels are Python objects, and the executor runs with the GIL held.
+Parcel parcel_of(py::object object) {
+  return object.is_none() ? nullptr : std::make_shared<py::object>(std::move(object));
+}
+
+py::object object_in(const Parcel& parcel) {
+  return parcel ? std::move(*std::static_pointer_cast<py::object>(parcel)) : py::none();
+}
+
+class PythonStages final : public Stages {
+ public:
+  explicit PythonStages(py::object self) : self_(std::move(self)) {}
+
+  Parcel compute(const Action& action, Parcel input) override {
+    return parcel_of(self_.attr("compute")(action.stage, name_of(action.kind), action.microbatch,
+                                           object_in(input)));
+  }
+  void after_forwards(bool failed) override { self_.attr("after_forwards")(failed); }
+  void after_backwards(int stage, bool failed) override {
+    self_.attr("after_backwards")(stage, failed);
+  }
+
+ private:
+  py::object self_;
+};
+
+class PythonWire final : public Wire {
+ public:
+  explicit PythonWire(py::object self) : self_(std::move(self)) {}
+
+  Parcel start_send(int peer, int tag, Parcel parcel) override {
+    return parcel_of(self_.attr("start_send")(peer, tag, object_in(parcel)));
+  }
+  Parcel start_receive(int peer, int tag) override {
+    return parcel_of(self_.attr("start_receive")(peer, tag));
+  }
+  void finish_send(Parcel transfer) override { self_.attr("finish_send")(object_in(transfer)); }
+  Parcel finish_receive(Parcel transfer) override {
+    return parcel_of(self_.attr("finish_receive")(object_in(transfer)));
+  }
+
+ private:
+  py::object self_;
+};
+
+Costs costs_of(const std::vector<std::array<double, 4>>& stages, double weight_memory) {
+  Costs costs = {.stages = {}, .weight_memory = weight_memory};
+  for (const auto& [forward, input, weight, transfer] : stages) {
+    costs.stages.push_back({forward, input, weight, transfer});
+  }
+  return costs;
+}
+
+py::dict figures_of(const Schedule& schedule, const Costs& costs) {
+  using namespace py::literals;
+  const Simulation result = simulate(schedule, costs);
+  return py::dict("ranks"_a = schedule.ranks(), "stages"_a = schedule.stages(),
+                  "microbatches"_a = schedule.microbatches(), "bubble_rate"_a = result.bubble_rate,
+                  "makespan"_a = result.makespan, "longest_span"_a = result.longest_span,
+                  "work"_a = result.work, "peak_memory"_a = std::ranges::max(result.peak_memory),
+                  "peak_memory_by_rank"_a = result.peak_memory);
+}
+
+}  // namespace
+
+void bind_pipeline(py::module_ module) {
+  module.attr("SCHEDULE_KINDS") = schedule_kinds();
+  module.attr("MOST_CSV_BYTES") = kMostCsvBytes;
+  module.attr("WEIGHT_MEMORY") = Costs().weight_memory;
+  py::class_<Costs>(module, "Costs").def(py::init(&costs_of));
+
+  py::class_<Schedule>(module, "Schedule")
+      .def_property_readonly("ranks", &Schedule::ranks)
+      .def_property_readonly("stages", &Schedule::stages)
+      .def_property_readonly("microbatches", &Schedule::microbatches)
+      .def("stages_of", &Schedule::stages_of)
+      .def("csv",
+           [](const Schedule& self, bool transfers, bool waits) {
+             return write_csv(self, !transfers ? Form::kComputeOnly
+                                    : waits    ? Form::kWaits
+                                               : Form::kTransfers);
+           })
+      .def("simulate", &figures_of)
+      .def("draw_text", &draw_text)
+      .def("draw_svg", &draw_svg);
+  module.def("read_schedule", [](const py::bytes& bytes) { return read_csv(bytes); });
+  module.def(
+      "build_schedule",
+      [](const std::string& kind, std::int64_t ranks, std::int64_t microbatches,
+         std::optional<std::int64_t> stages_per_rank, const Costs& costs,
+         std::optional<double> memory, bool in_step) {
+        return build(kind, {ranks, microbatches, stages_per_rank, costs, memory, in_step});
+      },
+      py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Executor>(module, "Executor")
+      .def(py::init<const Schedule&, int, bool>())
+      .def("run",
+           [](Executor& self, py::object stages, py::object wire, bool forward_only) {
+             PythonStages python_stages(std::move(stages));
+             PythonWire python_wire(std::move(wire));
+             return self.run(python_stages, python_wire, forward_only);
+           })
+      .def("measured", [](const Executor& self) {
+        std::map<int, std::array<double, 3>> seconds;
+        for (const auto& [stage, cost] : self.measured()) {
+          seconds[stage] = {cost.forward, cost.input, cost.weight};
+        }
+        return seconds;
+      });
+}
+
+}  // namespace stretto::python

@@ -36,14 +36,14 @@ endforeach()
 # compiler inline along a call's whole path.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "runtime" "collectives;group" "pipeline")
+foreach(unit "base;shm" "runtime" "collectives;group" "pipeline" "embedding")
   list(GET unit 0 name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${unit})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
   target_sources(stretto_core PRIVATE ${sources})
 endforeach()
-target_sources(stretto_core PRIVATE src/kernels/reduce.cpp src/kernels/splitter.cpp)
+target_sources(stretto_core PRIVATE src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/splitter.cpp)
 if("address" IN_LIST STRETTO_SANITIZE)
   # The same checks as calls: inlined into every vector loop, they take minutes to compile.
   set_source_files_properties(src/kernels/reduce.cpp PROPERTIES COMPILE_OPTIONS

@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
+CLIENTS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stretto-dev/clients/bin
 RUN := PATH="$(BIN):$$PATH"
 PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
@@ -19,7 +20,7 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak mutants test-arm bench \
-	install core clean always
+	install core clients clean always
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -64,15 +65,19 @@ test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
 	$(call build,arm,--toolchain cmake/aarch64.cmake,stretto_tests stretto_properties)
 	@$(CTEST) build/arm
 
-bench: core install  ## Every benchmark; the results go to build/bench
+bench: core install clients  ## Every benchmark; the results go to build/bench
 	@mkdir -p build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
 	@for name in overhead fused steps memory faults pipelines; do $(RUN) python benchmarks/$$name.py || exit; done
+	@$(CLIENTS)/python benchmarks/embeddings.py
 
 install: $(VENV)/installed  ## Install the package into .venv
 	@$(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"
+
+clients: $(VENV)/ready
+	@$(RUN) python tools/environment.py clients
 
 core: $(VENV)/ready
 	$(call build,core)

@@ -15,12 +15,16 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+def marked_encoding(data: bytes) -> str | None:
+    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
+
+
 def _decode(data: bytes, whole: bool) -> str:
-    marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
+    marked = marked_encoding(data)
     try:
-        return codecs.getincrementaldecoder([*marked, "utf-8-sig"][0])().decode(data, whole)
+        return codecs.getincrementaldecoder(marked or "utf-8-sig")().decode(data, whole)
     except UnicodeDecodeError:
-        return data.decode(marked[0] if marked else "cp1252", errors="replace")
+        return data.decode(marked or "cp1252", errors="replace")
 
 
 def read_text(path: Path | None, least_bytes: int) -> bytes:

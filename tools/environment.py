@@ -2,6 +2,7 @@
 
 environment.py python FOLDER       a virtual environment with the tools and PyTorch
 environment.py system PACKAGE...   Debian packages
+environment.py clients             other people's libraries, with the PyTorch that they were made for
 """
 
 import importlib.util
@@ -16,6 +17,8 @@ from pathlib import Path
 TORCH = "torch==2.15.0"
 REQUIREMENTS = Path(__file__).parent.parent / "requirements-dev.txt"
 DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev"
+CLIENTS = DOWNLOADS / "clients"
+CLIENT_REQUIREMENTS = REQUIREMENTS.with_name("requirements-clients.txt")
 
 
 def run(*command: str | Path, output: int | None = None) -> None:
@@ -81,10 +84,33 @@ def make_environment(folder: Path) -> None:
     stamp.write_text(wanted)
 
 
+def make_clients() -> None:
+    """Installs this checkout there too."""
+    stamp, wanted = CLIENTS / "ready", CLIENT_REQUIREMENTS.read_text()
+    pip: list[str | Path] = [CLIENTS / "bin/python", "-m", "pip", "install", "--quiet"]
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing {CLIENT_REQUIREMENTS.name} (about 6 GB) into {CLIENTS}", flush=True)
+        run(sys.executable, "-m", "venv", CLIENTS)
+        run(*pip, "--upgrade", "pip")
+        run(*pip, "-r", CLIENT_REQUIREMENTS)
+        # It asks for the CUDA build of fbgemm, which would replace the other.
+        run(*pip, "--no-deps", "torchrec==1.9.2")
+        stamp.write_text(wanted)
+    run(
+        *pip,
+        "--no-build-isolation",
+        "--no-deps",
+        f"-Cbuild-dir={CLIENTS}/build",
+        REQUIREMENTS.parent,
+    )
+
+
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Stretto needs Python 3.11 or newer; name one with `make PYTHON=...`")
     if sys.argv[1] == "python":
         make_environment(Path(sys.argv[2]))
+    elif sys.argv[1] == "clients":
+        make_clients()
     else:
         install_system(sys.argv[2:])

@@ -13,6 +13,7 @@ LAYERS = [
     "collectives",
     "group",
     "pipeline",
+    "embedding",
     "python",
     "torch",
 ]

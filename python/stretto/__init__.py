@@ -6,18 +6,19 @@ from ._lazy import exports as _exports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import pipeline
+    from . import embedding, pipeline
     from ._stream import Stream
     from ._tensors import all_reduce, empty
 del TYPE_CHECKING
 
-__all__ = ["Stream", "all_reduce", "empty", "pipeline"]
+__all__ = ["Stream", "all_reduce", "embedding", "empty", "pipeline"]
 
 __getattr__, __dir__ = _exports(
     globals(),
     __version__="_core",
     Stream="_stream",
     all_reduce="_tensors",
+    embedding="embedding",
     empty="_tensors",
     pipeline="pipeline",
 )

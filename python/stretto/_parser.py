@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
         run: Callable[[argparse.Namespace], int] | None = None,
     ) -> "Parser":
         """Adds a subcommand. `run` gives its exit status."""
-        self._commands = self._commands or self.add_subparsers(required=True)
+        self._commands = self._commands or self.add_subparsers(required=True, metavar="command")
         parser: Parser = self._commands.add_parser(
             name,
             help=text,

@@ -5,16 +5,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-
-// Only Highway's headers are used, so that nothing needs libhwy at run time.
-#define HWY_IS_DEBUG_BUILD 0
-#if defined(__x86_64__)
-#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_STATIC_FALLBACKS)
-#define HWY_STATIC_FALLBACKS (HWY_EMU128 | HWY_SCALAR)
-#else
-#define HWY_COMPILE_ONLY_STATIC
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
-#endif
+#include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/reduce.cpp"
@@ -116,26 +107,8 @@ namespace {
 
 std::vector<InstructionSet> find_instruction_sets() {
   std::vector<InstructionSet> sets;
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  // Every CPU with these also has F16C, which the compilers cannot all ask about.
-  [[maybe_unused]] const bool avx2 = __builtin_cpu_supports("avx2") &&
-                                     __builtin_cpu_supports("fma") &&
-                                     __builtin_cpu_supports("bmi2");
-#if HWY_TARGETS & HWY_AVX3
-  if (avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw")) {
-    sets.push_back({"AVX-512", N_AVX3::kernel});
-  }
-#endif
-#if HWY_TARGETS & HWY_AVX2
-  if (avx2) sets.push_back({"AVX2", N_AVX2::kernel});
-#endif
-#endif
-  if ((HWY_STATIC_TARGET & (HWY_AVX2 | HWY_AVX3)) == 0) {
-    const bool scalar = (HWY_STATIC_TARGET & (HWY_SCALAR | HWY_EMU128)) != 0;
-    sets.push_back({scalar ? "scalar" : "NEON", HWY_STATIC_DISPATCH(kernel)});
-  }
+  STRETTO_FOR_EACH_TARGET(
+      kernel, [&](std::string_view name, auto chooser) { sets.push_back({name, chooser}); });
   return sets;
 }
 

@@ -8,5 +8,6 @@ namespace stretto::python {
 namespace py = pybind11;
 
 void bind_pipeline(py::module_ module);
+void bind_embedding(py::module_ module);
 
 }  // namespace stretto::python

@@ -16,6 +16,13 @@ using namespace stretto::detail;
 // The streams that the calling thread has left for the ones that it is inside.
 thread_local std::vector<StreamId> outer_streams;
 
+// PyTorch's, in a program that uses it.
+py::handle failure_type() {
+  const py::object dist =
+      py::module_::import("sys").attr("modules").attr("get")("torch.distributed");
+  return py::getattr(dist, "DistBackendError", PyExc_RuntimeError);
+}
+
 void enter_stream(const std::string& name) {
   outer_streams.push_back(set_current_stream(intern_stream(name)));
 }
@@ -34,7 +41,7 @@ PYBIND11_MODULE(_core, module) {
       if (thrown) std::rethrow_exception(std::move(thrown));
     } catch (const stretto::Error& error) {
       const bool bad_argument = error.kind() == stretto::ErrorKind::kInvalidArgument;
-      py::set_error(bad_argument ? PyExc_ValueError : PyExc_RuntimeError, error.what());
+      py::set_error(bad_argument ? PyExc_ValueError : failure_type(), error.what());
     }
   });
 
@@ -56,4 +63,5 @@ PYBIND11_MODULE(_core, module) {
   });
 
   stretto::python::bind_pipeline(module);
+  stretto::python::bind_embedding(module);
 }

@@ -90,6 +90,11 @@ class Backend final : public c10d::Backend {
   Handle barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
+  std::shared_ptr<detail::Communicator> shared_communicator() {
+    communicator();
+    return communicator_;
+  }
+
   // out = the sum over ranks of `input`, plus `residual` if there is one. It blocks.
   void fused_all_reduce(const at::Tensor& input, const at::Tensor* residual, const at::Tensor& out);
 

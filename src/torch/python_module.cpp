@@ -107,6 +107,13 @@ PYBIND11_MODULE(_stretto_adapter, module) {
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("_set_default_timeout", &Backend::setTimeout)
+      // For stretto._core, which may have been built with another pybind11.
+      .def("communicator",
+           [](Backend& self) {
+             using Pointer = std::shared_ptr<stretto::detail::Communicator>;
+             return py::capsule(new Pointer(self.shared_communicator()),
+                                [](void* pointer) { delete static_cast<Pointer*>(pointer); });
+           })
       // Ranks outside a new group have nothing to do.
       .def("perform_nocolor_split", [](Backend&, const py::object& /*device*/) {})
       .def(

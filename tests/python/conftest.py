@@ -14,6 +14,7 @@ def pytest_sessionstart():
     # A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Ranks are forked from this process, and inherit it.
+    import torch._dynamo  # noqa: F401
     from stretto import _adapter
 
     _adapter.load()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core
+from .._groups import gathered, group_or_world
 from . import _setup
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
@@ -22,14 +23,6 @@ from ._tied import local, make_ties
 from ._wire import Wire
 
 ScheduleLike = str | os.PathLike[str] | Schedule
-
-
-def _group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    if group is None:
-        return dist.distributed_c10d._get_default_group()
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"this rank is not in the group that it passed ({group!r})")
-    return group
 
 
 def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | None) -> Schedule:
@@ -49,7 +42,7 @@ def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | 
 
 def stages(schedule: ScheduleLike, *, group: dist.ProcessGroup | None = None) -> list[int]:
     """The numbers of this rank's stages."""
-    group = _group(group)
+    group = group_or_world(group)
     return _resolve(schedule, group.size(), 1, None)._native.stages_of(group.rank())
 
 
@@ -71,8 +64,8 @@ class Pipeline(nn.Module):
         replicas: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
-        self._group = group = _group(group)
-        replicas = None if replicas is None else _group(replicas)
+        self._group = group = group_or_world(group)
+        replicas = None if replicas is None else group_or_world(replicas)
         with _setup.agreeing(group, replicas) as claim:
             schedule = self._fitting(schedule, microbatches, stages)
             for number in sorted(stages):
@@ -200,7 +193,7 @@ class Pipeline(nn.Module):
             error and f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
         )
         for group in self._all_groups():
-            report = next(filter(None, _setup.gathered(report, group)), None)
+            report = next(filter(None, gathered(report, group)), None)
         if error is None:
             raise dist.DistBackendError(f"pipeline: {report}")
         error.add_note(f"The pipeline's rank {dist.get_rank()} failed{step.where}.")

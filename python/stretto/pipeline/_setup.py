@@ -4,22 +4,16 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.distributed as dist
 
 import torch
 from torch import nn
 
+from .._groups import gathered
 from ._schedule import Schedule
 from ._stage import Stage
 from ._tied import find_parameter, local
-
-
-def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
 
 
 @dataclass

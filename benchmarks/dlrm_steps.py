@@ -1,0 +1,86 @@
+"""DLRM with 26 tables of width 64, 2 GiB in all, and 2,048 samples a rank, on ShardedBags."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from stretto import embedding
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import torch
+from torch import Tensor, nn
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import criteo
+from dlrm import Dense
+
+DIM, BATCH, RATE = 64, 2048, 0.01
+NAMES = criteo.NAMES[-criteo.SPARSE :]
+ROWS = (2 << 30) // (len(NAMES) * DIM * 4)
+Step = Callable[[int], Tensor]
+
+
+def make_batches() -> list[criteo.Clicks]:
+    clicks = criteo.generate(64 * BATCH, rows=ROWS, seed=dist.get_rank())
+    return [clicks[start : start + BATCH] for start in range(0, len(clicks), BATCH)]
+
+
+def fill(rows: Tensor) -> Tensor:
+    """The same in every library, whatever its sharding."""
+    return nn.init.constant_(rows, 0.01)
+
+
+def make_dense(hidden: Sequence[int] = (512, 256)) -> Dense:
+    torch.manual_seed(0)
+    return Dense(DIM, hidden)
+
+
+def dense_loss(dense: nn.Module, clicks: criteo.Clicks, pooled: Callable[[], Tensor]) -> Tensor:
+    return binary_cross_entropy_with_logits(dense(clicks.dense, pooled), clicks.labels)
+
+
+def make_bags(sharding: str | None = None) -> embedding.ShardedBags:
+    tables = [embedding.Table(n, rows=ROWS, dim=DIM, init=fill, sharding=sharding) for n in NAMES]
+    return embedding.ShardedBags(tables, optimizer=embedding.RowwiseAdagrad(RATE))
+
+
+def stretto_step(
+    bags: embedding.ShardedBags | None,
+    dense: nn.Module | None,
+    staleness: int | None,
+    pause: Callable[[], object] = lambda: None,
+) -> Step:
+    """No `dense` leaves only the sparse part, no `bags` only the dense, and no `staleness` means the
+    plain loop. `pause` is called before the lookup and after it."""
+    batches: Any = itertools.cycle([(clicks, clicks.sparse()) for clicks in make_batches()])
+    if bags is not None and staleness is not None:
+        batches = embedding.prefetch(batches, {bags: lambda pair: pair[1]}, staleness=staleness)
+    if dense is not None:
+        dense = nn.parallel.DistributedDataParallel(dense)
+        optimizer = torch.optim.SGD(dense.parameters(), lr=RATE)
+    stand_in = {n: torch.zeros(BATCH, DIM, requires_grad=True) for n in NAMES * (bags is None)}
+
+    def step(_: int) -> Tensor:
+        clicks, sparse = next(batches)
+        pause()
+        pooled = stand_in if bags is None else bags(sparse)
+
+        def stacked() -> Tensor:
+            result = torch.stack([*pooled.values()], 1)
+            pause()
+            return result
+
+        if dense is None:
+            loss = torch.stack([rows.sum() for rows in pooled.values()]).sum()
+            loss.backward()
+        else:
+            loss = dense_loss(dense, clicks, stacked)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss.detach()
+
+    return step

@@ -1,0 +1,136 @@
+"""Sharded embeddings on 2 ranks: against TorchRec, their memory, and their overlap with waiting."""
+
+import itertools
+import logging
+import random
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dlrm_steps as dlrm
+import torch.distributed as dist
+from launch import run_as_ranks
+from memory import MIB, status
+from stretto import _timing
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Batch:
+    clicks: Any
+    sparse: Any
+
+    def to(self, *_: object, **__: object) -> "Batch":
+        return self
+
+
+class TorchRecModel(nn.Module):
+    def __init__(self, bags: nn.Module, dense: nn.Module | None) -> None:
+        super().__init__()
+        self.bags, self.dense = bags, dense
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        pooled = self.bags(batch.sparse)
+        if self.dense is None:
+            loss = pooled.values().sum()
+        else:
+            loss = dlrm.dense_loss(
+                self.dense, batch.clicks, lambda: pooled.values().view(dlrm.BATCH, -1, dlrm.DIM)
+            )
+        return loss, loss.detach()
+
+
+def torchrec_step(group: Any, dense: nn.Module | None) -> dlrm.Step:
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec import distributed
+    from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+    tables = [
+        torchrec.EmbeddingBagConfig(dlrm.ROWS, dlrm.DIM, n, feature_names=[n], init_fn=dlrm.fill)
+        for n in dlrm.NAMES
+    ]
+    bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+    _apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": dlrm.RATE, "eps": 1e-8})
+    model = distributed.DistributedModelParallel(
+        TorchRecModel(bags, dense), distributed.ShardingEnv.from_process_group(group)
+    )
+    parameters = dense.parameters() if dense else [torch.zeros(1, requires_grad=True)]
+    optimizer = torch.optim.SGD(parameters, lr=dlrm.RATE)
+    pipeline = distributed.TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
+    jagged = torchrec.KeyedJaggedTensor.from_lengths_sync
+    ones = torch.ones(len(dlrm.NAMES) * dlrm.BATCH, dtype=torch.int32)
+    batches = itertools.cycle(
+        [Batch(c, jagged(dlrm.NAMES, c.ids.T.flatten(), ones)) for c in dlrm.make_batches()]
+    )
+    return lambda _: pipeline.progress(batches)
+
+
+def show(title: str, steps: dict[str, dlrm.Step], round_seconds: float) -> None:
+    contenders = {name: _timing.Contender(step) for name, step in steps.items()}
+    times = _timing.compare(contenders, round_seconds=round_seconds)
+    print(f"\n{title:<36}{'ms':>8}{'samples/s':>12}")
+    for name, seconds in times.items():
+        rate, gain = 2 * dlrm.BATCH / seconds, next(iter(times.values())) / seconds
+        print(f"{name:<36}{seconds * 1e3:>8.1f}{rate:>12,.0f}{gain:>7.2f}x")
+
+
+def against_torchrec(part: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    make_dense = dlrm.make_dense if part == "whole step" else lambda: None
+    steps = {
+        "TorchRec on Gloo": torchrec_step(dist.new_group(backend="gloo"), make_dense()),
+        "TorchRec on Stretto": torchrec_step(dist.new_group(), make_dense()),
+        "ShardedBags": dlrm.stretto_step(dlrm.make_bags(), make_dense(), 0),
+    }
+    for turn in range(4):
+        first, *others = (step(turn) for step in steps.values())
+        torch.testing.assert_close(others, [first, first], rtol=1e-3, atol=0)
+    show(part, steps, 0.5)
+
+
+def memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak.
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of PyTorch.
+    before = status("VmRSS")
+    step = dlrm.stretto_step(dlrm.make_bags(), None, 1)
+    for turn in range(200):
+        step(turn)
+    held = len(dlrm.NAMES) * dlrm.ROWS * (dlrm.DIM + 1) * 4 / 2 / MIB
+    peak = _timing.slowest(status("VmHWM") - before)
+    print(f"\npeak memory, with batches: {peak:.0f} MiB, {peak / held:.3f}x the shards and state")
+
+
+def delayed() -> None:
+    def pauses() -> Any:
+        delays = random.Random(dist.get_rank())
+        return lambda: time.sleep(delays.choice([0, 0.08]))
+
+    bags, loops = dlrm.make_bags(), {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
+    steps = {
+        name: dlrm.stretto_step(bags, dlrm.make_dense([64]), staleness, pauses())
+        for name, staleness in loops.items()
+    }
+    steps["no tables"] = dlrm.stretto_step(None, dlrm.make_dense([64]), None, pauses())
+    print("\nranks delayed at random (ms)")
+    for name, step in steps.items():
+        start = time.perf_counter()
+        for turn in range(60):  # Each gets the same delays.
+            step(turn)
+        print(f"{name:<36}{_timing.slowest(time.perf_counter() - start) / 60 * 1e3:>8.1f}")
+
+
+def measure() -> None:
+    _timing.join()
+    {"memory": memory, "delayed": delayed}.get(sys.argv[1], lambda: against_torchrec(sys.argv[1]))()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["sparse part", "whole step", "memory", "delayed"]:
+        run_as_ranks(measure, name)

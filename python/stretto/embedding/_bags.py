@@ -1,0 +1,191 @@
+"""The `nn.Module` and autograd face of the embedding engine."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+import torch
+from torch import Tensor, nn
+
+from .. import _backend, _core
+from .._groups import gathered, group_or_world
+from ._features import Features, Pooled, tensor_of
+from ._optimizer import FusedOptimizer
+from ._sharded import Sharded, TableModule, initialise, seed_of
+from ._tables import SGD, Adagrad, RowwiseAdagrad, Rule, Table
+
+_modules_made = itertools.count(1)
+
+
+@dataclass
+class Prefetched:
+    ticket: _core.Ticket
+    training: bool
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, _: Tensor, bags: "ShardedBags", ticket: _core.Ticket
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.bags, ctx.ticket = bags, ticket
+        blocks = zip(bags._engine.outputs(ticket), bags._by_feature.values(), strict=True)
+        return tuple(tensor_of(block, -1, table.dim) for block, table in blocks)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        dense = [g if g is None or g.stride(1) == 1 else g.contiguous() for g in gradients]
+        rows = [(0, 0) if g is None else (g.data_ptr(), g.stride(0)) for g in dense]
+        lr = float(ctx.bags.optimizer.param_groups[0]["lr"])
+        if not math.isfinite(lr):
+            raise ValueError(f"the tables' learning rate is {lr}")
+        ctx.bags._engine.backward(ctx.ticket, rows, lr)
+        return None, None, None
+
+
+def _communicator(group: dist.ProcessGroup, name: str) -> object:
+    """The group's own if it is Stretto's, and otherwise a new one for the same ranks."""
+    adapter = _backend.load_adapter()
+    backend = _backend.backend_of(group)
+    if backend is None:
+        store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
+        ranks = dist.get_process_group_ranks(group)
+        timeout = timedelta(minutes=30)
+        backend = adapter.make_backend(store, group.rank(), group.size(), name, timeout, ranks, [])
+    return backend.communicator()
+
+
+class ShardedBags(nn.Module):
+    """Embedding tables on the CPU, spread over a group's ranks and updated by backward.
+
+    Making it, calling it, `state_dict` and `full_weight` are collective. `plan` says what is where.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        optimizer: SGD | Adagrad | RowwiseAdagrad | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        self._group = group = group_or_world(group)
+        tables, rule = list(tables), optimizer or SGD()
+        number, seed = self._agree_on(tables, rule)
+        plan = _core.Plan([table._native() for table in tables], rule._number, group.size())
+        self.plan = plan.describe()
+        self._by_feature = {name: table for table in tables for name in table.features or ()}
+        self._anchor = torch.empty(0, requires_grad=True)
+        self._prefetched: weakref.WeakValueDictionary[int, Prefetched] = (
+            weakref.WeakValueDictionary()
+        )
+
+        name = f"embedding {number} ({tables[0].name[:32]})"
+        communicator, failure = _communicator(group, name), None
+        try:
+            self._engine = _core.Bags(communicator, plan, name, getattr(rule, "eps", 0))
+            self._make_tables(tables, rule, plan, seed)
+        except Exception as error:
+            failure = error
+        reports = gathered(
+            failure and f"rank {dist.get_rank()} could not make its tables: {failure}", group
+        )
+        if any(reports):
+            raise failure or dist.DistBackendError(next(filter(None, reports)))
+
+    def _agree_on(self, tables: list[Table], rule: Rule) -> tuple[int, int]:
+        """Returns a number for its streams, and the first rank's seed."""
+        global _modules_made
+        valid = isinstance(rule, Rule) and all(isinstance(table, Table) for table in tables)
+        described = [*(table._native() for table in tables), repr(rule)] if valid else None
+        claims = gathered((described, next(_modules_made), torch.initial_seed()), self._group)
+        for rank, (other, *_) in zip(
+            dist.get_process_group_ranks(self._group), claims, strict=True
+        ):
+            if other is None:
+                raise TypeError(
+                    f"rank {rank}: ShardedBags takes a list of embedding.Table, and as its optimizer "
+                    "embedding.SGD(...), Adagrad(...) or RowwiseAdagrad(...)"
+                )
+            for first, own in itertools.zip_longest(claims[0][0], other):
+                if first != own:
+                    raise ValueError(f"rank {rank} has {own} where the first rank has {first}")
+        number = max(claim[1] for claim in claims)
+        _modules_made = itertools.count(number + 1)
+        return number, claims[0][2]
+
+    def _make_tables(self, tables: list[Table], rule: Rule, plan: _core.Plan, seed: int) -> None:
+        self._weights: dict[str, Sharded] = {}
+        states = {}
+        for index, table in enumerate(tables):
+            boxes = {
+                s.rank: (
+                    slice(s.first_row, s.first_row + s.rows),
+                    slice(s.first_column, s.first_column + s.columns),
+                )
+                for s in plan.shards_of(index)
+            }
+
+            def sharded(
+                block: _core.Block, dims: int, table: Table = table, boxes: Any = boxes
+            ) -> Sharded:
+                own = boxes.get(self._group.rank(), (slice(0, 0), slice(0, 0)))[:dims]
+                local = tensor_of(block, *(side.stop - side.start for side in own))
+                cut = {rank: box[:dims] for rank, box in boxes.items()}
+                return Sharded((table.rows, table.dim)[:dims], cut, local, self._group)
+
+            weights = self._weights[table.name] = sharded(self._engine.weights(index), 2)
+            if table.init is None:
+                self._engine.randomise(index, seed_of(seed, table.name))
+            initialise(weights, table, seed_of(seed, table.name))
+
+            # The keys are those of TorchRec's EmbeddingBagCollection and EmbeddingCollection.
+            kind = "embedding_bags" if table.pooling else "embeddings"
+            if kind not in self._modules:
+                self.add_module(kind, nn.ModuleDict())
+            self.get_submodule(kind)._modules[table.name] = TableModule(weights, self._engine.flush)
+            if isinstance(rule, Adagrad):
+                state = sharded(
+                    self._engine.state(index), 1 if isinstance(rule, RowwiseAdagrad) else 2
+                )
+                states[f"{kind}.{table.name}.weight", f"{table.name}.momentum1"] = state
+        self.optimizer = FusedOptimizer(rule.lr, states, self._engine.flush)
+
+    def forward(self, features: Any) -> Mapping[str, Tensor]:
+        """Takes `{feature: (ids, lengths)}`, with weights as a third if there are any, or a
+        KeyedJaggedTensor. Gives a row for each bag, or for each id where there is no pooling."""
+        given, training = Features(features, self._by_feature), torch.is_grad_enabled()
+        for key, early in list(self._prefetched.items()):
+            if early.training == training and early.ticket.is_of(given.batch):
+                ticket = self._prefetched.pop(key).ticket
+                break
+        else:
+            ticket = self._engine.send(given.batch, False, True)
+        self._engine.forward(ticket, training)
+
+        def wait() -> dict[str, Tensor]:
+            with torch.set_grad_enabled(training):
+                return given.finish(_Lookup.apply(self._anchor, self, ticket))
+
+        return Pooled(list(self._by_feature), wait)
+
+    def flush(self) -> None:
+        """Waits until every update has been applied."""
+        self._engine.flush()
+
+    def full_weight(self, table: str) -> Tensor:
+        """A copy of the whole table, on every rank."""
+        if table not in self._weights:
+            raise KeyError(f"there is no table {table!r}, only {', '.join(self._weights)}")
+        self.flush()
+        return self._weights[table].whole()
+
+    def __repr__(self) -> str:
+        return "ShardedBags(\n  " + self.plan.replace("\n", "\n  ") + "\n)"

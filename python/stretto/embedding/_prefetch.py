@@ -1,0 +1,127 @@
+"""Runs a loader one batch ahead of the training loop."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+import torch.distributed as dist
+
+import torch
+
+from .. import _core
+from .._groups import gathered
+from ._bags import Prefetched, ShardedBags
+from ._features import Features
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Ahead:
+    batch: Any = None
+    error: Exception | None = None
+    started: list[Prefetched] = field(default_factory=list)  # By module.
+
+
+class prefetch(Generic[T]):
+    """Yields the loader's batches, while the ids of the next one are exchanged.
+
+    `modules` maps each ShardedBags to a function that picks its features out of a batch. With
+    `staleness=1` the next batch is looked up early too, so it reads the tables one update behind.
+    A rank whose loader has ended gets the batch `empty` until all have ended. `yielded` counts the
+    batches so far; to resume, pass it as `start`, and that many are skipped.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[T],
+        modules: Mapping[ShardedBags, Callable[[T], Any]],
+        *,
+        staleness: int = 0,
+        empty: T | None = None,
+        start: int = 0,
+    ) -> None:
+        if staleness not in (0, 1):
+            raise ValueError(f"staleness is 0 or 1, not {staleness!r}")
+        if not isinstance(start, int) or start < 0:
+            raise ValueError(f"start is a number of batches, not {start!r}")
+        if not isinstance(modules, Mapping) or not modules:
+            raise TypeError("modules must map each ShardedBags to a function of the batch")
+        for module, pick in modules.items():
+            if not isinstance(module, ShardedBags) or not callable(pick):
+                raise TypeError(
+                    f"modules maps a {type(module).__name__} to a {type(pick).__name__}, "
+                    "but must map a ShardedBags to a function of the batch"
+                )
+        # The module on the largest group tells who still has batches.
+        self._modules = dict(sorted(modules.items(), key=lambda item: -item[0]._group.size()))
+        self._batches = itertools.islice(loader, start, None)
+        self._staleness = staleness
+        self._empty = empty
+        self._training = torch.is_grad_enabled()
+        self._current: _Ahead | None = None
+        self._next: _Ahead | None = None
+        self._ended = False
+        self.yielded = start
+
+    def __iter__(self) -> Self:
+        return self
+
+    def _fetch(self) -> _Ahead:
+        """Every rank sends ids, even if it has none, before it knows whether any rank has."""
+        ahead, present = _Ahead(), False
+        inputs: list[Any] = [None] * len(self._modules)
+        try:
+            ahead.batch = next(self._batches, ahead)
+            present = ahead.batch is not ahead
+            ahead.batch = ahead.batch if present else self._empty
+            if present or self._empty is not None:
+                inputs = [
+                    Features(pick(ahead.batch), m._by_feature) for m, pick in self._modules.items()
+                ]
+        except Exception as error:
+            ahead.error, present = error, False
+        for module, features in zip(self._modules, inputs, strict=True):
+            batch = _core.Batch([], "") if features is None else features.batch
+            ticket = module._engine.send(batch, True, present)
+            ahead.started.append(Prefetched(ticket, self._training))
+            if self._staleness == 1:
+                module._engine.look_up(ticket)
+        return ahead
+
+    def __next__(self) -> T:
+        if self._ended:
+            raise StopIteration
+        self._current = None
+        for module in self._modules:
+            module._engine.settle_debt()
+        current = self._next or self._fetch()
+        self._ended = True  # Unless all goes well.
+        first = next(iter(self._modules))
+        if absent := first._engine.absent(current.started[0].ticket):
+            self._check_ends(current, absent, first._group)
+        self._next = self._fetch()
+        self._current, self._ended = current, False
+        for module, started in zip(self._modules, current.started, strict=True):
+            module._prefetched[id(self)] = started
+        self.yielded += 1
+        batch: T = current.batch
+        return batch
+
+    def _check_ends(self, current: _Ahead, absent: list[int], group: dist.ProcessGroup) -> None:
+        """Returns only if those ranks go on with their empty batch."""
+        rank, report = dist.get_rank(), None
+        if current.error:
+            report = f"rank {rank}'s loader failed: {type(current.error).__name__}: {current.error}"
+        elif rank in absent and len(absent) < group.size() and self._empty is None:
+            report = (
+                f"rank {rank}'s loader ended after {self.yielded} batches, but other ranks have "
+                "more; pass prefetch an `empty` batch for it to go on with"
+            )
+        report = next(filter(None, gathered(report, group)), None)
+        if report or len(absent) == group.size():
+            self._next = None
+            for module in self._modules:
+                module.flush()
+            raise current.error or (dist.DistBackendError(report) if report else StopIteration)

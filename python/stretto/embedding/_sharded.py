@@ -1,0 +1,163 @@
+"""A table's weights or state as a checkpoint sees them."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed._shard import sharded_tensor as shards
+
+import torch
+from torch import Tensor, nn
+
+from ._tables import Table
+
+# An `init` function fills this many numbers at a time, in whole rows.
+_BLOCK = 1 << 22
+
+Box = tuple[slice, ...]
+
+
+@dataclass
+class Sharded:
+    """A tensor of which each rank holds a box, or none. Two boxes are equal or apart."""
+
+    shape: tuple[int, ...]
+    boxes: dict[int, Box]  # By rank in the group.
+    local: Tensor
+    group: dist.ProcessGroup
+
+    def _distinct(self) -> dict[int, Box]:
+        firsts: dict[str, int] = {}
+        for rank, box in self.boxes.items():
+            firsts.setdefault(repr(box), rank)
+        return {rank: self.boxes[rank] for rank in firsts.values()}
+
+    def for_checkpoint(self) -> Any:
+        """It shares this rank's memory, so that loading needs no second copy."""
+        if len(self._distinct()) == 1 and len(self.boxes) == self.group.size():
+            return self.local
+        # A checkpoint mistakes its own format on a rank without a shard, so those get empty ones.
+        nothing = (slice(self.shape[0], self.shape[0]), *(slice(0, n) for n in self.shape[1:]))
+        boxes = dict.fromkeys(range(self.group.size()), nothing) | self._distinct()
+        holds = self.group.rank() in self._distinct()
+        local = self.local if holds else self.local.new_empty(0, *self.shape[1:])
+        pieces = {
+            rank: shards.ShardMetadata(  # type: ignore[attr-defined]
+                [side.start for side in box],
+                [side.stop - side.start for side in box],
+                f"rank:{dist.get_global_rank(self.group, rank)}/cpu",
+            )
+            for rank, box in boxes.items()
+        }
+        own = [shards.Shard(local, pieces[self.group.rank()])]  # type: ignore[attr-defined]
+        properties = shards.TensorProperties(dtype=torch.float32)  # type: ignore[attr-defined]
+        whole = shards.ShardedTensorMetadata([*pieces.values()], torch.Size(self.shape), properties)  # type: ignore[attr-defined]
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return shards.ShardedTensor._init_from_local_shards_and_global_metadata(  # type: ignore[attr-defined]
+                own, whole, process_group=self.group
+            )
+
+    def source_in(self, value: Any, key: str) -> Tensor | None:
+        """This rank's part of `value`, which is the whole tensor or one that is sharded alike."""
+        if tuple(getattr(value, "shape", ())) != self.shape:
+            shape = [*value.shape] if hasattr(value, "shape") else type(value).__name__
+            raise ValueError(f"{key} must be a tensor of shape {[*self.shape]}, not {shape}")
+        sharded = hasattr(value, "local_shards")
+        everywhere = len(self.boxes) == self.group.size()
+        box = (self._distinct() if sharded and not everywhere else self.boxes).get(
+            self.group.rank()
+        )
+        if box is None or not sharded:
+            return None if box is None else value[box]
+        for shard in value.local_shards():
+            corner = [side.start for side in box]
+            if shard.metadata.shard_offsets == corner and shard.tensor.shape == self.local.shape:
+                part: Tensor = shard.tensor
+                return part
+        raise ValueError(
+            f"{key} is sharded in another way; load it through torch.distributed.checkpoint"
+        )
+
+    def spread(self) -> None:
+        """After loading: a checkpoint gives a box that only some ranks share to the first of them."""
+        if len(self._distinct()) < len(self.boxes) < self.group.size():
+            whole = self.whole()
+            if self.group.rank() in self.boxes:
+                self.local.copy_(whole)
+
+    def whole(self) -> Tensor:
+        result = torch.empty(self.shape, dtype=torch.float32)
+        for rank, box in self._distinct().items():
+            part = self.local if rank == self.group.rank() else result[box].contiguous()
+            dist.broadcast(part, group=self.group, group_src=rank)
+            result[box] = part
+        return result
+
+
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+@torch.no_grad()
+def initialise(weights: Sharded, table: Table, seed: int) -> None:
+    """From `table.init`. A function sees the same blocks and random numbers under any sharding."""
+    if (box := weights.boxes.get(weights.group.rank())) is None or table.init is None:
+        return
+    if isinstance(table.init, Tensor):
+        weights.local.copy_(table.init[box])
+        return
+    rows, step = box[0], max(_BLOCK // table.dim, 1)
+    for first in range(rows.start // step * step, rows.stop, step):
+        block = torch.zeros(min(step, table.rows - first), table.dim, dtype=torch.float32)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_of(seed, first))
+            result = table.init(block)
+        if isinstance(result, Tensor):
+            block.copy_(result)
+        start, stop = max(first, rows.start), min(first + step, rows.stop)
+        part = block[start - first : stop - first, box[1]]
+        weights.local[start - rows.start : stop - rows.start] = part
+
+
+class TableModule(nn.Module):
+    """Gives a table its key in `state_dict`. Its weight is neither a parameter nor a buffer, so that
+    DDP, optimizers and `to` leave it alone."""
+
+    def __init__(self, sharded: Sharded, flush: Callable[[], None]) -> None:
+        super().__init__()
+        self.sharded = sharded
+        self._flush = flush
+
+    @property
+    def weight(self) -> Any:
+        self._flush()
+        return self.sharded.for_checkpoint()
+
+    def named_buffers(self, prefix: str = "", *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
+        """Only `set_model_state_dict` asks each module by itself; that is how it finds the keys."""
+        yield f"{prefix}.weight" if prefix else "weight", self.sharded.local
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *_: Any) -> None:
+        destination[f"{prefix}weight"] = self.weight
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        _, _, missing, unexpected, errors = rest
+        key = f"{prefix}weight"
+        unexpected += [other for other in state if other.startswith(prefix) and other != key]
+        if key not in state:
+            missing.append(key)
+            return
+        self._flush()
+        try:
+            load(self.sharded, self.sharded.source_in(state[key], key))
+        except ValueError as error:
+            errors.append(str(error))
+
+
+@torch.no_grad()
+def load(into: Sharded, source: Tensor | None) -> None:
+    if source is not None and source.data_ptr() != into.local.data_ptr():
+        into.local.copy_(source)

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shm/heap.h"
+
+namespace stretto::detail::embedding {
+
+// Four-byte words that share the ownership of their memory.
+struct Block {
+  std::shared_ptr<void> owner;
+  std::byte* data = nullptr;
+  std::size_t words = 0;
+
+  float* floats() const { return reinterpret_cast<float*>(data); }
+  Block slice(std::size_t first, std::size_t count) const {
+    return {owner, data + first * sizeof(float), count};
+  }
+};
+
+// Rounded up to whole cache lines.
+constexpr std::size_t padded(std::size_t words) {
+  return round_up(words, kLineBytes / sizeof(float));
+}
+
+// Uninitialised, in one allocation that peers can read in place.
+std::vector<Block> allocate_blocks(Heap& heap, std::span<const std::size_t> words);
+
+// Zeros in private memory, with huge pages where the system has them.
+Block allocate_table(std::size_t words);
+
+class BlockWriter {
+ public:
+  template <class Word>
+  void append(std::span<const Word> words) {
+    static_assert(sizeof(Word) == sizeof(float));
+    const auto bytes = std::as_bytes(words);
+    bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
+  }
+  void append(std::size_t number) {
+    const auto word = static_cast<std::uint32_t>(number);
+    append(std::span<const std::uint32_t>(&word, 1));
+  }
+
+  Block finish() && {
+    const auto owner = std::make_shared<std::vector<std::byte>>(std::move(bytes_));
+    return {owner, owner->data(), owner->size() / sizeof(float)};
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+// Reads what a BlockWriter wrote.
+class BlockReader {
+ public:
+  explicit BlockReader(const Block& block) : next_(block.data), left_(block.words) {}
+
+  bool at_end() const { return left_ == 0; }
+
+  template <class Word>
+  std::span<const Word> take(std::size_t count) {
+    const std::span words(reinterpret_cast<const Word*>(next_), count);
+    next_ += count * sizeof(Word);
+    left_ -= count;
+    return words;
+  }
+  std::uint32_t take_number() { return take<std::uint32_t>(1)[0]; }
+
+ private:
+  const std::byte* next_;
+  std::size_t left_;
+};
+
+}  // namespace stretto::detail::embedding

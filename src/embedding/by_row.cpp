@@ -1,0 +1,48 @@
+#include "embedding/by_row.h"
+
+#include <bit>
+#include <utility>
+
+#include "base/numbers.h"
+
+namespace stretto::detail::embedding {
+
+// A radix sort, in as few passes of up to 11 bits as the shard's size allows.
+void ByRow::group() {
+  if (terms_.empty()) return;
+  const auto bits =
+      static_cast<std::size_t>(std::bit_width(static_cast<std::uint64_t>(row_count_)));
+  const std::size_t digit_bits = divide_up(bits, divide_up(bits, 11));
+  std::vector<Term> sorted(terms_.size());
+  std::vector<std::size_t> starts;
+  for (std::size_t shift = 0; shift < bits; shift += digit_bits) {
+    const auto digit = [&](const Term& term) {
+      return (term.id >> shift) & ((1U << digit_bits) - 1);
+    };
+    starts.assign(std::size_t{1} << digit_bits, 0);
+    for (const Term& term : terms_) ++starts[digit(term)];
+    std::size_t before = 0;
+    for (std::size_t& start : starts) before += std::exchange(start, before);
+    for (const Term& term : terms_) sorted[starts[digit(term)]++] = term;
+    terms_.swap(sorted);
+  }
+
+  const std::size_t count = terms_.size();
+  gradients_.resize(count);
+  weights_.resize(count);
+  ids_.resize(count);
+  lengths_.resize(count);
+  std::size_t row = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    row += i > 0 && terms_[i].id != terms_[i - 1].id ? 1 : 0;
+    ids_[row] = terms_[i].id;
+    ++lengths_[row];
+    gradients_[i] = terms_[i].gradient;
+    weights_[i] = terms_[i].weight;
+  }
+  ids_.resize(row + 1);
+  lengths_.resize(row + 1);
+  terms_ = {};
+}
+
+}  // namespace stretto::detail::embedding

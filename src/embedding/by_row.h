@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/rows.h"
+
+namespace stretto::detail::embedding {
+
+// Collects the terms of a shard's gradient, and groups them by row. Within a row they keep their
+// order, which makes every run give the same bits.
+class ByRow {
+ public:
+  ByRow(std::int64_t rows, std::size_t width) : row_count_(rows), width_(width) {}
+
+  void add(std::uint32_t id, const float* gradient, float weight) {
+    terms_.push_back({id, weight, gradient});
+  }
+  // After the last `add`.
+  void group();
+
+  // The rows that have a term, ascending, and their gradients.
+  const std::vector<std::uint32_t>& ids() const { return ids_; }
+  RowSums sums() const { return {lengths_, gradients_, weights_.data(), width_}; }
+
+ private:
+  struct Term {
+    std::uint32_t id;
+    float weight;
+    const float* gradient;
+  };
+
+  std::int64_t row_count_;
+  std::size_t width_;
+  std::vector<Term> terms_;
+  std::vector<std::uint32_t> ids_;
+  std::vector<std::uint32_t> lengths_;
+  std::vector<const float*> gradients_;
+  std::vector<float> weights_;
+};
+
+}  // namespace stretto::detail::embedding

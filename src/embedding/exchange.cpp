@@ -1,0 +1,90 @@
+#include "embedding/exchange.h"
+
+#include <array>
+
+#include "base/errors.h"
+
+namespace stretto::detail::embedding {
+namespace {
+
+std::string doing(const Note& note) {
+  constexpr std::array kPhases = {"starting", "looking up", "in the backward of",
+                                  "in the backward of"};
+  return cat(kPhases.at(static_cast<std::size_t>(note.phase)), " its batch ", note.batch);
+}
+
+class ExchangeJob final : public Job {
+ public:
+  ExchangeJob(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+              std::shared_ptr<const std::vector<int>> global_ranks)
+      : exchange_(std::move(exchange)),
+        heap_(heap),
+        rank_(rank),
+        global_ranks_(std::move(global_ranks)),
+        size_(global_ranks_->size()) {}
+
+  const Call* next() override {
+    if (++calls_ == 1) return trade_notes();
+    if (calls_ == 2) return trade_blocks();
+    exchange_->in[rank_] = exchange_->out[rank_];
+    exchange_->out.clear();
+    return nullptr;
+  }
+
+ private:
+  const Call* trade_notes() {
+    exchange_->out.resize(size_);
+    exchange_->notes.resize(size_);
+    own_notes_.assign(size_, exchange_->note);
+    for (std::size_t rank = 0; rank < size_; ++rank)
+      own_notes_[rank].words = exchange_->out[rank].words;
+    call_ = Call({.op = Op::kAllToAll, .dtype = DType::kUInt8},
+                 Side::even(own_notes_.data(), sizeof(Note), sizeof(Note)),
+                 Side::even(exchange_->notes.data(), sizeof(Note), sizeof(Note)));
+    return &call_;
+  }
+
+  const Call* trade_blocks() {
+    const std::vector<Note>& notes = exchange_->notes;
+    std::vector<std::size_t> words(size_);
+    for (std::size_t rank = 0; rank < size_; ++rank) {
+      if (notes[rank].phase != notes[0].phase || notes[rank].batch != notes[0].batch) {
+        throw Error(ErrorKind::kMismatch,
+                    cat("rank ", global_ranks_->at(0), " is ", doing(notes[0]), ", but rank ",
+                        global_ranks_->at(rank), " is ", doing(notes[rank]),
+                        ". All ranks must call a ShardedBags equally often, in the same grad mode, "
+                        "and under prefetch with the features that it was shown"));
+      }
+      if (rank != rank_) words[rank] = notes[rank].words;
+    }
+    exchange_->in = allocate_blocks(heap_, words);
+    for (std::size_t rank = 0; rank < size_; ++rank) {
+      const Block& out = exchange_->out[rank];
+      given_.push_back(rank == rank_ ? Piece{} : Piece{out.data, out.words});
+      taken_.push_back({exchange_->in[rank].data, words[rank]});
+    }
+    const DType dtype = notes[0].phase == Phase::kIds ? DType::kInt32 : DType::kFloat32;
+    call_ = Call({.op = Op::kAllToAll, .dtype = dtype}, Side::listed(given_), Side::listed(taken_));
+    return &call_;
+  }
+
+  std::shared_ptr<Exchange> exchange_;
+  Heap& heap_;
+  std::size_t rank_;
+  std::shared_ptr<const std::vector<int>> global_ranks_;
+  std::size_t size_;
+  int calls_ = 0;
+  std::vector<Note> own_notes_;
+  std::vector<Piece> given_;
+  std::vector<Piece> taken_;
+  Call call_;
+};
+
+}  // namespace
+
+std::unique_ptr<Job> exchange_job(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+                                  std::shared_ptr<const std::vector<int>> global_ranks) {
+  return std::make_unique<ExchangeJob>(std::move(exchange), heap, rank, std::move(global_ranks));
+}
+
+}  // namespace stretto::detail::embedding

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "embedding/block.h"
+#include "runtime/call.h"
+
+namespace stretto::detail::embedding {
+
+enum class Phase : std::uint8_t { kIds, kAnswers, kGradients, kConsultation };
+
+// What a rank tells every other along with its blocks.
+struct Note {
+  Phase phase = Phase::kIds;
+  bool faulty = false;   // With kIds: its block is a message, and the batch is void.
+  bool present = false;  // It has a batch of its own, or a gradient.
+  std::uint64_t batch = 0;
+  double learning_rate = 0;
+  std::uint64_t words = 0;
+};
+
+// An all-to-all whose sizes only the senders know. `note` and `out` are read when its turn comes.
+struct Exchange {
+  Note note;
+  std::vector<Block> out = {};  // By rank, or none.
+  std::vector<Note> notes = {};
+  std::vector<Block> in = {};
+};
+
+// It fails the group if the ranks' phases or batches differ. A rank's block for itself is not
+// copied.
+std::unique_ptr<Job> exchange_job(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+                                  std::shared_ptr<const std::vector<int>> global_ranks);
+
+}  // namespace stretto::detail::embedding

@@ -1,0 +1,192 @@
+#include "embedding/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <numeric>
+#include <set>
+
+#include "base/errors.h"
+#include "base/numbers.h"
+
+namespace stretto::detail::embedding {
+namespace {
+
+// Up to here a table's summed gradients are less traffic than a batch's lookups.
+constexpr std::int64_t kMostReplicatedRows = 1024;
+// Tables are cut up until no rank has more than this many times the mean memory or lookups.
+constexpr double kTolerableImbalance = 1.1;
+
+void check_tables(const std::vector<Table>& tables) {
+  if (tables.empty()) reject("there must be at least one table");
+  std::set<std::string> names;
+  std::set<std::string> features;
+  for (const Table& table : tables) {
+    const std::string which = cat("table ", quote(table.name));
+    if (table.name.empty() || table.name.find('.') != std::string::npos) {
+      reject(which, ": a name must be neither empty nor have a dot, to fit a checkpoint's keys");
+    }
+    if (!names.insert(table.name).second) reject(which, " is listed twice");
+    if (table.rows < 1 || table.rows > kMostRows) {
+      reject(which, ": rows must be from 1 to ", kMostRows, ", not ", table.rows);
+    }
+    if (table.dim < 1 || table.dim > kMostColumns) {
+      reject(which, ": dim must be from 1 to ", kMostColumns, ", not ", table.dim);
+    }
+    if (!(table.ids_per_bag > 0 && table.ids_per_bag < 1e9)) {
+      reject(which, ": ids_per_bag must be a positive number, not ", table.ids_per_bag);
+    }
+    if (table.features.empty()) reject(which, " has no features");
+    for (const std::string& feature : table.features) {
+      if (!features.insert(feature).second) reject("feature ", quote(feature), " is listed twice");
+    }
+  }
+}
+
+}  // namespace
+
+Plan::Plan(std::vector<Table> tables, Rule rule, int ranks)
+    : tables_(std::move(tables)), rule_(rule), ranks_(ranks), shards_(tables_.size()) {
+  check_tables(tables_);
+  if (ranks < 1) reject("a plan needs at least one rank, not ", ranks);
+  std::vector<Sharding> shardings;
+  std::vector<int> divisible;
+  for (int t = 0; t < std::ssize(tables_); ++t) {
+    const Table& table = tables_[t];
+    for (const std::string& feature : table.features) features_.push_back({feature, t});
+    const bool small = ranks > 1 && table.rows * ranks <= kMostReplicatedRows;
+    shardings.push_back(table.sharding.value_or(small ? Sharding::kReplicated : Sharding::kTable));
+    if (!table.sharding && !small) divisible.push_back(t);
+  }
+
+  // Whole tables are the cheapest to serve, so only the heaviest are cut, and only while it helps.
+  Load total;
+  place(shardings);
+  for (const Load& load : loads())
+    total = {total.memory + load.memory, total.lookups + load.lookups};
+  std::ranges::stable_sort(divisible, std::greater(), [&](int t) {
+    const Load load = load_of(t, shards_[t][0]);
+    return std::max(load.memory / total.memory, load.lookups / total.lookups);
+  });
+  std::vector<Sharding> best = shardings;
+  double lowest = place(best);
+  for (auto t = divisible.begin(); t != divisible.end() && lowest > kTolerableImbalance; ++t) {
+    shardings[*t] = Sharding::kRow;
+    if (const double imbalance = place(shardings); imbalance < lowest) {
+      lowest = imbalance;
+      best = shardings;
+    }
+  }
+  place(best);
+  for (std::size_t t = 0; t < tables_.size(); ++t) tables_[t].sharding = best[t];
+}
+
+std::vector<Shard> Plan::cut(int table, Sharding sharding) const {
+  const std::int64_t rows = tables_[table].rows;
+  const std::int64_t dim = tables_[table].dim;
+  const std::int64_t block = (rows + ranks_ - 1) / ranks_;
+  const std::int64_t slices = std::min<std::int64_t>(ranks_, dim);
+  std::vector<Shard> shards;
+  for (int rank = 0; rank < ranks_; ++rank) {
+    if (sharding == Sharding::kReplicated) shards.push_back({rank, 0, rows, 0, dim});
+    if (sharding == Sharding::kRow && rank * block < rows) {
+      shards.push_back({rank, rank * block, std::min(block, rows - rank * block), 0, dim});
+    }
+    if (sharding == Sharding::kColumn && rank < slices) {
+      const std::int64_t first = dim * rank / slices;
+      shards.push_back({rank, 0, rows, first, dim * (rank + 1) / slices - first});
+    }
+  }
+  return shards;
+}
+
+// Puts each whole table, the heaviest first, where it adds least. Returns the imbalance.
+double Plan::place(std::span<const Sharding> shardings) {
+  std::vector<std::pair<int, Load>> whole;
+  Load mean;
+  const auto count = [&](const Load& load) {
+    mean = {mean.memory + load.memory / ranks_, mean.lookups + load.lookups / ranks_};
+  };
+  for (int t = 0; t < std::ssize(tables_); ++t) {
+    shards_[t] = cut(t, shardings[t]);
+    if (shardings[t] != Sharding::kTable) continue;
+    count(whole.emplace_back(t, load_of(t, {0, 0, tables_[t].rows, 0, tables_[t].dim})).second);
+  }
+  std::vector<Load> by_rank = loads();
+  std::ranges::for_each(by_rank, count);
+  const auto weight = [&](const Load& load) {
+    return std::max(load.memory / mean.memory, load.lookups / mean.lookups);
+  };
+  std::ranges::stable_sort(whole, std::greater(), [&](const auto& t) { return weight(t.second); });
+  for (const auto& [table, load] : whole) {
+    const auto least = std::ranges::min_element(by_rank, {}, [&, &load = load](const Load& held) {
+      return held.memory * load.memory / (mean.memory * mean.memory) +
+             held.lookups * load.lookups / (mean.lookups * mean.lookups);
+    });
+    *least = {least->memory + load.memory, least->lookups + load.lookups};
+    const auto rank = static_cast<int>(least - by_rank.begin());
+    shards_[table] = {{rank, 0, tables_[table].rows, 0, tables_[table].dim}};
+  }
+  return weight(std::ranges::max(by_rank, {}, weight));
+}
+
+Plan::Load Plan::load_of(int table, const Shard& shard) const {
+  const Table& whole = tables_[table];
+  const auto numbers = static_cast<double>(shard.rows * shard.columns);
+  const bool is_replica =
+      shards_[table].size() > 1 && shard.rows * shard.columns == whole.rows * whole.dim;
+  const double bags = static_cast<double>(whole.features.size()) * (is_replica ? 1 : ranks_);
+  return {sizeof(float) * (numbers + static_cast<double>(state_count(shard))),
+          bags * whole.ids_per_bag * numbers / static_cast<double>(whole.rows)};
+}
+
+std::vector<Plan::Load> Plan::loads() const {
+  std::vector<Load> by_rank(ranks_);
+  for (int t = 0; t < std::ssize(tables_); ++t) {
+    for (const Shard& shard : shards_[t]) {
+      by_rank[shard.rank].memory += load_of(t, shard).memory;
+      by_rank[shard.rank].lookups += load_of(t, shard).lookups;
+    }
+  }
+  return by_rank;
+}
+
+const Shard* Plan::shard_on(int table, int rank) const {
+  const auto found = std::ranges::lower_bound(shards_[table], rank, {}, &Shard::rank);
+  return found != shards_[table].end() && found->rank == rank ? &*found : nullptr;
+}
+
+std::size_t Plan::state_count(const Shard& shard) const {
+  return rule_ == Rule::kSgd ? 0 : shard.rows * (rule_ == Rule::kAdagrad ? shard.columns : 1);
+}
+
+std::string Plan::describe() const {
+  constexpr std::array kShardings = {"table", "row", "column", "replicated"};
+  std::size_t longest = 5;
+  for (const Table& table : tables_) longest = std::max(longest, table.name.size());
+  const auto line = [&](const auto& name, const auto& rows, const auto& dim, const auto& sharding,
+                        const auto& where) {
+    return cat(std::left, std::setw(static_cast<int>(longest)), name, std::right, std::setw(12),
+               rows, std::setw(7), dim, "  ", std::left, std::setw(12), sharding, where, "\n");
+  };
+  std::string text = line("table", "rows", "dim", "sharding", "on");
+  for (int t = 0; t < std::ssize(tables_); ++t) {
+    const Table& table = tables_[t];
+    std::vector<int> holders(shards_[t].size());
+    std::ranges::transform(shards_[t], holders.begin(), &Shard::rank);
+    const auto sharding = static_cast<std::size_t>(table.sharding.value_or(Sharding::kTable));
+    text += line(table.name, table.rows, table.dim, kShardings.at(sharding), rank_list(holders));
+  }
+  const std::vector<Load> by_rank = loads();
+  double lookups = 0;
+  for (const Load& load : by_rank) lookups += load.lookups;
+  for (int rank = 0; rank < ranks_; ++rank) {
+    text += cat("rank ", rank, ": ", std::fixed, std::setprecision(1), by_rank[rank].memory / kMiB,
+                " MiB with optimizer state, ", 100 * by_rank[rank].lookups / lookups,
+                "% of the lookups\n");
+  }
+  text.pop_back();
+  return text;
+}
+
+}  // namespace stretto::detail::embedding

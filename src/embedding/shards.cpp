@@ -1,0 +1,177 @@
+#include "embedding/shards.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+
+#include "base/errors.h"
+#include "base/machine.h"
+
+namespace stretto::detail::embedding {
+
+Shards::Shards(const Plan& plan, int rank, float epsilon)
+    : plan_(plan), rank_(rank), epsilon_(epsilon) {
+  std::vector<Shard> held(plan.tables().size());
+  double bytes = 0;
+  for (int t = 0; t < std::ssize(held); ++t) {
+    if (const Shard* shard = plan.shard_on(t, rank)) held[t] = *shard;
+    bytes += static_cast<double>(sizeof(float) *
+                                 (held[t].rows * held[t].columns + plan.state_count(held[t])));
+  }
+  // Asked for more than there is, the kernel would kill a process sooner than refuse.
+  if (bytes > static_cast<double>(obtainable_bytes())) {
+    throw_system_error(cat("allocate ", std::llround(bytes / kMiB), " MiB for this rank's tables"),
+                       ENOMEM);
+  }
+  for (const Shard& shard : held) {
+    weights_.push_back(allocate_table(shard.rows * shard.columns));
+    states_.push_back(allocate_table(plan.state_count(shard)));
+    zeros_.resize(std::max<std::size_t>(zeros_.size(), shard.columns));
+  }
+}
+
+void Shards::randomise(int table, std::uint64_t seed) {
+  if (weights_[table].words == 0) return;
+  const Table& whole = plan_.tables()[table];
+  const Shard shard = own(table);
+  const auto unit =
+      static_cast<float>(std::ldexp(1 / std::sqrt(static_cast<double>(whole.rows)), -31));
+  float* next = weights_[table].floats();
+  for (std::int64_t row = shard.first_row; row < shard.first_row + shard.rows; ++row) {
+    const std::uint64_t first = scramble(seed + row) + shard.first_column;
+    for (std::int64_t column = 0; column < shard.columns; ++column) {
+      *next++ = unit * static_cast<float>(static_cast<std::int32_t>(scramble(first + column)));
+    }
+  }
+}
+
+auto Shards::read(const std::vector<Block>& requests, std::vector<std::size_t>& words) const
+    -> std::vector<std::vector<Placed>> {
+  std::vector<std::vector<Placed>> by_table(plan_.tables().size());
+  words.assign(requests.size(), 0);
+  for (int asker = 0; asker < std::ssize(requests); ++asker) {
+    for (BlockReader reader(requests[asker]); !reader.at_end();) {
+      const Order order = Order::read(reader);
+      const int table = plan_.features()[order.feature].table;
+      by_table[table].push_back({order, asker, words[asker]});
+      words[asker] += padded(order.lengths.size() * own(table).columns);
+    }
+  }
+  return by_table;
+}
+
+std::vector<Block> Shards::answer(const std::vector<Block>& requests, Heap& heap) const {
+  std::vector<std::size_t> words;
+  const auto by_table = read(requests, words);
+  std::vector<Block> answers = allocate_blocks(heap, words);
+  std::vector<const float*> rows;
+  for (int t = 0; t < std::ssize(by_table); ++t) {
+    for (const auto& [order, asker, first_word] : by_table[t]) {
+      const std::size_t width = own(t).columns;
+      const float* table = weights_[t].floats();
+      rows.resize(order.ids.size());
+      std::ranges::transform(order.ids, rows.begin(),
+                             [&](std::size_t id) { return table + id * width; });
+      kernels_.sum(
+          {order.lengths, rows, order.weights.empty() ? nullptr : order.weights.data(), width},
+          answers[asker].floats() + first_word);
+    }
+  }
+  return answers;
+}
+
+bool Shards::consults(int table) const {
+  const auto sharding = plan_.tables()[table].sharding;
+  return plan_.shards_of(table).size() > 1 &&
+         (sharding == Sharding::kReplicated ||
+          (sharding == Sharding::kColumn && plan_.rule() == Rule::kRowwiseAdagrad));
+}
+
+bool Shards::consults() const {
+  for (int t = 0; t < std::ssize(weights_); ++t) {
+    if (consults(t)) return true;
+  }
+  return false;
+}
+
+std::vector<Block> Shards::update(const std::vector<Block>& requests,
+                                  const std::vector<Block>& gradients, Unfinished& rest) {
+  std::vector<std::size_t> words;
+  const auto by_table = read(requests, words);
+  std::vector<BlockWriter> writers(requests.size());
+  for (int t = 0; t < std::ssize(by_table); ++t) {
+    if (weights_[t].words == 0) continue;
+    const std::size_t width = own(t).columns;
+    ByRow gradient(own(t).rows, width);
+    for (const auto& [order, asker, first_word] : by_table[t]) {
+      const bool sent = gradients[asker].words > 0;
+      const float* row = sent ? gradients[asker].floats() + first_word : zeros_.data();
+      std::size_t i = 0;
+      for (const std::uint32_t length : order.lengths) {
+        for (const std::size_t end = i + length; i < end; ++i) {
+          gradient.add(order.ids[i], row, order.weights.empty() || !sent ? 1 : order.weights[i]);
+        }
+        row += sent ? width : 0;
+      }
+    }
+    gradient.group();
+    if (consults(t)) {
+      share(t, gradient, writers);
+      rest.by_table.emplace(t, std::move(gradient));
+    } else {
+      apply(t, gradient, rest.learning_rate, nullptr);
+    }
+  }
+  std::vector<Block> shared;
+  shared.reserve(writers.size());
+  for (BlockWriter& writer : writers) shared.push_back(std::move(writer).finish());
+  return shared;
+}
+
+void Shards::share(int table, const ByRow& gradient, std::vector<BlockWriter>& writers) const {
+  const bool replicated = plan_.tables()[table].sharding == Sharding::kReplicated;
+  std::vector<float> numbers(gradient.ids().size() * (replicated ? own(table).columns : 1));
+  (replicated ? kernels_.sum : kernels_.square)(gradient.sums(), numbers.data());
+  for (const Shard& shard : plan_.shards_of(table)) {
+    BlockWriter& writer = writers[shard.rank];
+    if (replicated) {
+      writer.append(gradient.ids().size());
+      writer.append(std::span(gradient.ids()));
+    }
+    writer.append(std::span<const float>(numbers));
+  }
+}
+
+void Shards::finish_update(const Unfinished& rest, const std::vector<Block>& consulted) {
+  std::vector<BlockReader> readers(consulted.begin(), consulted.end());
+  for (const auto& [table, gradient] : rest.by_table) {
+    const Table& whole = plan_.tables()[table];
+    if (whole.sharding == Sharding::kReplicated) {
+      ByRow total(whole.rows, whole.dim);
+      for (BlockReader& reader : readers) {
+        for (const std::uint32_t id : reader.take<std::uint32_t>(reader.take_number())) {
+          total.add(id, reader.take<float>(whole.dim).data(), 1);
+        }
+      }
+      total.group();
+      apply(table, total, rest.learning_rate, nullptr);
+      continue;
+    }
+    // Column shards all got the same ids.
+    std::vector<float> squares(gradient.ids().size());
+    for (const Shard& shard : plan_.shards_of(table)) {
+      const auto part = readers[shard.rank].take<float>(squares.size());
+      std::ranges::transform(squares, part, squares.begin(), std::plus());
+    }
+    for (float& square : squares) square /= static_cast<float>(whole.dim);
+    apply(table, gradient, rest.learning_rate, squares.data());
+  }
+}
+
+void Shards::apply(int table, const ByRow& gradient, float learning_rate,
+                   const float* mean_squares) {
+  kernels_.update(gradient.sums(), {plan_.rule(), learning_rate, epsilon_, weights_[table].floats(),
+                                    states_[table].floats(), gradient.ids().data(), mean_squares});
+}
+
+}  // namespace stretto::detail::embedding

@@ -1,0 +1,173 @@
+#include "kernels/rows.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "kernels/float_mode.h"
+#include "kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/rows.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace stretto::detail::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Wide = hn::ScalableTag<float>;
+using Single = hn::CappedTag<float, 1>;
+
+constexpr std::size_t kLineFloats = 16;
+constexpr std::size_t kRowsAhead = 12;
+
+HWY_INLINE void prefetch_row(const float* row, std::size_t width) {
+  for (std::size_t at = 0; at < std::min(width, 16 * kLineFloats); at += kLineFloats) {
+    __builtin_prefetch(row + at);
+  }
+}
+
+// Sums `kVectors` vectors of columns at a time while they fit, and returns where it stopped.
+template <int kVectors, class D>
+HWY_INLINE std::size_t sum_columns(D d, const RowSums& sums, std::size_t first, std::size_t last,
+                                   std::size_t column, float* out) {
+  const std::size_t lanes = hn::Lanes(d);
+  for (; column + kVectors * lanes <= sums.width; column += kVectors * lanes) {
+    hn::Vec<D> totals[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) totals[v] = hn::Zero(d);
+    for (std::size_t i = first; i < last; ++i) {
+      if (column == 0 && i + kRowsAhead < sums.rows.size()) {
+        prefetch_row(sums.rows[i + kRowsAhead], sums.width);
+      }
+      const float* row = sums.rows[i] + column;
+      const auto weight = hn::Set(d, sums.weights != nullptr ? sums.weights[i] : 1);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        totals[v] = hn::Add(totals[v], hn::Mul(weight, hn::LoadU(d, row + v * lanes)));
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) hn::StoreU(totals[v], d, out + column + v * lanes);
+  }
+  return column;
+}
+
+// Calls `then(b)` when sum b has been written to out + b * stride.
+template <class Then>
+HWY_INLINE void for_each_sum(const RowSums sums, float* out, std::size_t stride, Then then) {
+  const StandardFloatMode mode;
+  std::size_t first = 0;
+  for (std::size_t b = 0; b < sums.lengths.size(); ++b, out += stride) {
+    const std::size_t last = first + sums.lengths[b];
+    std::size_t column = sum_columns<4>(Wide(), sums, first, last, 0, out);
+    column = sum_columns<1>(Wide(), sums, first, last, column, out);
+    sum_columns<1>(Single(), sums, first, last, column, out);
+    first = last;
+    then(b);
+  }
+}
+
+// `row` is padded with zeros to whole lines. The order of additions is that of 16 lanes.
+HWY_INLINE float sum_of_squares(const std::vector<float>& row) {
+  const Wide d;
+  std::array<float, kLineFloats> parts;
+  for (std::size_t lane = 0; lane < kLineFloats; lane += hn::Lanes(d)) {
+    auto total = hn::Zero(d);
+    for (std::size_t at = lane; at < row.size(); at += kLineFloats) {
+      const auto value = hn::LoadU(d, row.data() + at);
+      total = hn::Add(total, hn::Mul(value, value));
+    }
+    hn::StoreU(total, d, parts.data() + lane);
+  }
+#pragma GCC unroll 4
+  for (std::size_t half = kLineFloats / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < half; ++i) parts[i] += parts[i + half];
+  }
+  return parts[0];
+}
+
+std::vector<float> padded_row(std::size_t width) {
+  return std::vector<float>((width + kLineFloats - 1) / kLineFloats * kLineFloats);
+}
+
+// row -= rate * gradient, divided by the root of the element's own state if there is one.
+template <class D>
+HWY_INLINE std::size_t step_columns(D d, float* row, float* state, const float* gradient,
+                                    float rate, float epsilon, std::size_t at, std::size_t width) {
+  for (; at + hn::Lanes(d) <= width; at += hn::Lanes(d)) {
+    auto change = hn::LoadU(d, gradient + at);
+    if (state != nullptr) {
+      const auto squares = hn::Add(hn::LoadU(d, state + at), hn::Mul(change, change));
+      hn::StoreU(squares, d, state + at);
+      change = hn::Div(change, hn::Add(hn::Sqrt(squares), hn::Set(d, epsilon)));
+    }
+    hn::StoreU(hn::Sub(hn::LoadU(d, row + at), hn::Mul(hn::Set(d, rate), change)), d, row + at);
+  }
+  return at;
+}
+
+void sum_rows(const RowSums& sums, float* out) {
+  for_each_sum(sums, out, sums.width, [](std::size_t) HWY_ATTR {});
+}
+
+void square_rows(const RowSums& sums, float* out) {
+  std::vector<float> row = padded_row(sums.width);
+  for_each_sum(sums, row.data(), 0, [&](std::size_t b) HWY_ATTR { out[b] = sum_of_squares(row); });
+}
+
+void update_rows(const RowSums& gradients, const RowUpdate& update) {
+  const std::size_t width = gradients.width;
+  const bool by_element = update.rule == Rule::kAdagrad;
+  const bool by_row = update.rule == Rule::kRowwiseAdagrad;
+  std::vector<float> gradient = padded_row(width);
+  for_each_sum(gradients, gradient.data(), 0, [&](std::size_t b) HWY_ATTR {
+    if (b + kRowsAhead < gradients.lengths.size()) {
+      const std::size_t ahead = update.ids[b + kRowsAhead];
+      prefetch_row(update.table + ahead * width, width);
+      if (by_element) prefetch_row(update.state + ahead * width, width);
+      if (by_row) __builtin_prefetch(update.state + ahead);
+    }
+    const std::size_t id = update.ids[b];
+    float rate = update.learning_rate;
+    if (by_row) {
+      update.state[id] += update.mean_squares != nullptr
+                              ? update.mean_squares[b]
+                              : sum_of_squares(gradient) / static_cast<float>(width);
+      rate /= std::sqrt(update.state[id]) + update.epsilon;
+    }
+    float* row = update.table + id * width;
+    float* state = by_element ? update.state + id * width : nullptr;
+    const std::size_t at =
+        step_columns(Wide(), row, state, gradient.data(), rate, update.epsilon, 0, width);
+    step_columns(Single(), row, state, gradient.data(), rate, update.epsilon, at, width);
+  });
+}
+
+[[maybe_unused]] constexpr RowKernels kRowKernels = {sum_rows, square_rows, update_rows};
+
+}  // namespace
+}  // namespace stretto::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+
+namespace stretto::detail {
+
+std::span<const RowKernels> row_kernels() {
+  static const auto* const all = [] {  // Threads may use it during exit.
+    auto* found = new std::vector<RowKernels>;
+    STRETTO_FOR_EACH_TARGET(kRowKernels,
+                            [&](const char*, const RowKernels& ones) { found->push_back(ones); });
+    return found;
+  }();
+  return *all;
+}
+
+}  // namespace stretto::detail
+
+#endif

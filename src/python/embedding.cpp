@@ -1,0 +1,97 @@
+#include <tuple>
+
+#include "embedding/bags.h"
+#include "python/bindings.h"
+
+namespace stretto::python {
+namespace {
+
+namespace em = detail::embedding;
+
+// Tensors come as addresses and counts, so that this module needs no PyTorch.
+using Memory = std::pair<std::uintptr_t, std::size_t>;
+using RawInput = std::tuple<Memory, Memory, std::optional<Memory>, bool>;
+using RawTable = std::tuple<std::string, std::int64_t, std::int64_t, int, std::vector<std::string>,
+                            std::optional<int>, double>;
+
+template <class T>
+std::span<const T> span_of(Memory memory) {
+  return {reinterpret_cast<const T*>(memory.first),
+          memory.second};  // NOLINT(performance-no-int-to-ptr)
+}
+
+em::Batch batch_of(const std::vector<RawInput>& inputs, const std::string& fault) {
+  em::Batch batch = {.inputs = {}, .fault = fault};
+  for (const auto& [ids, lengths, weights, unpooled] : inputs) {
+    batch.inputs.push_back({span_of<std::int64_t>(ids), span_of<std::int64_t>(lengths),
+                            weights ? std::optional(span_of<float>(*weights)) : std::nullopt,
+                            unpooled});
+  }
+  return batch;
+}
+
+em::Plan plan_of(const std::vector<RawTable>& raw, int rule, int ranks) {
+  std::vector<em::Table> tables;
+  for (const auto& [name, rows, dim, pooling, features, sharding, ids_per_bag] : raw) {
+    tables.push_back(
+        {name, rows, dim, static_cast<em::Pooling>(pooling), features, {}, ids_per_bag});
+    if (sharding) tables.back().sharding = static_cast<em::Sharding>(*sharding);
+  }
+  return {std::move(tables), static_cast<detail::Rule>(rule), ranks};
+}
+
+}  // namespace
+
+void bind_embedding(py::module_ module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<em::Block>(module, "Block", py::buffer_protocol())
+      .def_readonly("words", &em::Block::words)
+      .def_buffer([](const em::Block& self) {
+        return py::buffer_info(self.floats(), static_cast<py::ssize_t>(self.words));
+      });
+  py::class_<em::Shard>(module, "Shard")
+      .def_readonly("rank", &em::Shard::rank)
+      .def_readonly("first_row", &em::Shard::first_row)
+      .def_readonly("rows", &em::Shard::rows)
+      .def_readonly("first_column", &em::Shard::first_column)
+      .def_readonly("columns", &em::Shard::columns);
+  py::class_<em::Plan>(module, "Plan")
+      .def(py::init(&plan_of))
+      .def("shards_of", &em::Plan::shards_of)
+      .def("describe", &em::Plan::describe);
+  py::class_<em::Batch>(module, "Batch").def(py::init(&batch_of));
+  py::class_<em::Ticket, em::Bags::TicketPointer>(module, "Ticket")
+      .def("is_of", &em::Ticket::is_of);
+
+  py::class_<em::Bags>(module, "Bags")
+      .def(py::init([](const py::capsule& communicator, const em::Plan& plan,
+                       const std::string& name, float epsilon) {
+        return std::make_unique<em::Bags>(
+            *communicator.get_pointer<std::shared_ptr<detail::Communicator>>(), plan, name,
+            epsilon);
+      }))
+      .def("weights", &em::Bags::weights, py::return_value_policy::copy)
+      .def("state", &em::Bags::state, py::return_value_policy::copy)
+      .def("randomise", &em::Bags::randomise, without_gil)
+      .def("send", &em::Bags::send, without_gil)
+      .def("look_up", &em::Bags::look_up, without_gil)
+      .def("forward", &em::Bags::forward, without_gil)
+      .def("outputs", &em::Bags::outputs, without_gil)
+      .def("absent", &em::Bags::absent, without_gil)
+      .def("settle_debt", &em::Bags::settle_debt, without_gil)
+      .def("flush", &em::Bags::flush, without_gil)
+      .def(
+          "backward",
+          [](em::Bags& self, const em::Bags::TicketPointer& ticket, const std::vector<Memory>& raw,
+             double learning_rate) {
+            std::vector<em::Gradient> gradients;
+            gradients.reserve(raw.size());
+            for (const Memory& rows : raw)
+              gradients.push_back({span_of<float>({rows.first, 0}).data(), rows.second});
+            self.backward(ticket, gradients, learning_rate);
+          },
+          without_gil);
+}
+
+}  // namespace stretto::python

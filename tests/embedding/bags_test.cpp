@@ -1,0 +1,93 @@
+#include "embedding/bags.h"
+
+#include <random>
+#include <thread>
+
+#include "group/assembly.h"
+#include "support/testing.h"
+
+namespace stretto::test {
+namespace {
+
+namespace em = detail::embedding;
+
+TEST(EmbeddingPlan, CutsOnlyTheTableThatNoRankCouldBalance) {
+  std::vector<em::Table> tables = {{"tiny", 10, 8}, {"huge", 10'000'000, 64}};
+  for (int i = 0; i < 8; ++i) tables.push_back({cat("t", i), 100'000, 64});
+  for (em::Table& table : tables) table.features = {table.name};
+  const em::Plan plan(tables, detail::Rule::kSgd, 4);
+  EXPECT_EQ(plan.tables()[0].sharding, em::Sharding::kReplicated);
+  EXPECT_EQ(plan.tables()[1].sharding, em::Sharding::kRow);
+  std::vector<int> whole_tables(4);
+  for (int t = 2; t < 10; ++t) {
+    ASSERT_EQ(plan.shards_of(t).size(), 1);
+    ++whole_tables[plan.shards_of(t)[0].rank];
+  }
+  EXPECT_THAT(whole_tables, Each(2));
+}
+
+// Tables start at zero and gradients are whole numbers, so every value is exact. Each lookup is
+// queued `staleness` updates early, while ranks dawdle at random and rank 1 skips some backwards.
+void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
+  constexpr int kRows = 7;
+  constexpr int kDim = 5;
+  constexpr int kSteps = 12;
+  const int size = rank.world.size;
+  const auto ids_of = [](int step, int asker) {
+    std::mt19937 random(100 * step + asker);
+    std::vector<std::int64_t> ids(random() % 9);
+    for (std::int64_t& id : ids) id = static_cast<std::int64_t>(random() % kRows);
+    return ids;
+  };
+  const auto skips = [](int step, int asker) { return asker == 1 && step % 3 == 1; };
+  std::vector<Floats> after = {Floats(kRows)};
+  for (int step = 0; step < kSteps; ++step) {
+    after.push_back(after.back());
+    for (int asker = 0; asker < size; ++asker) {
+      for (const auto id : ids_of(step, asker)) after.back()[id] -= skips(step, asker) ? 0 : 1;
+    }
+  }
+
+  const em::Table table = {"t", kRows, kDim, em::Pooling::kNone, {"t"}, sharding};
+  const std::shared_ptr<detail::Communicator> group(&detail::GroupAccess::communicator(rank.group),
+                                                    [](detail::Communicator*) {});
+  em::Bags bags(group, em::Plan({table}, detail::Rule::kSgd, size), "tables", 0);
+  const auto send = [&](int step) {
+    const auto ids = ids_of(step, rank.rank);
+    const std::vector<std::int64_t> lengths = {std::ssize(ids)};
+    auto ticket = bags.send({{{ids, lengths}}}, true);
+    if (staleness == 1) bags.look_up(ticket);
+    return ticket;
+  };
+  std::mt19937 delays(rank.rank);
+  const Floats gradient(kDim, static_cast<float>(size));
+  auto next = send(0);
+  for (int step = 0; step < kSteps; ++step) {
+    bags.settle_debt();
+    const auto ticket = std::exchange(next, send(step + 1));
+    bags.forward(ticket, true);
+    std::this_thread::sleep_for(std::chrono::microseconds(delays() % 500));
+    const em::Block output = bags.outputs(*ticket)[0];
+    Floats expected;
+    for (const auto id : ids_of(step, rank.rank)) {
+      expected.insert(expected.end(), kDim, after[std::max(step - staleness, 0)][id]);
+    }
+    EXPECT_EQ(Floats(output.floats(), output.floats() + output.words), expected) << step;
+    if (!skips(step, rank.rank)) bags.backward(ticket, {{{gradient.data(), 0}}}, 1);
+  }
+  bags.absent(*next);
+  bags.flush();
+}
+
+TEST(EmbeddingBags, LookupsSeeExactlyTheUpdatesIssuedBeforeThem) {
+  using enum em::Sharding;
+  for (const auto sharding : {kTable, kRow, kColumn, kReplicated}) {
+    for (const int staleness : {0, 1}) {
+      run_ranks({.size = 2 + 2 * staleness, .tiny = true},
+                [&](Rank& rank) { train_against_a_model(rank, sharding, staleness); });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stretto::test

@@ -10,7 +10,7 @@ PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 
 # $(call build,FOLDER,CMAKE OPTIONS,TARGETS)
 define build
-	@$(PYTHON) tools/environment.py system libhwy-dev libgmock-dev
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
 	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING $(2)
 	@$(RUN) cmake --build build/$(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
@@ -19,7 +19,7 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak mutants test-arm bench \
+.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak fuzz mutants test-arm bench \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -56,8 +56,14 @@ format: $(VENV)/ready  ## Reformat all code
 soak: core  ## 10 million random calls and 1,000 kills
 	@build/core/tests/stretto_soak 10000000 1000 $(SEED)
 
+fuzz: $(VENV)/ready  ## libFuzzer on the readers of records and schedules; SECONDS=N for each
+	@$(PYTHON) tools/environment.py system clang-16 libclang-rt-16-dev
+	$(call build,fuzz,$(SANITIZED) -DCMAKE_CXX_COMPILER=clang++-16 \
+		-DSTRETTO_SANITIZE="fuzzer-no-link;address;undefined",fuzz_record fuzz_schedule)
+	@$(FIXED_ADDRESSES) $(BIN)/python tools/fuzz.py build/fuzz $(or $(SECONDS),60)
+
 mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
-	@$(PYTHON) tools/environment.py system libhwy-dev libgmock-dev
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
 	@$(FIXED_ADDRESSES) env $(RUN) python tools/mutants.py
 
 test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
@@ -71,6 +77,7 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
 	@for name in overhead fused steps memory faults pipelines; do $(RUN) python benchmarks/$$name.py || exit; done
+	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
 
 install: $(VENV)/installed  ## Install the package into .venv
@@ -86,7 +93,7 @@ clean:
 	rm -rf build $(VENV)
 
 $(VENV)/installed: $(VENV)/ready $(PACKAGE_FILES)
-	@$(PYTHON) tools/environment.py system libhwy-dev
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
 	@echo "Building Stretto into $(VENV)"
 	@$(RUN) python -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(VENV)/build .
 	@touch $@

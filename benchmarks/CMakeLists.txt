@@ -9,3 +9,6 @@ target_link_libraries(bench_limits PRIVATE bench_driver)
 
 add_executable(bench_scaling scaling.cpp)
 target_link_libraries(bench_scaling PRIVATE test_support stretto_core)
+
+add_executable(bench_recording recording.cpp)
+target_link_libraries(bench_recording PRIVATE stretto)

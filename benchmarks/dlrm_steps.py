@@ -1,5 +1,6 @@
 """DLRM with 26 tables of width 64, 2 GiB in all, and 2,048 samples a rank, on ShardedBags."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -23,9 +24,11 @@ ROWS = (2 << 30) // (len(NAMES) * DIM * 4)
 Step = Callable[[int], Tensor]
 
 
-def make_batches() -> list[criteo.Clicks]:
+@functools.cache
+def make_batches() -> list[tuple[criteo.Clicks, Any]]:
     clicks = criteo.generate(64 * BATCH, rows=ROWS, seed=dist.get_rank())
-    return [clicks[start : start + BATCH] for start in range(0, len(clicks), BATCH)]
+    parts = [clicks[start : start + BATCH] for start in range(0, len(clicks), BATCH)]
+    return [(part, part.sparse()) for part in parts]
 
 
 def fill(rows: Tensor) -> Tensor:
@@ -38,7 +41,7 @@ def make_dense(hidden: Sequence[int] = (512, 256)) -> Dense:
     return Dense(DIM, hidden)
 
 
-def dense_loss(dense: nn.Module, clicks: criteo.Clicks, pooled: Callable[[], Tensor]) -> Tensor:
+def dense_loss(dense: nn.Module, clicks: criteo.Clicks, pooled: Any) -> Tensor:
     return binary_cross_entropy_with_logits(dense(clicks.dense, pooled), clicks.labels)
 
 
@@ -49,17 +52,19 @@ def make_bags(sharding: str | None = None) -> embedding.ShardedBags:
 
 def stretto_step(
     bags: embedding.ShardedBags | None,
-    dense: nn.Module | None,
+    dense: Dense | None,
     staleness: int | None,
     pause: Callable[[], object] = lambda: None,
 ) -> Step:
     """No `dense` leaves only the sparse part, no `bags` only the dense, and no `staleness` means the
     plain loop. `pause` is called before the lookup and after it."""
-    batches: Any = itertools.cycle([(clicks, clicks.sparse()) for clicks in make_batches()])
+    batches: Any = itertools.cycle(make_batches())
     if bags is not None and staleness is not None:
         batches = embedding.prefetch(batches, {bags: lambda pair: pair[1]}, staleness=staleness)
     if dense is not None:
-        dense = nn.parallel.DistributedDataParallel(dense)
+        stack = dense.stack
+        dense.stack = lambda pooled: (stack(pooled), pause())[0]
+        ddp = nn.parallel.DistributedDataParallel(dense)
         optimizer = torch.optim.SGD(dense.parameters(), lr=RATE)
     stand_in = {n: torch.zeros(BATCH, DIM, requires_grad=True) for n in NAMES * (bags is None)}
 
@@ -68,16 +73,11 @@ def stretto_step(
         pause()
         pooled = stand_in if bags is None else bags(sparse)
 
-        def stacked() -> Tensor:
-            result = torch.stack([*pooled.values()], 1)
-            pause()
-            return result
-
         if dense is None:
             loss = torch.stack([rows.sum() for rows in pooled.values()]).sum()
             loss.backward()
         else:
-            loss = dense_loss(dense, clicks, stacked)
+            loss = dense_loss(ddp, clicks, pooled)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -39,18 +39,19 @@ class TorchRecModel(nn.Module):
         if self.dense is None:
             loss = pooled.values().sum()
         else:
-            loss = dlrm.dense_loss(
-                self.dense, batch.clicks, lambda: pooled.values().view(dlrm.BATCH, -1, dlrm.DIM)
-            )
+            loss = dlrm.dense_loss(self.dense, batch.clicks, pooled)
         return loss, loss.detach()
 
 
-def torchrec_step(group: Any, dense: nn.Module | None) -> dlrm.Step:
+def torchrec_step(group: Any, dense: dlrm.Dense | None) -> dlrm.Step:
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec import distributed
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
+    if dense:
+        dense.stack = lambda pooled: pooled.values().view(dlrm.BATCH, -1, dlrm.DIM)
+    torchrec.streamable.Pipelineable.register(Batch)
     tables = [
         torchrec.EmbeddingBagConfig(dlrm.ROWS, dlrm.DIM, n, feature_names=[n], init_fn=dlrm.fill)
         for n in dlrm.NAMES
@@ -66,7 +67,7 @@ def torchrec_step(group: Any, dense: nn.Module | None) -> dlrm.Step:
     jagged = torchrec.KeyedJaggedTensor.from_lengths_sync
     ones = torch.ones(len(dlrm.NAMES) * dlrm.BATCH, dtype=torch.int32)
     batches = itertools.cycle(
-        [Batch(c, jagged(dlrm.NAMES, c.ids.T.flatten(), ones)) for c in dlrm.make_batches()]
+        [Batch(c, jagged(dlrm.NAMES, c.ids.T.flatten(), ones)) for c, _ in dlrm.make_batches()]
     )
     return lambda _: pipeline.progress(batches)
 
@@ -96,8 +97,9 @@ def against_torchrec(part: str) -> None:
 
 
 def memory() -> None:
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak.
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of PyTorch.
+    dlrm.make_batches()
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak.
     before = status("VmRSS")
     step = dlrm.stretto_step(dlrm.make_bags(), None, 1)
     for turn in range(200):

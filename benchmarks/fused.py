@@ -2,7 +2,7 @@
 
 import stretto
 from launch import run_as_ranks
-from stretto import _timing
+from stretto import _timing, _units
 from stretto._timing import Contender
 
 import torch
@@ -44,7 +44,7 @@ def measure() -> None:
         ways = contenders(size // 4)
         seconds = _timing.compare(ways, rounds=15, round_seconds=0.01)
         print(
-            f"{_timing.size_text(size):>9}", *(f"{time * 1e6:>19.1f}" for time in seconds.values())
+            f"{_units.size_text(size):>9}", *(f"{time * 1e6:>19.1f}" for time in seconds.values())
         )
         for way in (stretto.empty(size // 4), torch.empty(size // 4)):
             if not stretto.all_reduce(way.fill_(1), residual=way, out=way).eq(3).all():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 from launch import run_as_ranks
-from stretto import _timing
+from stretto import _timing, _units
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -68,7 +68,7 @@ def exchanging() -> None:
     for peer, part in enumerate(y.split(count)):
         if not part.min() == part.max() == peer * size + size - 1:
             raise RuntimeError("wrong result")
-    what = _timing.size_text(x.numel())
+    what = _units.size_text(x.numel())
     print(f"{what} exchanged and reduced on {size} ranks: {shared_mib():.2f} MiB shared by a rank")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from stretto._timing import size_text
+from stretto._units import size_text
 
 
 def best_times(file: Path) -> dict[str, dict[int, float]]:

@@ -17,18 +17,29 @@ function(stretto_fetch name url package out)
   set(${out} ${unpacked} PARENT_SCOPE)
 endfunction()
 
-# Only Highway's headers are needed.
-macro(stretto_find_highway)
-  find_path(STRETTO_HIGHWAY_DIR hwy/highway.h)
-  if(STRETTO_HIGHWAY_DIR AND CMAKE_CROSSCOMPILING)
-    # The headers beside Highway's are for the wrong machine.
-    file(COPY ${STRETTO_HIGHWAY_DIR}/hwy DESTINATION ${PROJECT_BINARY_DIR}/highway)
-    set(STRETTO_HIGHWAY_DIR ${PROJECT_BINARY_DIR}/highway)
-  elseif(NOT STRETTO_HIGHWAY_DIR)
-    stretto_fetch(highway https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
-                  "libhwy-dev (Debian, Ubuntu), highway-devel (Fedora) or libhwy (conda-forge)"
-                  STRETTO_HIGHWAY_DIR)
+# Sets STRETTO_<folder>_DIR to where <folder>/<header> is. `inside` leads there within a release.
+function(stretto_find_header name folder header url inside package)
+  find_path(STRETTO_${folder}_DIR ${folder}/${header})
+  set(found ${STRETTO_${folder}_DIR})
+  if(found AND CMAKE_CROSSCOMPILING)
+    # The headers beside these are for the wrong machine.
+    file(COPY ${found}/${folder} DESTINATION ${PROJECT_BINARY_DIR}/headers)
+    set(found ${PROJECT_BINARY_DIR}/headers)
+  elseif(NOT found)
+    stretto_fetch(${name} ${url} ${package} found)
+    set(found ${found}/${inside})
   endif()
+  set(STRETTO_${folder}_DIR ${found} PARENT_SCOPE)
+endfunction()
+
+# Only headers are needed, so that a wheel depends on no library.
+macro(stretto_find_headers)
+  stretto_find_header(highway hwy highway.h
+    https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz .
+    "libhwy-dev (Debian, Ubuntu), highway-devel (Fedora) or libhwy (conda-forge)")
+  stretto_find_header(rapidjson rapidjson reader.h
+    https://github.com/Tencent/rapidjson/archive/24b5e7a8b27f42fa16b96fc70aade9106cf7102f.tar.gz include
+    "rapidjson-dev (Debian, Ubuntu), rapidjson-devel (Fedora) or rapidjson (conda-forge)")
 endmacro()
 
 # Debian keeps the sources beside the library, and a cross build needs those.

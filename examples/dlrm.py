@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from criteo import DENSE, SPARSE
 
@@ -22,11 +23,12 @@ class Dense(nn.Module):
         self.pairs = rows * (SPARSE + 1) + columns
         self.bottom = _layers(DENSE, *hidden, dim)
         self.top = _layers(dim + len(self.pairs), *hidden, 1)[:-1]
+        self.stack: Callable[[Any], Tensor] = lambda pooled: torch.stack([*pooled.values()], 1)
 
-    def forward(self, dense: Tensor, pooled: Callable[[], Tensor]) -> Tensor:
-        """`pooled` waits for the lookups, as [batch, features, dim], so it is called late."""
+    def forward(self, dense: Tensor, pooled: Any) -> Tensor:
+        """The first use of `pooled` waits for the lookups, so it comes late."""
         bottom = self.bottom(dense)
-        vectors = torch.cat([bottom[:, None], pooled()], 1)
+        vectors = torch.cat([bottom[:, None], self.stack(pooled)], 1)
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         logits: Tensor = self.top(torch.cat([bottom, products], 1))
         return logits[:, 0]

@@ -27,8 +27,7 @@ class Dlrm(nn.Module):
         self.dense = Dense(DIM, [128, 64])
 
     def forward(self, batch: Clicks) -> Tensor:
-        pooled = self.bags(batch.sparse())
-        logits: Tensor = self.dense(batch.dense, lambda: torch.stack([*pooled.values()], 1))
+        logits: Tensor = self.dense(batch.dense, self.bags(batch.sparse()))
         return logits
 
 

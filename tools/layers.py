@@ -14,6 +14,7 @@ LAYERS = [
     "group",
     "pipeline",
     "embedding",
+    "trace",
     "python",
     "torch",
 ]

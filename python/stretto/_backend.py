@@ -28,7 +28,7 @@ def backend_of(group: ProcessGroup) -> Any | None:
     return backend if isinstance(backend, _adapter.load().Backend) else None
 
 
-def create(options: Any) -> Any:
+def create(options: Any, asked_as: str) -> Any:
     adapter = load_adapter()
     ranks = list(options.global_ranks_in_group)
     world = backend_of(c10d._get_default_group()) if ranks else None
@@ -44,6 +44,7 @@ def create(options: Any) -> Any:
         options.timeout,
         ranks,
         others,
+        asked_as,
     )
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import torch
 
-from . import _core, _timing
+from . import _core, _timing, _units
 from ._bench_cases import make_case
 
 _HEADING = (
@@ -38,7 +38,7 @@ def _measure(operation: str, size: int, dtype: torch.dtype, gloo: Any) -> dict[s
 
 
 def _line(row: dict[str, Any]) -> str:
-    text = f"{row['operation']:<15}{_timing.size_text(row['bytes']):>9}"
+    text = f"{row['operation']:<15}{_units.size_text(row['bytes']):>9}"
     for name in ("stretto", "gloo"):
         text += f"{row[name]['microseconds']:>12.1f}{row[name]['bus_gb_per_second']:>10.2f}"
     wrong = [name for name in ("stretto", "gloo") if not row[name]["verified"]]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from . import _core
 from ._parser import Parser, WrongCallError, add_json
+from ._trace import command as trace_command
 from .pipeline import _command as schedule_command
 
 OPERATIONS = (
@@ -90,6 +91,7 @@ def make_parser() -> Parser:
     )
     add_json(bench)
     schedule_command.add_to(parser)
+    trace_command.add_to(parser)
     return parser
 
 

@@ -7,16 +7,15 @@ _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
 
-def _create(options: object, _backend_options: object) -> object:
-    from ._backend import create
-
-    return create(options)
-
-
 def register(name: str = "stretto") -> None:
     from torch.distributed import Backend, ProcessGroup, distributed_c10d
 
-    Backend.register_backend(name, _create, extended_api=True, devices=["cpu"])  # type: ignore[arg-type]
+    def create(options: object, _backend_options: object) -> object:
+        from . import _backend
+
+        return _backend.create(options, name)
+
+    Backend.register_backend(name, create, extended_api=True, devices=["cpu"])  # type: ignore[arg-type]
     # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type
     # GLOO to Gloo's class. Nothing looks for UCC.
     Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC

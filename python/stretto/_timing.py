@@ -92,10 +92,3 @@ def compare(
             totals[name].append(_loop(repeats[name], contender.rewrite, contender.call))
             rewrites[name].append(_loop(repeats[name], contender.rewrite, lambda turn: None))
     return {n: statistics.median(totals[n]) - statistics.median(rewrites[n]) for n in contenders}
-
-
-def size_text(size: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size % (1 << shift) == 0:
-            return f"{size >> shift} {unit}"
-    return f"{size} B"

@@ -21,6 +21,6 @@ struct STRETTO_API Machine {
 };
 
 // The most memory that could still be had, given the machine and the cgroup limits.
-std::size_t obtainable_bytes(const std::filesystem::path& root = "/");
+STRETTO_API std::size_t obtainable_bytes(const std::filesystem::path& root = "/");
 
 }  // namespace stretto::detail

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 
 namespace stretto::detail {
 namespace {
@@ -45,10 +46,26 @@ bool read_switch(const char* name) {
   reject(name, " is ", quote(value), ", but must be 1 or 0");
 }
 
+std::size_t read_trace_bytes() {
+  constexpr std::size_t kMostMiB = 16384;
+  const std::string value = variable("STRETTO_TRACE_MIB");
+  std::size_t mib = value.empty() ? 64 : 0;
+  const char* end = value.data() + value.size();
+  if (std::from_chars(value.data(), end, mib).ptr != end || mib < 1 || mib > kMostMiB) {
+    reject("STRETTO_TRACE_MIB is ", quote(value), ", but must be a whole number from 1 to ",
+           kMostMiB);
+  }
+  return mib * kMiB;
+}
+
 }  // namespace
 
 Settings Settings::read() {
-  return {.timeout = read_timeout(), .loose_dtypes = read_switch("STRETTO_LOOSE_DTYPES")};
+  const char* trace = std::getenv("STRETTO_TRACE");
+  return {.timeout = read_timeout(),
+          .loose_dtypes = read_switch("STRETTO_LOOSE_DTYPES"),
+          .trace = trace != nullptr ? trace : "",
+          .trace_bytes = read_trace_bytes()};
 }
 
 }  // namespace stretto::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "base/clock.h"
 
@@ -10,6 +11,8 @@ namespace stretto::detail {
 struct Settings {
   std::optional<Duration> timeout;  // STRETTO_TIMEOUT
   bool loose_dtypes = false;        // STRETTO_LOOSE_DTYPES
+  std::string trace = {};           // STRETTO_TRACE
+  std::size_t trace_bytes = 0;      // STRETTO_TRACE_MIB
 
   static Settings read();
 };

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <chrono>
+#include <cstring>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -27,6 +29,16 @@ std::string quote(std::string_view text);
 
 // Copies as much as fits, without splitting a UTF-8 character, and ends it with a zero.
 void copy_text(std::string_view text, char* out, std::size_t capacity);
+
+// Text in shared memory, cut to fit.
+template <std::size_t kBytes>
+struct Text {
+  Text() = default;
+  Text(std::string_view text) { copy_text(text, bytes.data(), kBytes); }
+  std::string_view view() const { return {bytes.data(), strnlen(bytes.data(), kBytes)}; }
+
+  std::array<char, kBytes> bytes{};
+};
 
 // One line on standard error.
 void warn(std::string_view message);

@@ -21,7 +21,7 @@ std::size_t buffer_stride(const Members& members) {
 
 }  // namespace
 
-Label label_of(const Members& members, StreamId stream) {
+record::Label label_of(const Members& members, StreamId stream) {
   return {quote(stream != nullptr ? cat(members.name(), "/", *stream) : members.name())};
 }
 
@@ -37,7 +37,7 @@ Channel::Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane)
       operands(members.size()),
       factors(members.size()),
       members_(members),
-      record_(members.runtime().board().record),
+      record_(members.runtime().record()),
       rank_(members.rank()),
       size_(members.size()),
       round_(kFirstRound),

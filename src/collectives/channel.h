@@ -99,9 +99,9 @@ class Channel {
   }
 
   // For a call's first round. The record is written while the lines are in flight.
-  void post_and_record(Signature signature, std::size_t count) {
+  void post_and_record(const Call& call, std::size_t count) {
     publish();
-    record_.add_after_fence(members_.global(signature), count, calls, 0, label_);
+    record_.start_after_fence(call, members_.global(call.signature), count, calls, label_);
     if (arrived()) wake_sleepers();
   }
 
@@ -182,12 +182,12 @@ class Channel {
   ChannelBlock* own_ = nullptr;
   std::vector<Peer> peers_;
   std::array<LazyRange, 2> buffers_;
-  Label label_;
+  record::Label label_;
   StreamId stream_;
   std::shared_ptr<Lane> lane_;
 };
 
 // How the record names a group or one of its streams.
-Label label_of(const Members& members, StreamId stream);
+record::Label label_of(const Members& members, StreamId stream);
 
 }  // namespace stretto::detail

@@ -54,7 +54,7 @@ void Collective::begin() {
   }
   choose_algorithm();
   stage_first_round();
-  channel_.post_and_record(call_->signature, longest_piece(*call_));
+  channel_.post_and_record(*call_, longest_piece(*call_));
 }
 
 void Collective::choose_algorithm() {

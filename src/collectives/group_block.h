@@ -33,6 +33,7 @@ struct GroupBlock {
   std::atomic<std::uint64_t> nonce = 0;
   std::atomic<bool> found_all = false;      // The owner has paired with every rank.
   std::atomic<std::uint64_t> disputed = 0;  // The nonce of a block that expects another size.
+  std::uint64_t id = 0;                     // The first rank's is the group's.
   Means means;
   bool loose_dtypes = false;
   std::atomic<Offset> channels = 0;  // The newest, which leads to the others.

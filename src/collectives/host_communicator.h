@@ -28,6 +28,7 @@ class HostCommunicator final : public Communicator {
   void set_timeout(Duration timeout) override { members_.set_timeout(timeout); }
   void rename(const std::string& name) override;
   Setup subgroup(const std::vector<int>& ranks) const override;
+  std::uint64_t id() const override { return members_[0].block->id; }
 
   // Of the calls without a stream. None may be running.
   Tally tally() const { return main_.tally; }

@@ -28,9 +28,9 @@ Mailbox::Link& Mailbox::link_to(int peer) {
   return *link;
 }
 
-void Mailbox::record(const Call& call, std::uint64_t number) {
-  members_.runtime().board().record.add_after_fence(members_.global(call.signature),
-                                                    longest_piece(call), number, call.tag, label_);
+void Mailbox::add_to_record(const Call& call, std::uint64_t number) {
+  members_.runtime().record().start_after_fence(call, members_.global(call.signature),
+                                                longest_piece(call), number, label_);
 }
 
 bool Mailbox::try_at_once(const Call& call) {
@@ -43,7 +43,7 @@ bool Mailbox::try_at_once(const Call& call) {
   if (link == nullptr || link->pending > 0 || broken_ || members_.alarmed()) return false;
   const bool sends = call.signature.op == Op::kSend;
   const bool done = sends ? send_at_once(*link, call, bytes) : receive_at_once(*link, call, bytes);
-  if (done) record(call, ++letters_);
+  if (done) add_to_record(call, ++letters_);
   return done;
 }
 
@@ -63,7 +63,7 @@ Progress Mailbox::advance(Letter& letter) {
     if (members_.own().seat(first_to_serve_).pipe.load() != 0) moved |= move(first_to_serve_);
   }
   broken_ = false;
-  if (first) record(*letter.call, letter.number);
+  if (first) add_to_record(*letter.call, letter.number);
   if (letter.done) return Progress::kDone;
   return moved ? Progress::kMoved : Progress::kBlocked;
 }

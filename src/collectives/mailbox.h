@@ -91,7 +91,7 @@ class Mailbox {
   void start(Letter& letter);
   void finish(Letter& letter);
   bool move(int peer);
-  void record(const Call& call, std::uint64_t number);
+  void add_to_record(const Call& call, std::uint64_t number);
 
   // mailbox_send.cpp
   bool send_at_once(Link& link, const Call& call, std::size_t bytes);
@@ -118,7 +118,7 @@ class Mailbox {
   int first_to_serve_ = 0;
   std::uint64_t letters_ = 0;
   bool broken_ = false;
-  Label label_;
+  record::Label label_;
 };
 
 }  // namespace stretto::detail

@@ -35,6 +35,7 @@ class Meeting {
     for (int rank = 0; rank < setup.size; ++rank) new (&own_->seat(rank)) GroupBlock::Seat;
     const Parallel& parallel = setup.options.parallel;
     own_->means = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1};
+    own_->id = static_cast<std::uint64_t>(std::time(nullptr)) << 32 | random_id() >> 32;
     own_->loose_dtypes = settings.loose_dtypes;
     own_->seat(setup.rank).nonce.store(nonce_);
     own_->nonce.store(nonce_);

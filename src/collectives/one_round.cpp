@@ -47,7 +47,7 @@ template <Op kOp, bool kPair>
   own.count = count;
   own.balance = balance;
   ++channel.calls;
-  channel.post_and_record(signature, count);
+  channel.post_and_record(call, count);
   const ReduceKernel kernel =
       reduces(kOp) ? reduce_kernel(signature.dtype, signature.reduction) : nullptr;
   if (!spin_briefly(channel.members().runtime().crowding(), [&] { return channel.arrived(); })) {

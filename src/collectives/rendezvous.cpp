@@ -10,7 +10,7 @@ namespace stretto::detail {
 namespace {
 
 // Raise the last part whenever the layout or the meaning of anything shared changes.
-constexpr std::string_view kProtocol = STRETTO_VERSION "/1";
+constexpr std::string_view kProtocol = STRETTO_VERSION "/2";
 
 class StoreRendezvous final : public Rendezvous {
  public:

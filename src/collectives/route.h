@@ -7,11 +7,6 @@
 
 namespace stretto::detail {
 
-constexpr bool flows(Signature signature, int giver, int taker) {
-  if (from_root(signature.op)) return giver == signature.root;
-  return !to_root(signature.op) || taker == signature.root;
-}
-
 // Who gives data to whom in a collective, as one rank sees it.
 class Route {
  public:
@@ -32,11 +27,6 @@ class Route {
 // The count in a call's header.
 inline std::size_t longest_piece(const Call& call) {
   return std::max(call.in.count, call.out.count);
-}
-
-// Whether no rank knows the sizes of all pieces, so that their longest need not be the same.
-constexpr bool counts_vary(Op op) {
-  return op == Op::kAllToAll || op == Op::kGather || op == Op::kScatter;
 }
 
 }  // namespace stretto::detail

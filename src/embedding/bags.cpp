@@ -1,9 +1,9 @@
 #include "embedding/bags.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/errors.h"
+#include "runtime/annotation.h"
 #include "runtime/host_work.h"
 #include "runtime/runtime.h"
 #include "stretto/stream.h"
@@ -32,9 +32,7 @@ Bags::Bags(std::shared_ptr<Communicator> communicator, Plan plan, const std::str
               [keep = plan_](Shards* shards) { delete shards; }),
       stream_(intern_stream(name)),
       early_stream_(intern_stream(name + " ids")) {
-  std::vector<int> ranks(communicator_->size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  Setup all = communicator_->subgroup(ranks);
+  Setup all = communicator_->whole();
   runtime_ = all.runtime;
   global_ranks_ = std::make_shared<const std::vector<int>>(std::move(all.global_ranks));
 }
@@ -42,6 +40,9 @@ Bags::Bags(std::shared_ptr<Communicator> communicator, Plan plan, const std::str
 void Bags::randomise(int table, std::uint64_t seed) { shards_->randomise(table, seed); }
 
 std::shared_ptr<Task> Bags::start(const std::shared_ptr<Exchange>& exchange, StreamId stream) {
+  constexpr std::array kPhases = {": ids", ": lookups", ": gradients", ": sums"};
+  const std::string label = *stream_ + kPhases.at(static_cast<std::size_t>(exchange->note.phase));
+  const Annotated annotated({label});
   const Stream::Scope scope{Stream(*stream)};
   return communicator_->submit(
       TaskKind::kCollective,

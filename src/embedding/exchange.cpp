@@ -13,6 +13,8 @@ std::string doing(const Note& note) {
   return cat(kPhases.at(static_cast<std::size_t>(note.phase)), " its batch ", note.batch);
 }
 
+constexpr Side kNotes = {.count = sizeof(Note), .stride_bytes = sizeof(Note)};
+
 class ExchangeJob final : public Job {
  public:
   ExchangeJob(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
@@ -21,7 +23,10 @@ class ExchangeJob final : public Job {
         heap_(heap),
         rank_(rank),
         global_ranks_(std::move(global_ranks)),
-        size_(global_ranks_->size()) {}
+        size_(global_ranks_->size()),
+        call_({.op = Op::kAllToAll, .dtype = DType::kUInt8}, kNotes, kNotes) {}
+
+  const Call* first() const override { return &call_; }
 
   const Call* next() override {
     if (++calls_ == 1) return trade_notes();
@@ -38,9 +43,8 @@ class ExchangeJob final : public Job {
     own_notes_.assign(size_, exchange_->note);
     for (std::size_t rank = 0; rank < size_; ++rank)
       own_notes_[rank].words = exchange_->out[rank].words;
-    call_ = Call({.op = Op::kAllToAll, .dtype = DType::kUInt8},
-                 Side::even(own_notes_.data(), sizeof(Note), sizeof(Note)),
-                 Side::even(exchange_->notes.data(), sizeof(Note), sizeof(Note)));
+    call_.in.data = reinterpret_cast<std::byte*>(own_notes_.data());
+    call_.out.data = reinterpret_cast<std::byte*>(exchange_->notes.data());
     return &call_;
   }
 

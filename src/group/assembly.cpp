@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "collectives/host_communicator.h"
+#include "runtime/recorder.h"
 #include "runtime/runtime.h"
 
 namespace stretto {
@@ -45,7 +46,7 @@ Runtime& process_runtime() {
 
 std::shared_ptr<Communicator> join(Setup setup) {
   if (setup.runtime == nullptr) setup.runtime = &process_runtime();
-  return HostCommunicator::join(std::move(setup));
+  return with_recorder(HostCommunicator::join(std::move(setup)));
 }
 
 void set_program(Program& new_program) {
@@ -55,9 +56,7 @@ void set_program(Program& new_program) {
 }
 
 void expect_end(Life end) {
-  if (Runtime* current = existing_runtime()) {
-    current->node().self()->root().liveness.announce(end, false);
-  }
+  if (Runtime* current = existing_runtime()) current->expect_end(end);
 }
 
 void leave(Life end) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "runtime/annotation.h"
 
 namespace stretto::detail::pipeline {
 namespace {
@@ -33,8 +34,8 @@ Executor::Executor(const Schedule& schedule, int rank, bool in_order)
     const int index = static_cast<int>(messages_.size());
     if (incoming) turns_[taker.index].takes = index;
     if (giver.rank == rank) turns_[giver.index].gives = index;
-    messages_.push_back(
-        {giver.rank == taker.rank ? -1 : peer.rank, tag, incoming, forward, peer.index});
+    messages_.push_back({giver.rank == taker.rank ? -1 : peer.rank, tag, incoming, forward,
+                         peer.index, schedule[taker]});
   };
   for (const Place giver : in_order_of_time(schedule)) {
     const Place taker = schedule.taker_of(schedule[giver]);
@@ -68,6 +69,8 @@ class Executor::Step {
     for (const auto& [action, takes, gives] : executor_.turns_) {
       if (forward_only_ && action.kind != Kind::kForward) continue;
       post_early();
+      const std::string label = name_of(action);
+      const Annotated annotated({label});
       Parcel input = takes >= 0 ? take(takes) : nullptr;
       failed_ |= takes >= 0 && !input;
       const auto start = Clock::now();
@@ -110,6 +113,8 @@ class Executor::Step {
 
   void post(int index) {
     if (std::exchange(slots_[index].posted, true)) return;
+    const std::string label = name_of(message(index).taker);
+    const Annotated annotated({label});
     slots_[index].parcel = wire_.start_receive(message(index).peer, message(index).tag);
   }
 

@@ -69,6 +69,7 @@ class STRETTO_API Executor {
     bool incoming = false;
     bool forward = false;
     int peer_index = 0;  // Of the action at its other end, in the peer's row.
+    Action taker;
   };
 
   struct Turn {

@@ -64,4 +64,5 @@ PYBIND11_MODULE(_core, module) {
 
   stretto::python::bind_pipeline(module);
   stretto::python::bind_embedding(module);
+  stretto::python::bind_trace(module);
 }

@@ -4,21 +4,8 @@
 
 namespace stretto::detail {
 
-std::string Record::last_calls(int count) const {
-  const std::uint64_t added = added_.load();
-  std::string text;
-  for (std::uint64_t back = 1; back <= std::min<std::uint64_t>(count, added); ++back) {
-    if (const auto entry = entries_[(added - back) % kEntries].read()) {
-      text += cat(text.empty() ? "" : "; ",
-                  describe(entry->signature, entry->count, static_cast<int>(entry->tag)),
-                  " as call ", entry->number, " of ", entry->group.view());
-    }
-  }
-  return text;
-}
-
 std::string account_of(const Process& process, int rank) {
-  const Board& board = Board::of(process);
+  Board& board = Board::of(process);
   const auto blockage = board.blockage.read();
   const auto error = board.last_error.read();
   const bool alive = process.life() == Life::kAlive;

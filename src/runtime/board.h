@@ -7,60 +7,13 @@
 #include <string_view>
 
 #include "base/text.h"
-#include "runtime/call.h"
+#include "runtime/record.h"
 #include "shm/node.h"
 #include "shm/published.h"
 
 namespace stretto::detail {
 
-// Text in shared memory, cut to fit.
-template <std::size_t kBytes>
-struct Text {
-  Text() = default;
-  Text(std::string_view text) { copy_text(text, bytes.data(), kBytes); }
-
-  std::string_view view() const { return bytes.data(); }
-
-  std::array<char, kBytes> bytes{};
-};
-
-using Label = Text<24>;
 using Message = Text<4096>;
-
-// A call as the record keeps it, in one cache line. Ranks are global.
-struct Entry {
-  Signature signature;
-  std::uint64_t count = 0;
-  std::uint64_t number = 0;
-  std::int64_t tag = 0;
-  Label group;
-};
-
-// The last calls that this process started.
-class Record {
- public:
-  // It starts with a seq_cst fence, which on x86 comes free with taking a place.
-  void add_after_fence(Signature signature, std::uint64_t count, std::uint64_t number,
-                       std::int64_t tag, const Label& group) {
-    const std::uint64_t place = added_.fetch_add(1);
-#if !defined(__x86_64__)
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-#endif
-    const auto label = std::bit_cast<std::array<std::uint64_t, 3>>(group);
-    entries_[place % kEntries].write_words({signature.word(), count, number,
-                                            static_cast<std::uint64_t>(tag), label[0], label[1],
-                                            label[2]});
-  }
-
-  // The newest first; empty if there has been none.
-  std::string last_calls(int count) const;
-
- private:
-  static constexpr std::size_t kEntries = 64;
-
-  std::atomic<std::uint64_t> added_ = 0;
-  alignas(kLineBytes) std::array<Published<Entry>, kEntries> entries_;
-};
 
 // What a process that has been blocked for a while is waiting for.
 struct Blockage {
@@ -106,7 +59,7 @@ struct Board {
     return *process.mapping().at<Board>(process.root().board);
   }
 
-  Record record;
+  SharedRecord record;
   Published<Blockage> blockage;
   Published<Verdict> verdict;
   std::atomic<bool> named_in_verdict = false;  // Set by the peer that wrote it.

@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/dtype.h"
+#include "stretto/error.h"
 #include "stretto/export.h"
 #include "stretto/group.h"
 
@@ -44,6 +46,11 @@ constexpr bool collects(Op op) {
   return op == Op::kGather || op == Op::kAllGather || op == Op::kAllToAll;
 }
 
+// Whether no rank knows the sizes of all pieces, so that their longest need not be the same.
+constexpr bool counts_vary(Op op) {
+  return op == Op::kAllToAll || op == Op::kGather || op == Op::kScatter;
+}
+
 // With the count, what all ranks must agree on. It is compared as one word.
 struct alignas(8) Signature {
   enum Flags : std::uint8_t {
@@ -59,6 +66,11 @@ struct alignas(8) Signature {
 
   std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
 };
+
+constexpr bool flows(Signature signature, int giver, int taker) {
+  if (from_root(signature.op)) return giver == signature.root;
+  return !to_root(signature.op) || taker == signature.root;
+}
 
 struct Piece {
   std::byte* data = nullptr;
@@ -97,7 +109,9 @@ struct Call {
   const std::byte* residual = nullptr;
   double factor = 1;
   int tag = 0;
-  Duration timeout = {};  // Zero means the group's.
+  bool queued = false;              // It may start well after it was issued.
+  mutable std::uint64_t entry = 0;  // Its place in the record's file, plus one.
+  Duration timeout = {};            // Zero means the group's.
 };
 
 // A copy of a Call that owns its lists of pieces.
@@ -120,13 +134,22 @@ class STRETTO_API Job {
   // Called when the job's turn comes and after each Call, on any thread; null ends the job. It may
   // compute, but not wait for anything.
   virtual const Call* next() = 0;
+
+  // For the record: what `next` will return first, but for the memory that it points to.
+  virtual const Call* first() const { return nullptr; }
+  virtual void ended(const std::optional<Error>& /*error*/, int /*source*/) {}
+
+  std::uint64_t entry = 0;  // Of its first Call.
 };
 
 class SingleJob final : public Job {
  public:
   SingleJob(const Call& call, int size, std::shared_ptr<const void> owner)
-      : owned_(call, size), owner_(std::move(owner)) {}
+      : owned_(call, size), owner_(std::move(owner)) {
+    owned_.call.queued = true;
+  }
 
+  const Call* first() const override { return &owned_.call; }
   const Call* next() override { return std::exchange(started_, true) ? nullptr : &owned_.call; }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -64,6 +65,18 @@ class STRETTO_API Communicator {
 
   // Prepares the setting up of the group of these ranks.
   virtual Setup subgroup(const std::vector<int>& ranks) const = 0;
+
+  Setup whole() const {
+    std::vector<int> ranks(size_);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return subgroup(ranks);
+  }
+
+  // The same on all ranks. Its upper half is the second, since 1970, in which the group was made.
+  virtual std::uint64_t id() const = 0;
+
+  // Whether anybody reads its calls' Annotations.
+  virtual bool recorded() const { return false; }
 
  private:
   int rank_;

@@ -103,6 +103,7 @@ void Engine::finish(Task& task, std::optional<Error> error) {
   task.source_ = task.operation_->source();
   task.error_ = std::move(error);
   task.parts_.operation.reset();
+  if (task.parts_.job) task.parts_.job->ended(task.error_, task.source_);
   {
     const std::scoped_lock lock(mutex_);
     if (task.parts_.job) {

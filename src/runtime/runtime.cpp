@@ -47,10 +47,14 @@ void Runtime::enrol(const std::shared_ptr<Communicator>& group) {
   groups_.push_back(group);
 }
 
+void Runtime::expect_end(Life end) {
+  node_.self()->root().liveness.announce(end, false);
+  record_.note_life(end);
+}
+
 void Runtime::leave(Life end) {
   if (in_forked_child()) return;
-  Liveness& liveness = node_.self()->root().liveness;
-  liveness.announce(end, false);
+  expect_end(end);
   // After a crash the peers should hear at once.
   engine_.drain(nullptr, end == Life::kLeft ? kClosingGrace : Duration(0));
   std::vector<std::weak_ptr<Communicator>> groups;
@@ -58,7 +62,7 @@ void Runtime::leave(Life end) {
     const std::scoped_lock lock(mutex_);
     groups.swap(groups_);
   }
-  liveness.announce(end, true);
+  node_.self()->root().liveness.announce(end, true);
   for (const auto& weak : groups) {
     if (const auto group = weak.lock()) group->close(Duration(0));
   }
@@ -88,6 +92,7 @@ void Runtime::release_retired() {
 void Runtime::set_last_error(const std::string& message) {
   const std::scoped_lock lock(mutex_);
   board_.last_error.write({message});
+  record_.note_error(message);
 }
 
 std::string Runtime::suspected_cycle() {

@@ -29,6 +29,7 @@ class Runtime {
   Node& node() { return node_; }
   Engine& engine() { return engine_; }
   Board& board() { return board_; }
+  Record& record() { return record_; }
   Doorbell& doorbell() { return node_.self()->doorbell(); }
   std::uint64_t id() const { return node_.address().id; }
 
@@ -48,6 +49,9 @@ class Runtime {
   void count_group(Crowding crowding, int change);
 
   void enrol(const std::shared_ptr<Communicator>& group);
+  // Says how the process will have ended if it now vanishes.
+  void expect_end(Life end);
+
   // For the end of the process: lets work in flight finish if it can, then closes every group.
   void leave(Life end);
 
@@ -72,6 +76,7 @@ class Runtime {
   ForkGuard fork_;
   Node node_;
   Board& board_;
+  Record record_{board_.record};
   Program default_program_;
   std::atomic<Program*> program_ = &default_program_;
   std::atomic<Crowding> crowding_ = Crowding::kRoomy;

@@ -38,7 +38,10 @@ struct Submission {
 class STRETTO_API Task : public std::enable_shared_from_this<Task> {
  public:
   Task(Runtime& runtime, Submission submission)
-      : runtime_(runtime), parts_(std::move(submission)), operation_(parts_.operation.get()) {}
+      : runtime_(runtime),
+        parts_(std::move(submission)),
+        operation_(parts_.operation.get()),
+        entry_(parts_.job ? parts_.job->entry : 0) {}
 
   bool done() const { return done_.load(); }
 
@@ -57,6 +60,9 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   // Throws the task's error. After `limit` it throws kTimeout, and the task goes on.
   void wait(Duration limit = kForever);
 
+  // Tells the record that the program has begun to wait for it. `wait` does so too.
+  void note_wait();
+
   // Has `callback`, which must not throw, run on the pool when the task is done, on the calling
   // thread's stream; false if it is done already. With `keeps_place`, calls that it issues on the
   // task's lane are ordered as if it issued them now, which makes the order the same on every rank.
@@ -72,7 +78,8 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   Runtime& runtime_;
   Submission parts_;
-  Operation* operation_;  // Its own, or the one on a blocked caller's stack.
+  Operation* operation_;              // Its own, or the one on a blocked caller's stack.
+  std::atomic<std::uint64_t> entry_;  // In the record, until it has been waited for.
 
   std::atomic<bool> claimed_ = false;  // By the thread that is using the operation.
   std::atomic<bool> done_ = false;

@@ -110,8 +110,15 @@ class Wait {
 
 }  // namespace
 
-void Task::wait(Duration limit) {
+void Task::note_wait() {
   runtime_.check_not_forked();
+  if (entry_.load(std::memory_order_relaxed) == 0) return;
+  if (const std::uint64_t entry = entry_.exchange(0))
+    runtime_.record().add(record::Kind::kWait, entry);
+}
+
+void Task::wait(Duration limit) {
+  note_wait();
   Engine& engine = runtime_.engine();
   if (!done()) Wait(runtime_, *this, limit).run();
   if (!done()) {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "group/assembly.h"
+#include "runtime/annotation.h"
 #include "torch/errors.h"
 #include "torch/memory.h"
 
@@ -50,6 +51,7 @@ std::vector<int> all_ranks(int size) {
 
 Backend::Backend(const Request& request) : Backend(setup_for(request, TorchStore(*request.store))) {
   is_world_ = request.global_ranks.empty();
+  asked_as_ = request.asked_as;
 }
 
 Backend::Backend(const detail::Setup& setup)
@@ -73,7 +75,7 @@ detail::Setup Backend::setup_for(const Request& request, Store&& store) {
           request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks};
   setup.known.resize(request.size);
   for (const auto& other : request.others) {
-    const detail::Setup theirs = other->communicator_->subgroup(all_ranks(other->getSize()));
+    const detail::Setup theirs = other->communicator_->whole();
     for (int rank = 0; rank < request.size; ++rank) {
       const auto found = std::ranges::find(theirs.global_ranks, setup.global_ranks[rank]);
       if (found == theirs.global_ranks.end()) continue;
@@ -129,7 +131,34 @@ c10d::ErrorType Backend::getError() {
 Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
   plan.validate(rank_, size_);
   if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
-  if (const detail::Call* call = plan.plain_call(); call != nullptr && !mode.async) {
+  if (!recorded_ && !at::hasCallbacks()) return run(plan, type, mode.async);
+  using enum Plan::Use;
+  const detail::Annotated annotated({{}, plan.first_shape(kRead), plan.first_shape(kWrite)});
+  if (!at::hasCallbacks() || plan.calls().empty()) return run(plan, type, mode.async);
+  return profiled({type, mode.async, plan.calls(), plan.tensors(kRead), plan.tensors(kWrite)},
+                  [&] { return run(plan, type, mode.async); });
+}
+
+Backend::Handle Backend::profiled(const Parameters& parameters,
+                                  const std::function<Handle()>& start) {
+  const bool transfer = is_transfer(parameters.calls[0].signature.op);
+  const std::string name = getGroupUid().empty() ? options_->group_name : getGroupUid();
+  const auto profile = std::make_shared<Profile>(
+      ProfiledGroup{asked_as_, name, getGroupDesc(), global_ranks_, rank_},
+      (transfer ? transfers_ : sequence_).load() + 1, transfer);
+  Handle work;
+  profile->around_issue(parameters, [&] { work = start(); });
+  if (work) {
+    static_cast<TaskWork&>(*work).set_profile(profile);
+  } else {
+    profile->end_span();
+    profile->around_wait([] {});
+  }
+  return work;
+}
+
+Backend::Handle Backend::run(Plan& plan, c10d::OpType type, bool async) {
+  if (const detail::Call* call = plan.plain_call(); call != nullptr && !async) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
     communicator().run(*call);
     return nullptr;
@@ -137,13 +166,12 @@ Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
   const auto kind =
       is_transfer(plan.op()) ? detail::TaskKind::kTransfer : detail::TaskKind::kCollective;
   Tensors results = plan.results();
-  return launch(kind, std::move(plan).into_job(), std::move(results), type, mode.async);
+  return submit(kind, std::move(plan).into_job(), std::move(results), type, async);
 }
 
-Backend::Handle Backend::launch(detail::TaskKind kind, std::unique_ptr<detail::Job> job,
+Backend::Handle Backend::submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job,
                                 Tensors results, c10d::OpType type, bool async) {
-  const std::uint64_t sequence =
-      kind == detail::TaskKind::kTransfer ? sequence_.load() : ++sequence_;
+  const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
   auto task = communicator().submit(kind, std::move(job));
   if (!async) {
     task->wait();

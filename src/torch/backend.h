@@ -30,6 +30,7 @@ class Backend final : public c10d::Backend {
     std::vector<int> global_ranks;  // Empty for the world.
     // Live groups, through which some ranks may have met already.
     std::vector<c10::intrusive_ptr<Backend>> others;
+    std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
   };
 
   // Blocks until all ranks have met.
@@ -112,8 +113,11 @@ class Backend final : public c10d::Backend {
   template <class Build>
   Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
   Handle launch(Plan& plan, c10d::OpType type, Mode mode);
-  Handle launch(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
+  Handle run(Plan& plan, c10d::OpType type, bool async);
+  Handle submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
                 c10d::OpType type, bool async);
+  // Shows the call that `start` makes to the profiler.
+  Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   detail::Communicator& communicator();
   static detail::Setup setup_for(const Request& request, Store&& store);
 
@@ -123,6 +127,9 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   std::atomic<bool> named_ = false;
   std::atomic<std::uint64_t> sequence_ = 0;
+  std::atomic<std::uint64_t> transfers_ = 0;
+  std::string asked_as_ = "stretto";
+  bool recorded_ = communicator_->recorded();
   std::mutex mutex_;
   std::atomic<bool> coalescing_ = false;
   std::vector<c10::intrusive_ptr<TaskWork>> coalesced_;

@@ -104,8 +104,14 @@ Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOption
   if (tensors.size() == 1 && tensors[0].is_sparse()) {
     return guarded([&] {
       auto job = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op, global_ranks_);
-      return launch(detail::TaskKind::kCollective, std::move(job), tensors,
-                    OpType::_ALLREDUCE_SPARSE, options.asyncOp);
+      constexpr OpType kType = OpType::_ALLREDUCE_SPARSE;
+      const auto start = [&] {
+        return submit(detail::TaskKind::kCollective, std::move(job), tensors, kType,
+                      options.asyncOp);
+      };
+      if (!at::hasCallbacks()) return start();
+      const detail::Call shown({Op::kAllReduce});
+      return profiled({kType, options.asyncOp, {&shown, 1}, tensors, tensors}, start);
     });
   }
   return issue(Op::kAllReduce, OpType::ALLREDUCE, options, [&](Plan& plan) {

@@ -54,8 +54,10 @@ class Plan::TensorJob final : public detail::Job {
       : calls_(std::move(plan.calls_)),
         packings_(std::move(plan.packings_)),
         lists_(std::move(plan.lists_)) {
-    for (const at::Tensor* tensor : plan.tensors_) tensors_.push_back(*tensor);
+    for (const auto& [tensor, use] : plan.tensors_) tensors_.push_back(*tensor);
   }
+
+  const Call* first() const override { return calls_.empty() ? nullptr : calls_.data(); }
 
   const Call* next() override {
     for (const Packing& packing : packings_) {
@@ -104,7 +106,7 @@ Piece Plan::piece(const at::Tensor& tensor, Use use) {
     reject(name_of(op_), ": the tensors must have one dtype, but there are ",
            name_of(calls_.back().signature.dtype), " and ", name_of(dtype_of(tensor)));
   }
-  tensors_.push_back(&tensor);
+  tensors_.emplace_back(&tensor, use);
   if (use != Use::kRead) report(tensor);
   const auto count = static_cast<std::size_t>(tensor.numel());
   if (count == 0) return {};
@@ -197,6 +199,22 @@ std::vector<at::Tensor> Plan::results() const {
   results.reserve(results_.size());
   for (const at::Tensor* tensor : results_) results.push_back(*tensor);
   return results;
+}
+
+std::vector<at::Tensor> Plan::tensors(Use wanted) const {
+  std::vector<at::Tensor> found;
+  for (const auto& [tensor, use] : tensors_) {
+    if (use == wanted || use == Use::kBoth || op_ == detail::Op::kBroadcast)
+      found.push_back(*tensor);
+  }
+  return found;
+}
+
+at::IntArrayRef Plan::first_shape(Use wanted) const {
+  for (const auto& [tensor, use] : tensors_) {
+    if (use == wanted || use == Use::kBoth) return tensor->sizes();
+  }
+  return {};
 }
 
 std::unique_ptr<detail::Job> Plan::into_job() && { return std::make_unique<TensorJob>(*this); }

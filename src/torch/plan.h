@@ -61,6 +61,11 @@ class Plan {
   void report(const at::Tensor& tensor) { results_.push_back(&tensor); }
   std::vector<at::Tensor> results() const;
 
+  // For the profiler and the record. kRead means the inputs, and kWrite the outputs.
+  std::span<const detail::Call> calls() const { return {calls_.data(), calls_.size()}; }
+  std::vector<at::Tensor> tensors(Use wanted) const;
+  at::IntArrayRef first_shape(Use wanted) const;
+
   std::unique_ptr<detail::Job> into_job() &&;
 
  private:
@@ -83,7 +88,7 @@ class Plan {
   detail::Op op_;
   at::ScalarType type_ = at::ScalarType::Undefined;
   c10::SmallVector<detail::Call, 1> calls_;
-  c10::SmallVector<const at::Tensor*, 4> tensors_;
+  c10::SmallVector<std::pair<const at::Tensor*, Use>, 4> tensors_;
   c10::SmallVector<const at::Tensor*, 4> results_;
   std::vector<Packing> packings_;
   std::vector<std::vector<detail::Piece>> lists_;

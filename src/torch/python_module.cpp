@@ -75,10 +75,16 @@ std::array<PyMethodDef, 2> fast_functions = {
 
 BackendPointer make_backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                             std::string name, std::chrono::milliseconds timeout,
-                            std::vector<int> global_ranks, std::vector<BackendPointer> others) {
-  const Backend::Request request = {std::move(store), rank,    size,
-                                    std::move(name),  timeout, std::move(global_ranks),
-                                    std::move(others)};
+                            std::vector<int> global_ranks, std::vector<BackendPointer> others,
+                            std::string asked_as) {
+  const Backend::Request request = {std::move(store),
+                                    rank,
+                                    size,
+                                    std::move(name),
+                                    timeout,
+                                    std::move(global_ranks),
+                                    std::move(others),
+                                    std::move(asked_as)};
   const py::gil_scoped_release released;
   return c10::make_intrusive<Backend>(request);
 }

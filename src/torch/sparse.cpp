@@ -30,7 +30,14 @@ class SparseJob final : public detail::Job {
       : tensor_(std::move(tensor)),
         op_(op),
         global_ranks_(std::move(global_ranks)),
-        shapes_(global_ranks_.size()) {}
+        shapes_(global_ranks_.size()) {
+    constexpr std::size_t kWords = sizeof(SparseShape) / sizeof(int64_t);
+    call_ = detail::Call(signature(DType::kInt64, detail::Signature::kMoreFollow),
+                         detail::Side::single(&shape_, kWords),
+                         detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape)));
+  }
+
+  const detail::Call* first() const override { return &call_; }
 
   const detail::Call* next() override {
     const BareDispatch bare;
@@ -58,10 +65,6 @@ class SparseJob final : public detail::Job {
               .sparse_dimensions = tensor_.sparse_dim(),
               .dimensions = tensor_.dim()};
     std::ranges::copy(tensor_.sizes(), shape_.extents.begin());
-    constexpr std::size_t kWords = sizeof(SparseShape) / sizeof(int64_t);
-    call_ = detail::Call(signature(DType::kInt64, detail::Signature::kMoreFollow),
-                         detail::Side::single(&shape_, kWords),
-                         detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape)));
     return &call_;
   }
 

@@ -35,6 +35,13 @@ struct Countdown {
 
 }  // namespace
 
+// A callback would make a receive count as awaited, so the span of a transfer ends with its wait.
+void TaskWork::set_profile(std::shared_ptr<Profile> profile) {
+  profile_ = std::move(profile);
+  const auto end = [profile = profile_] { profile->end_span(); };
+  if (tasks_[0]->kind() == detail::TaskKind::kCollective && !tasks_[0]->on_done(end)) end();
+}
+
 bool TaskWork::isCompleted() {
   return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); });
 }
@@ -48,8 +55,13 @@ int TaskWork::sourceRank() const {
 }
 
 bool TaskWork::wait(std::chrono::milliseconds timeout) {
-  guarded([&] {
+  const auto wait_for_tasks = [&] {
     for (const auto& task : tasks_) task->wait(detail::limit_from(timeout));
+  };
+  guarded([&] {
+    if (!profile_) return wait_for_tasks();
+    profile_->around_wait(wait_for_tasks);
+    profile_->end_span();
   });
   std::unique_lock lock(mutex_);
   const auto future = future_;
@@ -79,6 +91,12 @@ c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
       if (!task->on_done([countdown] { countdown->count(); }, in_backward)) countdown->count();
     }
   });
+  // The wait for a future cannot be seen. DDP's begins when backward ends.
+  if (in_backward) {
+    torch::autograd::Engine::get_default_engine().queue_callback([tasks = tasks_] {
+      for (const auto& task : tasks) task->note_wait();
+    });
+  }
   countdown->count();
   return countdown->future;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/task.h"
+#include "torch/profile.h"
 
 namespace stretto::adapter {
 
@@ -23,6 +24,8 @@ class TaskWork final : public c10d::Work {
         outputs_(std::move(outputs)) {}
 
   const Tasks& tasks() const { return tasks_; }
+  // Before anybody else has it.
+  void set_profile(std::shared_ptr<Profile> profile);
 
   bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
@@ -38,6 +41,7 @@ class TaskWork final : public c10d::Work {
   Tasks tasks_;
   std::vector<at::Tensor> outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::shared_ptr<Profile> profile_;
 };
 
 }  // namespace stretto::adapter

@@ -5,7 +5,7 @@ from pathlib import Path
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
-for name in ("STRETTO_REPLACE_GLOO", "STRETTO_TIMEOUT", "STRETTO_LOOSE_DTYPES"):
+for name in ("STRETTO_REPLACE_GLOO", "STRETTO_TIMEOUT", "STRETTO_LOOSE_DTYPES", "STRETTO_TRACE"):
     os.environ.pop(name, None)
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tools")]
 

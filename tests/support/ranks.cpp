@@ -7,6 +7,7 @@
 
 #include "collectives/host_communicator.h"
 #include "group/assembly.h"
+#include "runtime/recorder.h"
 #include "runtime/runtime.h"
 
 namespace stretto::test {
@@ -57,7 +58,8 @@ Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world)
 
 Group Rank::join(detail::Setup setup) const {
   const auto limits = world.tiny ? std::optional(tiny_limits(setup.size)) : std::nullopt;
-  return detail::GroupAccess::wrap(detail::HostCommunicator::join(std::move(setup), limits));
+  return detail::GroupAccess::wrap(
+      with_recorder(detail::HostCommunicator::join(std::move(setup), limits)));
 }
 
 Group Rank::join(const std::string& name, int rank, int size) {

@@ -58,7 +58,9 @@ def _communicator(group: dist.ProcessGroup, name: str) -> object:
         store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
         ranks = dist.get_process_group_ranks(group)
         timeout = timedelta(minutes=30)
-        backend = adapter.make_backend(store, group.rank(), group.size(), name, timeout, ranks, [])
+        backend = adapter.make_backend(
+            store, group.rank(), group.size(), name, timeout, ranks, [], "stretto"
+        )
     return backend.communicator()
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ._tables import Table
 
 # An `init` function fills this many numbers at a time, in whole rows.
-_BLOCK = 1 << 22
+_BLOCK = 1 << 18
 
 Box = tuple[slice, ...]
 
@@ -110,8 +110,9 @@ def initialise(weights: Sharded, table: Table, seed: int) -> None:
         weights.local.copy_(table.init[box])
         return
     rows, step = box[0], max(_BLOCK // table.dim, 1)
+    buffer = torch.empty(min(step, table.rows), table.dim, dtype=torch.float32)
     for first in range(rows.start // step * step, rows.stop, step):
-        block = torch.zeros(min(step, table.rows - first), table.dim, dtype=torch.float32)
+        block = buffer[: table.rows - first].zero_()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed_of(seed, first))
             result = table.init(block)

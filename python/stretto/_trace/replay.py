@@ -1,0 +1,181 @@
+"""Starts the ranks of a replay, and compares their times."""
+
+import collections
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+import torch
+
+from .. import _adapter, _core
+from .._parser import WrongCallError
+from .._stream import Stream
+from .._units import rounded_size
+from .replay_calls import Channel, Replayed
+
+_RANK_BYTES = 100 << 20
+Channels = Sequence[tuple[int, str, list[int], str]]
+
+
+def _make_channels(channels: Channels, backend: str) -> list[Channel]:
+    """Other backends have no streams, so each stream gets a group of its own there."""
+    groups: dict[object, Any] = {}
+    made = []
+    for index, name, ranks, stream in channels:
+        key = index if backend == "stretto" else (index, stream)
+        if key not in groups:
+            groups[key] = dist.new_group(ranks, group_desc=name)
+        named = Stream(stream) if stream and backend == "stretto" else contextlib.nullcontext()
+        made.append(Channel(groups[key], ranks, named, groups.setdefault(index, groups[key])))
+    return made
+
+
+def _sleep_until(moment: float) -> None:
+    if (left := moment - time.monotonic()) > 0:
+        time.sleep(left)
+
+
+def _be_a_rank(
+    plan: _core.Replay, channels: Channels, backend: str, paced: bool, parent: Any
+) -> dict[str, Any]:
+    made, rank = _make_channels(channels, backend), dist.get_rank()
+    device = torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    totals: dict[str, Any] = collections.defaultdict(collections.Counter)
+    calls: dict[int, Replayed] = {}
+    elapsed = 0.0
+    for leg in range(plan.legs):
+        steps = plan.steps(rank, leg)
+        calls |= {
+            i: Replayed(e, made[e.channel], device) for kind, i, _, e in steps if kind != "wait"
+        }
+        parent.send(None)
+        _sleep_until(start := parent.recv())
+        for kind, index, seconds, _ in steps:
+            if paced:
+                _sleep_until(start + seconds)
+            calls[index].take(kind)
+        elapsed += time.monotonic() - start
+        parent.send(None)
+        parent.recv()
+        for call in [calls.pop(index) for kind, index, *_ in steps if kind != "issue"]:
+            call.verify()
+            totals[call.errand.operation].update(
+                calls=1, bytes=call.bytes, recorded=call.errand.seconds, replayed=call.seconds
+            )
+    return {"operations": dict(totals), "seconds": elapsed}
+
+
+def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> list[dict[str, Any]]:
+    """The ranks meet through this process between legs, so that a record shows only the trace."""
+
+    def child(rank: int, parent: Any) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        torch.set_num_threads(1)
+        try:
+            dist.init_process_group(
+                backend, f"file://{folder}/store", rank=rank, world_size=plan.size
+            )
+            parent.send(_be_a_rank(plan, channels, backend, paced, parent))
+            parent.recv()
+        except KeyboardInterrupt:
+            pass
+        except Exception as error:
+            parent.send(f"rank {rank} failed on {backend}: {error}")
+            parent.recv()
+
+    def hear_all() -> list[Any]:
+        heard = {}
+        while waiting := [pipe for pipe in pipes if pipe not in heard]:
+            for pipe in multiprocessing.connection.wait(waiting):
+                try:
+                    heard[pipe] = pipe.recv()  # type: ignore[union-attr]
+                except EOFError:
+                    heard[pipe] = f"rank {pipes.index(pipe)} died on {backend}"
+                if isinstance(heard[pipe], str):
+                    raise RuntimeError(heard[pipe])
+        for pipe, start in zip(pipes, [time.monotonic() + 0.005] * len(pipes), strict=True):
+            pipe.send(start)
+        return [heard[pipe] for pipe in pipes]
+
+    fork, pipes = multiprocessing.get_context("fork"), list[Any]()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(plan.size):
+            ours, theirs = fork.Pipe()
+            processes.append(fork.Process(target=child, args=(rank, theirs)))
+            processes[-1].start()
+            stack.callback(processes[-1].kill)
+            theirs.close()
+            pipes.append(ours)
+        for half in range(2 * plan.legs):
+            hear_all()
+            if sys.stderr.isatty():
+                print(
+                    f"{backend}: {(half + 1) / (2 * plan.legs):.0%}\x1b[K",
+                    end="\r",
+                    file=sys.stderr,
+                )
+        results = hear_all()
+        for process in processes:
+            process.join(10)
+    return results
+
+
+def compare(
+    plan: _core.Replay, channels: Channels, backends: list[str], *, paced: bool
+) -> dict[str, Any]:
+    for backend in backends:
+        if backend != "stretto" and not dist.is_backend_available(backend):
+            raise WrongCallError(f"this PyTorch has no backend {backend!r}")
+    needed = plan.peak_bytes + plan.size * _RANK_BYTES
+    if needed > _core.obtainable_bytes():
+        raise ValueError(
+            f"{plan.size} ranks and their buffers need {rounded_size(needed)}, "
+            f"but only {rounded_size(_core.obtainable_bytes())} are free"
+        )
+    if "stretto" in backends:
+        _adapter.load()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    operations: dict[str, dict[str, Any]] = {}
+    elapsed = {}
+    for backend in backends:
+        results = _run(plan, channels, backend, paced)
+        elapsed[backend] = max(result["seconds"] for result in results)
+        for name in sorted({name for result in results for name in result["operations"]}):
+            ranks = [
+                result["operations"][name] for result in results if name in result["operations"]
+            ]
+            row = operations.setdefault(
+                name, {k: sum(r[k] for r in ranks) for k in ("calls", "bytes")}
+            )
+            row.setdefault("seconds", {"recorded": max(rank["recorded"] for rank in ranks) or None})
+            row["seconds"][backend] = max(rank["replayed"] for rank in ranks)
+    calls = {name: row["calls"] for name, row in operations.items()}
+    return {"ranks": plan.size, "calls": calls, "operations": operations, "seconds": elapsed}
+
+
+def table(result: dict[str, Any]) -> str:
+    def line(name: str, calls: object, size: str, times: Sequence[object]) -> str:
+        cells = [f"{t * 1e3:.2f}" if isinstance(t, float) else t or "-" for t in times]
+        return f"{name:<16}{calls:>10}{size:>12}" + "".join(f"{cell:>14}" for cell in cells)
+
+    lines = [
+        line("operation", "calls", "bytes", [f"{n} ms" for n in ("recorded", *result["seconds"])])
+    ]
+    for name, row in result["operations"].items():
+        lines.append(
+            line(name, row["calls"], rounded_size(row["bytes"]), [*row["seconds"].values()])
+        )
+    lines.append(line("whole replay", "", "", [None, *result["seconds"].values()]))
+    lines.append("Recorded is from start to finish; replayed is the time in a call and its wait.")
+    return "\n".join([*lines, f"All results on {result['ranks']} ranks are right."])

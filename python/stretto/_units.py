@@ -1,0 +1,13 @@
+"""Sizes as text."""
+
+_UNITS = (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10), ("B", 0))
+
+
+def size_text(size: int) -> str:
+    """Exact."""
+    return next(f"{size >> shift} {unit}" for unit, shift in _UNITS if size % (1 << shift) == 0)
+
+
+def rounded_size(size: float) -> str:
+    unit, shift = next((pair for pair in _UNITS if size >= 1 << pair[1]), _UNITS[-1])
+    return f"{size / (1 << shift):.4g} {unit}"

@@ -1,0 +1,123 @@
+#include "trace/builder.h"
+
+#include <numeric>
+
+#include "base/errors.h"
+#include "trace/json.h"
+
+namespace stretto::detail::trace {
+
+std::string clean_text(std::string_view text, std::size_t most_bytes) {
+  const std::string padded = std::string(text.substr(0, most_bytes)) + std::string(4, '\0');
+  std::string clean;
+  for (std::size_t at = 0; at + 4 < padded.size();) {
+    rapidjson::StringStream in(&padded[at]);
+    unsigned code = 0;
+    const bool valid = rapidjson::UTF8<>::Decode(in, &code);
+    const std::size_t bytes = valid ? in.Tell() : 1;
+    const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
+    clean += valid && !control ? padded.substr(at, bytes) : "?";
+    at += bytes;
+  }
+  return clean;
+}
+
+std::uint32_t Builder::channel(const std::string& key, std::string_view name,
+                               std::vector<int> ranks, std::string_view stream) {
+  const auto [group, new_group] = groups_.try_emplace(key, trace_.groups.size());
+  if (new_group) trace_.groups.push_back({clean_text(name), {}});
+  if (std::vector<int>& known = trace_.groups[group->second].ranks; known.empty()) {
+    const std::set distinct(ranks.begin(), ranks.end());
+    if (distinct.size() != ranks.size() ||
+        (!ranks.empty() && (*distinct.begin() < 0 || *distinct.rbegin() >= kMostTracedRanks))) {
+      reject("the ranks of group ", quote(clean_text(name)), " must differ, and be from 0 to ",
+             kMostTracedRanks - 1);
+    }
+    known = std::move(ranks);
+  }
+  const auto [channel, new_channel] =
+      channels_.try_emplace({group->second, std::string(stream)}, trace_.channels.size());
+  if (new_channel) trace_.channels.push_back({group->second, clean_text(stream)});
+  return channel->second;
+}
+
+void Builder::suggest(std::uint32_t channel, std::span<const int> ranks) {
+  seen_in_[trace_.channels[channel].group].insert(ranks.begin(), ranks.end());
+}
+
+std::uint32_t Builder::keep(RankTrace& rank, Lists lists) {
+  for (auto* splits : {&lists.in_splits, &lists.out_splits}) {
+    if (std::ranges::adjacent_find(*splits, std::not_equal_to()) == splits->end()) splits->clear();
+  }
+  if (!keep_lists_ || lists == rank.lists[0]) return 0;
+  if (rank.lists.size() == 1) lists_.clear();
+  const auto [place, is_new] = lists_.try_emplace(lists, rank.lists.size());
+  if (is_new) rank.lists.push_back(std::move(lists));
+  return place->second;
+}
+
+RankTrace& Builder::add(RankTrace rank) {
+  if (rank.rank < 0 || rank.rank >= kMostTracedRanks) {
+    reject("its rank is ", rank.rank, ", but must be from 0 to ", kMostTracedRanks - 1);
+  }
+  std::set<std::uint32_t> used;
+  for (const Entry& entry : rank.calls) used.insert(entry.channel);
+  for (const std::uint32_t channel : used) suggest(channel, {{rank.rank}});
+  if (const auto earlier = trace_.ranks.find(rank.rank); earlier != trace_.ranks.end()) {
+    trace_.notes.push_back(
+        cat(earlier->second.file, " is left out: ", rank.file, " is of rank ", rank.rank, " too."));
+  }
+  const int number = rank.rank;
+  return trace_.ranks.insert_or_assign(number, std::move(rank)).first->second;
+}
+
+void Builder::settle_groups() {
+  int world = trace_.ranks.empty() ? 0 : trace_.ranks.rbegin()->first + 1;
+  for (const auto& [group, seen] : seen_in_)
+    world = std::max(world, seen.empty() ? 0 : *seen.rbegin() + 1);
+  for (std::uint32_t index = 0; index < trace_.groups.size(); ++index) {
+    GroupInfo& group = trace_.groups[index];
+    if (!group.ranks.empty()) continue;
+    group.guessed = !worlds_.contains(index);
+    group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
+    if (group.guessed) continue;
+    group.ranks.resize(world);
+    std::iota(group.ranks.begin(), group.ranks.end(), 0);
+  }
+}
+
+Trace Builder::finish() && {
+  settle_groups();
+  for (auto& [number, rank] : trace_.ranks) {
+    std::vector<bool> is_member;
+    for (const ChannelInfo& channel : trace_.channels) {
+      is_member.push_back(trace_.groups[channel.group].place_of(number) >= 0);
+    }
+    for (Entry& entry : rank.calls) {
+      const std::size_t size = trace_.group_of(entry.channel).ranks.size();
+      const Lists& lists = rank.lists_of(entry);
+      const auto fits = [&](const std::vector<std::uint64_t>& splits, std::uint64_t total) {
+        return splits.empty() || (splits.size() == size && std::ranges::max(splits) <= total &&
+                                  std::reduce(splits.begin(), splits.end()) == total);
+      };
+      if (!fits(lists.in_splits, entry.in) || !fits(lists.out_splits, entry.out)) {
+        entry.lists = 0;
+        entry.flags |= Entry::kNoSplits;
+      }
+      const int lowest = entry.op() == Op::kRecv ? kAnySource : 0;
+      if (entry.signature.root < lowest || entry.signature.root >= static_cast<int>(size)) {
+        entry.signature.root = 0;
+        entry.flags |= Entry::kNoRoot;
+      }
+    }
+    const auto foreign =
+        std::erase_if(rank.calls, [&](const Entry& entry) { return !is_member[entry.channel]; });
+    if (foreign > 0) {
+      trace_.notes.push_back(cat(rank.file, ": ", foreign, " calls are left out, because rank ",
+                                 number, " is not in their groups."));
+    }
+  }
+  return std::move(trace_);
+}
+
+}  // namespace stretto::detail::trace

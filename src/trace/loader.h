@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "trace/builder.h"
+#include "trace/source.h"
+#include "trace/summary.h"
+
+namespace stretto::detail::trace {
+
+// Reads the files of one job, and tells their formats by their content.
+class STRETTO_API Loader {
+ public:
+  // With `totals_only`, a file's calls are dropped once they have been counted.
+  explicit Loader(bool totals_only) : totals_only_(totals_only) {}
+
+  void add(const Source& source);
+  // For a file that could not even be unpacked.
+  void refuse(const std::string& file, const std::string& cause);
+
+  // Files that cannot be used become notes. Throws kInvalidArgument if that leaves none.
+  const Trace& trace();
+  std::string summary();
+
+ private:
+  class Sorter;
+
+  Builder& builder_for(Format format);
+  void read(const Source& source);
+
+  bool totals_only_;
+  std::map<Format, Builder> builders_;
+  std::map<Format, std::map<int, Totals>> totals_;
+  std::vector<std::string> refusals_;
+  std::optional<Trace> trace_;
+};
+
+}  // namespace stretto::detail::trace

@@ -1,0 +1,118 @@
+// PyTorch's flight-recorder dump. Gloo's differs from NCCL's: its entries stay "scheduled", and are
+// only retired; and it lists the ranks of just the group that was made last, under no name.
+
+#include <charconv>
+
+#include "base/errors.h"
+#include "trace/pytorch.h"
+
+namespace stretto::detail::trace {
+namespace {
+
+std::uint64_t elements_of(Json shapes) {
+  std::uint64_t total = 0;
+  for (const Json shape : shapes.items()) {
+    __uint128_t count = 1;
+    for (const Json extent : shape.items()) {
+      count = std::min<__uint128_t>(
+          count * static_cast<std::uint64_t>(extent.integer().value_or(0)), kMostElements);
+    }
+    total += static_cast<std::uint64_t>(count);
+  }
+  return total;
+}
+
+class FlightRecorderReader final : public ForeignReader {
+ public:
+  explicit FlightRecorderReader(Builder& builder) : builder_(builder) {}
+
+  void item(Json item) override {
+    const std::string_view title = item["profiling_name"].text();
+    const std::string_view operation = title.substr(title.find(':') + 1);
+    const std::string group(item["process_group"][0].text());
+    const bool transfer = item["is_p2p"].integer() == 1;
+    const auto number = static_cast<std::uint64_t>(
+        item[transfer ? "p2p_seq_id" : "collective_seq_id"].integer().value_or(0));
+    const bool done =
+        item["state"].text() == "completed" ||
+        (item["retired"].integer() == 1 && !title.substr(0, title.find(':')).ends_with("ccl"));
+    if (seen_++ == 0) rank_.wrapped = item["record_id"].integer().value_or(0) > 0;
+    // The parts of a coalesced call come first, and only the entry that closes it has a state.
+    for (std::size_t i = groups_.size(); operation == "coalesced" && i-- > 0;) {
+      if (groups_[i] != group || rank_.calls[i].number != number) break;
+      rank_.calls[i].state = done ? State::kDone : State::kStarted;
+    }
+    const Json dtypes = item[item["input_dtypes"][0] ? "input_dtypes" : "output_dtypes"];
+    auto entry = entry_named(operation, dtypes[0].text(), elements_of(item["input_sizes"]),
+                             elements_of(item["output_sizes"]));
+    if (!entry) return;
+    const auto time = [&](const char* key) {
+      return std::clamp<Time>(item[key].integer().value_or(0), 0, kLatest);
+    };
+    entry->number = number;
+    entry->state = done ? State::kDone : State::kStarted;
+    entry->issued = to_time(time("time_created_ns"));
+    entry->started = std::max(entry->issued, time("time_discovered_started_ns"));
+    if (const auto milliseconds = item["duration_ms"].number(); milliseconds && done) {
+      entry->finished =
+          to_time(entry->started + static_cast<__int128_t>(std::max(*milliseconds, 0.0) * 1e6));
+    }
+    if (entry->op() == Op::kAllToAll) entry->flags |= Entry::kNoSplits;
+    // "send 1->2" or "recv 3<-0".
+    if (const auto arrow = operation.find_last_of(">-");
+        transfer && arrow != std::string_view::npos) {
+      std::from_chars(operation.data() + arrow + 1, operation.data() + operation.size(),
+                      entry->signature.root);
+      entry->flags &= ~Entry::kNoRoot;
+    }
+    descriptions_[group] = item["process_group"][1].text();
+    if (const auto id = item["pg_id"].integer().value_or(0); id >= newest_.first)
+      newest_ = {id, group};
+    groups_.push_back(group);
+    rank_.calls.push_back(*entry);
+  }
+
+  RankTrace finish(Json top, const std::string& file) override {
+    const std::string_view version = top["version"].text();
+    if (!version.empty() && !version.starts_with("2.")) {
+      reject("this flight-recorder dump has the unknown version ", quote(clean_text(version)),
+             "; 2.x can be read");
+    }
+    rank_.rank = rank_in_name(file);
+    if (rank_.rank < 0) {
+      builder_.trace().notes.push_back(
+          cat(file, " has no rank in its name, so it is taken for rank 0."));
+      rank_.rank = 0;
+    }
+    std::map<std::string, std::uint32_t> channels;
+    for (const auto& [name, description] : descriptions_) {
+      const std::vector<int> ranks =
+          name.empty() ? std::vector<int>() : ranks_in(top["pg_config"][name]["ranks"]);
+      const bool described = !description.empty() && description != "undefined";
+      const std::uint32_t channel = channels[name] = builder_.channel(
+          cat(name, "/", ranks.empty() ? 0 : ranks[0]), described ? description : name, ranks);
+      if (description == "default_pg") builder_.suggest_world(channel);
+      if (name == newest_.second)
+        builder_.suggest(channel, ranks_in(top["pg_config"][""]["ranks"]));
+    }
+    for (std::size_t i = 0; i < groups_.size(); ++i) rank_.calls[i].channel = channels[groups_[i]];
+    number_in_order(rank_);
+    return std::move(rank_);
+  }
+
+ private:
+  Builder& builder_;
+  RankTrace rank_;
+  std::size_t seen_ = 0;
+  std::vector<std::string> groups_;  // Of the calls.
+  std::map<std::string, std::string> descriptions_;
+  std::pair<std::int64_t, std::string> newest_;
+};
+
+}  // namespace
+
+std::unique_ptr<ForeignReader> flight_recorder_reader(Builder& builder) {
+  return std::make_unique<FlightRecorderReader>(builder);
+}
+
+}  // namespace stretto::detail::trace

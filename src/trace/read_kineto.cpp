@@ -1,0 +1,184 @@
+// torch.profiler's trace. A call is a `record_param_comms` operator; on a GPU its kernel repeats
+// the parameters and has the times, and on the CPU a span such as "stretto:all_reduce" has them.
+
+#include <cmath>
+
+#include "base/errors.h"
+#include "trace/pytorch.h"
+
+namespace stretto::detail::trace {
+namespace {
+
+class KinetoReader final : public ForeignReader {
+ public:
+  explicit KinetoReader(Builder& builder) : builder_(builder) {}
+
+  bool keeps(std::string_view key, std::string_view text) override {
+    if (key == "ph") return text == "X";
+    if (key == "cat") {
+      is_kernel_ = text == "kernel" || text == "Kernel";
+      return is_kernel_ || text == "cpu_op" || text == "user_annotation" || text == "Operator";
+    }
+    // The category comes first in what PyTorch writes. Other orders only take longer.
+    const bool is_kernel = std::exchange(is_kernel_, true);
+    return key != "name" || is_kernel || text == "record_param_comms" ||
+           text.starts_with("stretto:") || text.starts_with("gloo:");
+  }
+
+  void item(Json event) override {
+    is_kernel_ = true;
+    const Json args = event["args"];
+    const std::string_view name = event["name"].text();
+    const double micros = event["ts"].number().value_or(0);
+    const Interval time = {nanoseconds(micros),
+                           nanoseconds(micros + std::max(event["dur"].number().value_or(0), 0.0))};
+    const std::int64_t link = args["External id"].integer().value_or(-1);
+    if (event["cat"].text().ends_with("ernel")) {
+      const bool communicates =
+          args["Collective name"] || name.starts_with("nccl") || name.starts_with("rccl");
+      communicates ? void(kernels_[link] = time) : rank_.kernels.push_back(time);
+    } else if (name.starts_with("stretto:") || name.starts_with("gloo:")) {
+      spans_.push_back(time);
+    } else if (name == "record_param_comms") {
+      take_call(args, time, link);
+    }
+  }
+
+  RankTrace finish(Json top, const std::string& file) override {
+    if (calls_.empty()) {
+      reject(
+          "this Kineto trace has no collective parameters: Gloo records none, nor does NCCL in old "
+          "releases of PyTorch. Profile on Stretto, or set STRETTO_TRACE");
+    }
+    const Json info = top["distributedInfo"];
+    rank_.rank = static_cast<int>(std::clamp<std::int64_t>(
+        info["rank"].integer().value_or(std::max(rank_in_name(file), 0)), -1, kMostTracedRanks));
+    for (const Json config : info["pg_config"].items()) {
+      const auto group = groups_.find(std::string(config["pg_name"].text()));
+      if (group != groups_.end() && group->second.ranks.empty())
+        group->second.ranks = ranks_in(config["ranks"]);
+    }
+    for (auto& [name, group] : groups_) {
+      // Disjoint groups that were made together may share a name.
+      const std::string key = cat(name, "/", group.ranks.empty() ? 0 : group.ranks[0]);
+      group.channel = builder_.channel(key, group.description, group.ranks);
+    }
+    std::ranges::stable_sort(calls_, {}, [](const Seen& seen) { return seen.time.begin; });
+    std::ranges::sort(spans_, {}, &Interval::begin);
+    for (const Seen& seen : calls_) seen.entry ? add_call(seen, *seen.entry) : add_wait(seen);
+    const __int128_t base = top["baseTimeNanoseconds"].integer().value_or(0);
+    const auto shift = [&](Time& time) { time = time != 0 ? to_time(base + time) : 0; };
+    for (Entry& entry : rank_.calls) {
+      for (Time* time : {&entry.issued, &entry.started, &entry.finished, &entry.waited})
+        shift(*time);
+    }
+    for (Interval& kernel : rank_.kernels) {
+      shift(kernel.begin);
+      shift(kernel.end);
+    }
+    number_in_order(rank_);
+    return std::move(rank_);
+  }
+
+ private:
+  struct Group {
+    std::string description;
+    std::vector<int> ranks;
+    std::uint32_t channel = 0;
+  };
+
+  struct Seen {
+    std::optional<Entry> entry;  // Empty for a wait.
+    std::string group;
+    std::uint64_t number;
+    Interval time;
+    std::int64_t link;
+  };
+
+  static Time nanoseconds(double micros) {
+    return to_time(static_cast<__int128_t>(std::round(micros * 1e3)));
+  }
+
+  void take_call(Json args, Interval time, std::int64_t link) {
+    const std::string_view operation = args["Collective name"].text();
+    Seen seen = {
+        entry_named(operation, args["dtype"].text(), args["In msg nelems"].integer().value_or(0),
+                    args["Out msg nelems"].integer().value_or(0)),
+        std::string(args["Process Group Name"].text()),
+        static_cast<std::uint64_t>(args["Seq"].integer().value_or(0)), time, link};
+    if (!seen.entry) {
+      if (operation == "wait") calls_.push_back(std::move(seen));
+      return;
+    }
+    Entry& entry = *seen.entry;
+    const auto [place, is_new] = groups_.try_emplace(seen.group);
+    Group& group = place->second;
+    if (is_new) {
+      const std::string_view description = args["Process Group Description"].text();
+      group = {
+          description.empty() || description == "undefined" ? seen.group : std::string(description),
+          ranks_in(args["Process Group Ranks"])};
+    }
+    if (group.ranks.empty()) {
+      group.ranks = spaced_ranks(args["Global rank start"].integer().value_or(-1),
+                                 args["Global rank stride"].integer().value_or(-1),
+                                 args["Group size"].integer().value_or(0));
+    }
+    auto root = args["Rank"].integer();
+    if (const auto peer = args[entry.op() == Op::kSend ? "Dst Rank" : "Src Rank"].integer();
+        peer && !root) {
+      root = std::ranges::find(group.ranks, *peer) - group.ranks.begin();
+    }
+    if (root && entry.has(Entry::kNoRoot)) {
+      entry.signature.root = static_cast<int>(*root);
+      entry.flags &= ~Entry::kNoRoot;
+    }
+    if (args["Is asynchronized op"].integer() == 0) entry.flags |= Entry::kBlocking;
+    set_splits(entry, args["In split size"], args["Out split size"], rank_, builder_);
+    calls_.push_back(std::move(seen));
+  }
+
+  void add_call(const Seen& seen, Entry entry) {
+    entry.channel = groups_.at(seen.group).channel;
+    entry.number = seen.number;
+    entry.issued = seen.time.begin;
+    const auto span = std::ranges::lower_bound(spans_, seen.time.begin, {}, &Interval::begin);
+    Interval runs = span != spans_.end() && span->begin <= seen.time.end ? *span : Interval{};
+    if (const auto kernel = kernels_.find(seen.link); kernel != kernels_.end())
+      runs = kernel->second;
+    entry.started = runs.begin;
+    entry.finished = runs.end;
+    if (entry.has(Entry::kBlocking)) entry.waited = entry.issued;
+    rank_.calls.push_back(entry);
+  }
+
+  // Older traces do not say which call a wait is for; it is taken to be the latest.
+  void add_wait(const Seen& seen) {
+    constexpr std::size_t kFarthest = 4096;
+    const auto group = groups_.find(seen.group);
+    for (std::size_t back = 1; back <= std::min(rank_.calls.size(), kFarthest); ++back) {
+      Entry& entry = rank_.calls[rank_.calls.size() - back];
+      if (entry.waited != 0 && seen.number == 0) return;
+      if (group != groups_.end() && group->second.channel != entry.channel) continue;
+      if (seen.number != 0 && seen.number != entry.number) continue;
+      if (entry.waited == 0) entry.waited = seen.time.begin;
+      return;
+    }
+  }
+
+  Builder& builder_;
+  RankTrace rank_;
+  bool is_kernel_ = true;
+  std::map<std::string, Group> groups_;
+  std::vector<Seen> calls_;
+  std::map<std::int64_t, Interval> kernels_;
+  std::vector<Interval> spans_;
+};
+
+}  // namespace
+
+std::unique_ptr<ForeignReader> kineto_reader(Builder& builder) {
+  return std::make_unique<KinetoReader>(builder);
+}
+
+}  // namespace stretto::detail::trace

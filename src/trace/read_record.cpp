@@ -1,0 +1,249 @@
+#include "trace/read_record.h"
+
+#include <cstring>
+
+#include "base/errors.h"
+#include "runtime/record_format.h"
+
+namespace stretto::detail::trace {
+namespace {
+
+using record::Kind;
+
+class RecordReader {
+ public:
+  RecordReader(const Source& source, Builder& builder) : source_(source), builder_(builder) {}
+
+  RankTrace read() && {
+    read_header();
+    read_names();
+    constexpr std::uint64_t kSlotsAtOnce = 16384;
+    std::vector<record::Slot> slots;
+    std::uint64_t damaged = 0;
+    for (std::uint64_t place = header_.places - std::min(header_.places, header_.slots);
+         place < header_.places;) {
+      const std::uint64_t index = place % header_.slots;
+      slots.resize(std::min({kSlotsAtOnce, header_.slots - index, header_.places - place}));
+      const std::uint64_t offset =
+          record::kHeaderBytes + header_.names_bytes + index * sizeof(record::Slot);
+      const std::size_t got = read_into(offset, std::span(slots));
+      for (const record::Slot& slot : std::span(slots).first(got))
+        damaged += take(slot, place++) ? 0 : 1;
+      if (got == slots.size()) continue;
+      // In a ring that has wrapped, the newest calls come first in the file.
+      const std::uint64_t rest_of_lap = header_.slots - index - got;
+      rank_.cut |= rest_of_lap >= header_.places - place;
+      note("it ends early; what is there has been used");
+      if (rank_.cut) break;
+      place += rest_of_lap;
+      forget_unfinished();
+    }
+    // A writer that runs, or is killed, leaves a few behind.
+    if (damaged > 64 && !source_.running) note(cat(damaged, " of its slots are damaged"));
+    number_the_queued();
+    return std::move(rank_);
+  }
+
+ private:
+  template <class T>
+  std::size_t read_into(std::uint64_t offset, std::span<T> items) const {
+    return source_.read(offset, {reinterpret_cast<char*>(items.data()), items.size_bytes()}) /
+           sizeof(T);
+  }
+
+  void note(const std::string& text) {
+    builder_.trace().notes.push_back(cat(source_.name, ": ", text, "."));
+  }
+
+  Time time_of(std::int64_t time) const {
+    return to_time(__int128_t{time} + header_.wall_offset + header_.host_offset);
+  }
+
+  void read_header() {
+    if (read_into(0, std::span(&header_, 1)) == 0) reject("it ends within its header");
+    if (header_.version != record::kVersion) {
+      reject("its format has version ", header_.version, ", but this Stretto reads only version ",
+             record::kVersion);
+    }
+    if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 || header_.places >> 62 != 0 ||
+        header_.names_bytes > 64 * kMiB || header_.names_used > header_.names_bytes ||
+        header_.life > static_cast<std::uint64_t>(Life::kDied)) {
+      reject("its header is damaged");
+    }
+    rank_.rank = header_.rank;
+    rank_.host = clean_text(header_.host.view());
+    rank_.wrapped = header_.places > header_.slots;
+    rank_.life = source_.running ? Life::kAlive : static_cast<Life>(header_.life);
+    rank_.read_at = to_time(__int128_t{time_on(CLOCK_REALTIME).count()} + header_.host_offset);
+    rank_.first_error = clean_text(header_.first_error.view(), header_.first_error.bytes.size());
+  }
+
+  void read_names() {
+    std::string names(header_.names_used, 0);
+    if (read_into(record::kHeaderBytes, std::span(names)) < names.size())
+      reject("it ends before its first call");
+    for (std::string_view rest = names; rest.size() >= sizeof(record::ChannelName);) {
+      record::ChannelName head{};
+      std::memcpy(&head, rest.data(), sizeof head);
+      const std::size_t text_at = sizeof head + std::size_t{head.size} * sizeof(int);
+      const std::size_t bytes = round_up(text_at + head.name_bytes + head.stream_bytes, 8);
+      if (bytes > rest.size() || head.own_place >= head.size)
+        reject("its list of groups is damaged");
+      std::vector<int> ranks(head.size);
+      std::memcpy(ranks.data(), rest.data() + sizeof head, text_at - sizeof head);
+      const std::uint32_t channel =
+          builder_.channel(cat(head.group), rest.substr(text_at, head.name_bytes), ranks,
+                           rest.substr(text_at + head.name_bytes, head.stream_bytes));
+      // A process keeps the rank of its first group, also in a later world where it has another.
+      Trace& trace = builder_.trace();
+      std::vector<int>& members = trace.groups[trace.channels[channel].group].ranks;
+      if (members.size() != ranks.size()) reject("its groups differ from those of the other files");
+      std::ranges::replace(members, rank_.rank, int{members[head.own_place]});
+      members[head.own_place] = rank_.rank;
+      channels_.push_back(channel);
+      rest.remove_prefix(bytes);
+    }
+  }
+
+  // False if the slot is of no use.
+  bool take(const record::Slot& slot, std::uint64_t place) {
+    const Kind kind = slot.kind_at(place);
+    if (kind != Kind::kMore) words_wanted_ = 0;
+    switch (kind) {
+      case Kind::kIssue:
+        return take_issue(std::bit_cast<record::Issue>(slot.words), place);
+      case Kind::kMore:
+        if (words_wanted_ > 0) take_more(slot.words);
+        return true;
+      case Kind::kStart: {
+        const auto start = std::bit_cast<record::Start>(slot.words);
+        if (Entry* entry = find(place - start.issue_before)) {
+          entry->number = start.number;
+          entry->started = entry->issued;
+          if (entry->state == State::kQueued) entry->state = State::kStarted;
+        }
+        return true;
+      }
+      case Kind::kBegin:
+      case Kind::kEnd:
+      case Kind::kWait:
+        take_event(kind, std::bit_cast<record::Event>(slot.words));
+        return true;
+      default:
+        return false;
+    }
+  }
+
+  bool take_issue(const record::Issue& issue, std::uint64_t place) {
+    const auto [op, dtype, reduction, flags, root] = issue.signature;
+    if (op > Op::kRecv || static_cast<std::size_t>(dtype) >= kDTypes.size() ||
+        reduction > ReduceOp::kPremulSum || issue.channel >= channels_.size() ||
+        std::max(issue.in, issue.out) > kMostElements) {
+      return false;
+    }
+    const Time time = time_of(issue.time);
+    places_.push_back(place);
+    rank_.calls.push_back(
+        {.signature = issue.signature,
+         .in = issue.in,
+         .out = issue.out,
+         .issued = time,
+         .waited = issue.blocking != 0 ? time : 0,
+         .tag = issue.tag,
+         .channel = channels_[issue.channel],
+         .part = static_cast<std::uint16_t>(std::min<std::uint32_t>(issue.part, UINT16_MAX)),
+         .state = State::kQueued,
+         .flags = static_cast<std::uint8_t>((issue.blocking != 0 ? Entry::kBlocking : 0) |
+                                            (root == kAnySource ? Entry::kFromAnybody : 0))});
+    issue_ = issue;
+    more_.clear();
+    words_wanted_ = divide_up(issue.label_bytes, sizeof(std::uint64_t));
+    for (const std::size_t length : issue.lengths) words_wanted_ += length;
+    if (issue.lengths[0] + issue.lengths[1] > 0) rank_.calls.back().flags |= Entry::kNoSplits;
+    return true;
+  }
+
+  void take_more(const record::Words& words) {
+    more_.insert(more_.end(), words.begin(), words.end());
+    if (more_.size() < words_wanted_) return;
+    words_wanted_ = 0;
+    Entry& entry = rank_.calls.back();
+    entry.flags &= ~Entry::kNoSplits;
+    Lists lists;
+    const std::uint64_t* next = more_.data();
+    for (int i = 0;
+         auto* list : {&lists.in_splits, &lists.out_splits, &lists.in_shape, &lists.out_shape}) {
+      list->assign(next, next + issue_.lengths.at(i++));
+      next += list->size();
+    }
+    if (issue_.label_bytes > 0)
+      lists.label = clean_text({reinterpret_cast<const char*>(next), issue_.label_bytes});
+    entry.lists = builder_.keep(rank_, std::move(lists));
+  }
+
+  void take_event(Kind kind, const record::Event& event) {
+    Entry* entry = find(event.issue - 1);
+    if (entry == nullptr) return;
+    const Time time = std::max(time_of(event.time), entry->issued);
+    (kind == Kind::kBegin  ? entry->started
+     : kind == Kind::kWait ? entry->waited
+                           : entry->finished) = time;
+    if (kind != Kind::kEnd) return;
+    entry->state = event.error != 0 ? State::kFailed : State::kDone;
+    if (entry->op() == Op::kRecv && event.source >= 0)
+      entry->signature.root = static_cast<int>(event.source);
+  }
+
+  Entry* find(std::uint64_t place) {
+    if (!places_.empty() && places_.back() == place) return &rank_.calls.back();
+    const auto found = std::ranges::lower_bound(places_, place);
+    return found != places_.end() && *found == place ? &rank_.calls[found - places_.begin()]
+                                                     : nullptr;
+  }
+
+  // Their ends may be in the part of the file that is gone.
+  void forget_unfinished() {
+    for (Entry& entry : rank_.calls) entry.state = std::max(entry.state, State::kDone);
+  }
+
+  // A collective that has not started is the next on its channel. A wait covers all parts of a
+  // call.
+  void number_the_queued() {
+    std::vector<const Entry*> latest(builder_.trace().channels.size());
+    std::map<std::pair<std::uint32_t, std::uint64_t>, Time> waits;
+    for (Entry& entry : rank_.calls) {
+      if (entry.part > 0 && entry.number != 0) waits[{entry.channel, entry.number}] = 0;
+    }
+    for (Entry& entry : rank_.calls) {
+      if (is_transfer(entry.op())) continue;
+      if (const auto wait = waits.find({entry.channel, entry.number}); wait != waits.end()) {
+        if (entry.part == 0) wait->second = entry.waited;
+        if (wait->second != 0) entry.waited = std::max(wait->second, entry.issued);
+      }
+      if (entry.part > 0) continue;
+      const Entry* before = std::exchange(latest[entry.channel], &entry);
+      if (entry.number != 0 || entry.state == State::kDone) continue;
+      if (before != nullptr && before->number != 0) entry.number = before->number + 1;
+      if (before == nullptr && !rank_.wrapped) entry.number = 1;
+    }
+  }
+
+  const Source& source_;
+  Builder& builder_;
+  record::FileHeader header_{};
+  RankTrace rank_;
+  std::vector<std::uint32_t> channels_;  // By the file's own numbers.
+  std::deque<std::uint64_t> places_;     // Of the calls.
+  // The last call, while its lists are being read.
+  record::Issue issue_{};
+  std::vector<std::uint64_t> more_;
+  std::size_t words_wanted_ = 0;
+};
+
+}  // namespace
+
+RankTrace read_record(const Source& source, Builder& builder) {
+  return RecordReader(source, builder).read();
+}
+
+}  // namespace stretto::detail::trace

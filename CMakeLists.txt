@@ -32,11 +32,16 @@ foreach(sanitizer ${STRETTO_SANITIZE})
   add_link_options(-fsanitize=${sanitizer})
 endforeach()
 
+# RapidJSON 1.1 adds offsets to a null pointer, which Clang reports.
+if(STRETTO_SANITIZE MATCHES fuzzer)
+  add_compile_options(-fno-sanitize=pointer-overflow)
+endif()
+
 # A few large translation units compile three times as fast as many small ones, and let the
 # compiler inline along a call's whole path.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "runtime" "collectives;group" "pipeline" "embedding" "trace")
+foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "pipeline" "embedding" "trace")
   list(GET unit 0 name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${unit})
@@ -67,6 +72,7 @@ target_link_options(stretto PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functio
 if(SKBUILD)
   include(cmake/PythonPackage.cmake)
 else()
+  include(cmake/Mpi.cmake)
   include(cmake/Install.cmake)
 endif()
 

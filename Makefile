@@ -10,7 +10,7 @@ PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 
 # $(call build,FOLDER,CMAKE OPTIONS,TARGETS)
 define build
-	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev libopenmpi-dev
 	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING $(2)
 	@$(RUN) cmake --build build/$(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
@@ -36,7 +36,8 @@ test: test-cpp test-python  ## Run every test
 test-cpp: core
 	@$(CTEST) build/core
 
-test-python: install
+test-python: install core
+	@$(PYTHON) tools/environment.py system iproute2 nftables openmpi-bin
 	@$(RUN) python -m pytest
 
 sanitize-threads: $(VENV)/ready  ## The C++ tests under ThreadSanitizer
@@ -76,7 +77,7 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead fused steps memory faults pipelines; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead fused steps memory faults pipelines hosts; do $(RUN) python benchmarks/$$name.py || exit; done
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
 

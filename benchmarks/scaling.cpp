@@ -20,15 +20,14 @@ detail::Tally tally_all_reduce(int size, std::size_t bytes) {
   tuning.crowding = detail::Crowding::kCrowded;  // Only how they wait.
   detail::Tally tally;
   test::run_ranks({.size = size}, [&](test::Rank& rank) {
-    const auto communicator = detail::HostCommunicator::join({.runtime = &rank.runtime,
+    const auto communicator = detail::join({.runtime = &rank.runtime,
                                                               .rank = rank.rank,
                                                               .size = size,
                                                               .options = {.name = "counted"},
-                                                              .store = &rank.store},
-                                                             tuning);
+                                                              .store = &rank.store, .tuning = &tuning});
     std::vector<float> data(bytes / sizeof(float));
     detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
-    if (rank.rank == 0) tally = communicator->tally();
+    if (rank.rank == 0) tally = dynamic_cast<detail::HostCommunicator&>(*communicator).tally();
   });
   return tally;
 }

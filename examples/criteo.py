@@ -69,8 +69,10 @@ def _number(cell: str, line: int, name: str) -> float:
         number = 0.0 if cell in _EMPTY and name != "label" else float(cell)
     except ValueError:
         number = math.nan
-    if not math.isfinite(number) or (name == "label" and number not in (0, 1)):
-        wanted = "0 or 1" if name == "label" else "a plain number"
+    # "1.000" may be a thousand.
+    whole = number.is_integer() and not cell.endswith(".000")
+    if not whole or (name == "label" and number not in (0, 1)):
+        wanted = "0 or 1" if name == "label" else "a whole number without separators"
         raise ValueError(f"line {line} has {cell!r} as {name.capitalize()}, which must be {wanted}")
     return number
 

@@ -1,7 +1,8 @@
 stretto_find_googletest()
 include(GoogleTest)
 
-add_library(test_support OBJECT support/ranks.cpp support/processes.cpp support/random_program.cpp)
+add_library(test_support OBJECT support/ranks.cpp support/processes.cpp support/random_program.cpp
+            support/wires.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC stretto_core)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
@@ -34,3 +35,8 @@ foreach(name record schedule)
   endif()
   target_link_libraries(fuzz_${name} PRIVATE stretto_core)
 endforeach()
+
+if(TARGET stretto_mpi)
+  add_executable(across_hosts ../examples/cpp/across_hosts.cpp)
+  target_link_libraries(across_hosts PRIVATE stretto_mpi MPI::MPI_CXX)
+endif()

@@ -23,6 +23,20 @@ TEST_P(RandomPrograms, MatchTheSequentialModel) {
 INSTANTIATE_TEST_SUITE_P(Sizes, RandomPrograms,
                          testing::Combine(testing::Values(1, 2, 3, 5, 11), testing::Bool()));
 
+class RandomProgramsAcrossHosts : public testing::TestWithParam<const char*> {};
+
+TEST_P(RandomProgramsAcrossHosts, MatchTheSequentialModel) {
+  const int size = static_cast<int>(std::string_view(GetParam()).size() + 1) / 2;
+  for (const bool tiny : {true, false}) {
+    const RandomProgram program = {.seed = std::hash<std::string_view>()(GetParam()), .calls = size < 5 ? 400U : 120U};
+    EXPECT_NO_THROW(run_ranks({.size = size, .tiny = tiny, .hosts = GetParam()},
+                              [&](Rank& rank) { run_random_program(rank, program); }));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, RandomProgramsAcrossHosts,
+                         testing::Values("a,b", "a,a,b,b", "a,b,a,a", "a,b,c", "c,a,b,a,d,e,f,b,a"));
+
 TEST(RandomProgram, MatchesTheModelOnSixtyFourRanks) {
   EXPECT_NO_THROW(run_ranks({.size = 64, .tiny = true}, [](Rank& rank) {
     run_random_program(rank, {.seed = 7, .calls = 30});

@@ -48,6 +48,10 @@ def on_import_torch() -> None:
     has_entry_points = hasattr(dist.Backend, "_ensure_backend_registered")
     if not has_entry_points:
         register()
+    if "RANK" not in os.environ and {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"} & {*os.environ}:
+        from . import _launchers
+
+        _launchers.install()
     setting = os.environ.get("STRETTO_REPLACE_GLOO", "").strip().lower()
     if setting in _ON and has_entry_points:
         register("gloo")

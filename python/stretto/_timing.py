@@ -17,8 +17,8 @@ import torch
 from . import _adapter
 
 
-def lines_of_ranks(ranks: int, arguments: Sequence[str]) -> Iterator[str]:
-    """Runs `python *arguments` as each rank, and yields what rank 0 prints."""
+def lines_of_ranks(ranks: int, arguments: Sequence[str], prefixes: Sequence[Sequence[str]] = ()) -> Iterator[str]:
+    """Runs `python *arguments` as each rank, after its prefix, and yields what rank 0 prints."""
     _adapter.load()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         environment = os.environ | {
@@ -31,7 +31,7 @@ def lines_of_ranks(ranks: int, arguments: Sequence[str]) -> Iterator[str]:
         processes = []
         for rank in range(ranks):
             process = subprocess.Popen(
-                [sys.executable, *arguments],
+                [*(prefixes[rank] if prefixes else ()), sys.executable, *arguments],
                 env=environment | {"RANK": str(rank)},
                 stdout=subprocess.DEVNULL if rank else subprocess.PIPE,
                 text=True,

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
 
@@ -13,6 +14,7 @@ struct Settings {
   bool loose_dtypes = false;        // STRETTO_LOOSE_DTYPES
   std::string trace = {};           // STRETTO_TRACE
   std::size_t trace_bytes = 0;      // STRETTO_TRACE_MIB
+  std::vector<std::string> pretend_hosts = {};  // STRETTO_PRETEND_HOSTS
 
   static Settings read();
 };

@@ -31,7 +31,7 @@ class Descriptor {
 std::uint64_t random_id();
 
 // Starts a thread of Stretto's own, which leaves signals to the program's threads.
-std::thread start_thread(const char* name, std::function<void()> body);
+STRETTO_API std::thread start_thread(const char* name, std::function<void()> body);
 
 // The threads of this process that start_thread did not start.
 int program_threads();

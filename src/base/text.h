@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <cstdint>
 #include <cstring>
 #include <sstream>
 #include <string>
@@ -29,6 +30,13 @@ std::string quote(std::string_view text);
 
 // Copies as much as fits, without splitting a UTF-8 character, and ends it with a zero.
 void copy_text(std::string_view text, char* out, std::size_t capacity);
+
+// FNV-1a, which unlike std::hash is the same in every build.
+constexpr std::uint64_t hash_of(std::string_view text) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return hash;
+}
 
 // Text in shared memory, cut to fit.
 template <std::size_t kBytes>

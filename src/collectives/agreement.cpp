@@ -9,12 +9,14 @@
 namespace stretto::detail {
 namespace {
 
-struct Counts {
-  std::uint64_t given;
-  std::uint64_t expected;
-};
+[[noreturn]] void fail(Channel& channel, const std::string& text) {
+  throw channel.members().fail(
+      Error(ErrorKind::kMismatch, cat(channel.name(), ", call ", channel.calls, ": ", text)));
+}
 
-bool agree(const Header& a, const Header& b, bool loose_dtypes) {
+}  // namespace
+
+bool agree(const Claim& a, const Claim& b, bool loose_dtypes) {
   Signature like_a = b.signature;
   if (loose_dtypes && !reduces(a.signature.op) &&
       size_of(a.signature.dtype) == size_of(b.signature.dtype)) {
@@ -22,13 +24,6 @@ bool agree(const Header& a, const Header& b, bool loose_dtypes) {
   }
   return a.signature.word() == like_a.word() && (a.count == b.count || counts_vary(like_a.op));
 }
-
-[[noreturn]] void fail(Channel& channel, const std::string& text) {
-  throw channel.members().fail(
-      Error(ErrorKind::kMismatch, cat(channel.name(), ", call ", channel.calls, ": ", text)));
-}
-
-}  // namespace
 
 std::uint64_t balance_of(const Call& call, int rank, int size) {
   if (!counts_vary(call.signature.op)) {
@@ -49,64 +44,70 @@ std::uint64_t balance_of(const Call& call, int rank, int size) {
   return balance;
 }
 
-void check_signatures(Channel& channel) {
-  const Members& members = channel.members();
-  const auto same_party = [&](int a, int b) {
-    return agree(channel.header(a), channel.header(b), members.loose_dtypes());
-  };
-  std::vector<std::vector<int>> parties;
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    const auto party = std::ranges::find_if(
-        parties, [&](const auto& ranks) { return same_party(ranks[0], rank); });
-    (party != parties.end() ? *party : parties.emplace_back()).push_back(rank);
+std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks, bool loose_dtypes) {
+  std::vector<std::pair<Claim, std::vector<int>>> parties;
+  for (std::size_t rank = 0; rank < claims.size(); ++rank) {
+    auto party = std::ranges::find_if(parties, [&](const auto& other) { return agree(other.first, claims[rank], loose_dtypes); });
+    if (party == parties.end()) party = parties.insert(party, {claims[rank], {}});
+    party->second.push_back(global_ranks[rank]);
   }
-  if (parties.size() == 1) return;
+  if (parties.size() == 1) return {};
 
   // The smallest party is the likeliest culprit, so it comes first.
-  std::ranges::stable_sort(parties, {}, &std::vector<int>::size);
+  std::ranges::stable_sort(parties, {}, [](const auto& party) { return party.second.size(); });
   std::string text;
   for (std::size_t i = 0; i < parties.size(); ++i) {
-    const Header& header = channel.header(parties[i][0]);
+    auto [signature, count] = parties[i].first;
+    signature.root = global_ranks[signature.root];
     if (i > 0) text += i + 1 == parties.size() ? ", but " : ", ";
-    text += cat(rank_list(members.global(parties[i])), " called ",
-                describe(members.global(header.signature), header.count));
+    text += cat(rank_list(parties[i].second), " called ", describe(signature, count));
   }
-  const auto only_dtype_differs = [&](const auto& party) {
-    return agree(channel.header(0), channel.header(party[0]), true);
-  };
-  if (std::ranges::all_of(parties, only_dtype_differs))
-    text += ". STRETTO_LOOSE_DTYPES=1 allows this.";
-  fail(channel, text);
+  const auto only_dtype_differs = [&](const auto& party) { return agree(claims[0], party.first, true); };
+  if (std::ranges::all_of(parties, only_dtype_differs)) text += ". STRETTO_LOOSE_DTYPES=1 allows this.";
+  return text;
 }
 
-void stage_counts(Channel& channel, const Call& call) {
-  const Route route(call, channel.rank());
-  auto* counts = reinterpret_cast<Counts*>(channel.next_buffer(channel.size() * sizeof(Counts)));
-  for (int peer = 0; peer < channel.size(); ++peer) {
-    counts[peer] = {route.given_to(peer).count, route.taken_from(peer).count};
-  }
+std::vector<Counts> counts_of(const Call& call, int rank, int size) {
+  const Route route(call, rank);
+  std::vector<Counts> counts(size);
+  for (int peer = 0; peer < size; ++peer) counts[peer] = {route.given_to(peer).count, route.taken_from(peer).count};
+  return counts;
 }
 
-void report_counts(Channel& channel, const Call& call) {
+std::string describe_counts(Op op, const std::vector<int>& global_ranks, const std::function<const Counts*(int)>& counts) {
   constexpr int kMostShown = 4;
-  const Members& members = channel.members();
-  const auto counts = [&](int rank) {
-    return reinterpret_cast<const Counts*>(channel.buffer(rank));
-  };
-  std::string text = cat("the sizes in ", name_of(call.signature.op), " disagree: ");
+  std::string text = cat("the sizes in ", name_of(op), " disagree: ");
   int found = 0;
-  for (int giver = 0; giver < channel.size(); ++giver) {
-    for (int taker = 0; taker < channel.size(); ++taker) {
+  for (int giver = 0; giver < std::ssize(global_ranks); ++giver) {
+    for (int taker = 0; taker < std::ssize(global_ranks); ++taker) {
       const std::uint64_t given = counts(giver)[taker].given;
       const std::uint64_t expected = counts(taker)[giver].expected;
       if (given == expected || ++found > kMostShown) continue;
-      text += cat(found > 1 ? "; " : "", "rank ", members.global(giver), " sends ", given,
-                  " elements to rank ", members.global(taker), ", but rank ", members.global(taker),
+      text += cat(found > 1 ? "; " : "", "rank ", global_ranks[giver], " sends ", given,
+                  " elements to rank ", global_ranks[taker], ", but rank ", global_ranks[taker],
                   " expects ", expected);
     }
   }
   if (found > kMostShown) text += cat("; and ", found - kMostShown, " more pairs");
-  fail(channel, text);
+  return text;
+}
+
+void check_signatures(Channel& channel) {
+  std::vector<Claim> claims(channel.size());
+  for (int rank = 0; rank < channel.size(); ++rank) claims[rank] = {channel.header(rank).signature, channel.header(rank).count};
+  const Members& members = channel.members();
+  const std::string text = describe_claims(claims, members.global_ranks(), members.loose_dtypes());
+  if (!text.empty()) fail(channel, text);
+}
+
+void stage_counts(Channel& channel, const Call& call) {
+  std::ranges::copy(counts_of(call, channel.rank(), channel.size()),
+                    reinterpret_cast<Counts*>(channel.next_buffer(channel.size() * sizeof(Counts))));
+}
+
+void report_counts(Channel& channel, const Call& call) {
+  const auto counts = [&](int rank) { return reinterpret_cast<const Counts*>(channel.buffer(rank)); };
+  fail(channel, describe_counts(call.signature.op, channel.members().global_ranks(), counts));
 }
 
 }  // namespace stretto::detail

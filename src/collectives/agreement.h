@@ -31,6 +31,27 @@ constexpr std::uint64_t even_balance(Signature signature, std::size_t count, int
   return balance;
 }
 
+// What a rank says of its call.
+struct Claim {
+  Signature signature;
+  std::uint64_t count = 0;  // Of the longest piece.
+};
+
+bool agree(const Claim& a, const Claim& b, bool loose_dtypes);
+
+// Who called what; empty if they agree. Both lists are by rank.
+std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks, bool loose_dtypes);
+
+// The elements of one rank's pieces for, and from, another.
+struct Counts {
+  std::uint64_t given = 0;
+  std::uint64_t expected = 0;
+};
+
+std::vector<Counts> counts_of(const Call& call, int rank, int size);
+// `counts(rank)` gives that rank's.
+std::string describe_counts(Op op, const std::vector<int>& global_ranks, const std::function<const Counts*(int)>& counts);
+
 // Throws kMismatch, having failed the group, unless the signatures and counts in this round's
 // headers agree. The caller has found that they are not identical.
 void check_signatures(Channel& channel);

@@ -37,7 +37,7 @@ Channel::Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane)
       operands(members.size()),
       factors(members.size()),
       members_(members),
-      record_(members.runtime().record()),
+      record_(members.record()),
       rank_(members.rank()),
       size_(members.size()),
       round_(kFirstRound),

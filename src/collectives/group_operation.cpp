@@ -21,13 +21,6 @@ std::string accounts(const Members& members, const std::vector<int>& ranks) {
   return text;
 }
 
-// How a rank that is gone went. One that closed the group first counts as alive, whatever became of
-// it afterwards, unless it exited on an error.
-Life end_of(const Members& members, int rank) {
-  const Life life = members[rank].process->life();
-  return life == Life::kDied && members[rank].block->ended.load() ? Life::kAlive : life;
-}
-
 bool went_badly(Life life) { return life == Life::kDied || life == Life::kCrashed; }
 
 }  // namespace
@@ -42,7 +35,7 @@ Error lose_ranks(Members& members, const std::string& where, const Call& call,
   for (const Life life : {Life::kDied, Life::kCrashed, Life::kLeft, Life::kAlive}) {
     std::vector<int> ranks;
     std::ranges::copy_if(gone, std::back_inserter(ranks), [&](int rank) {
-      return end_of(members, rank) == life && std::ranges::count(worst_first, rank) == 0;
+      return members.end_of(rank) == life && std::ranges::count(worst_first, rank) == 0;
     });
     if (ranks.empty()) continue;
     fates += (fates.empty() ? "" : " and ") + fate_of(members.global(ranks), life);
@@ -79,10 +72,10 @@ void GroupOperation::check_lost(const Situation& now, std::vector<int> gone) {
   // A rank that died while this round was incomplete has not finished the call.
   std::erase_if(gone, [&](int rank) {
     return std::ranges::count(now.missing, rank) == 0 &&
-           !(now.all_take_part && went_badly(end_of(members_, rank)));
+           !(now.all_take_part && went_badly(members_.end_of(rank)));
   });
   if (now.any && gone.size() < now.missing.size()) {
-    std::erase_if(gone, [&](int rank) { return !went_badly(end_of(members_, rank)); });
+    std::erase_if(gone, [&](int rank) { return !went_badly(members_.end_of(rank)); });
   }
   if (gone.empty()) return;
   members_.check();

@@ -9,34 +9,14 @@
 
 namespace stretto::detail {
 
-std::shared_ptr<HostCommunicator> HostCommunicator::join(Setup setup,
-                                                         const std::optional<Tuning>& tuning) {
-  Runtime& runtime = *setup.runtime;
-  runtime.check_not_forked();
-  if (setup.size < 1 || setup.size > kMostRanks) {
-    reject("a group's size must be from 1 to ", kMostRanks, ", not ", setup.size);
-  }
-  if (setup.rank < 0 || setup.rank >= setup.size) {
-    reject("rank ", setup.rank, " is out of range; the group has ranks 0 to ", setup.size - 1);
-  }
-  setup.known.resize(setup.size);
-  if (setup.global_ranks.empty()) {
-    setup.global_ranks.resize(setup.size);
-    std::iota(setup.global_ranks.begin(), setup.global_ranks.end(), 0);
-  }
-  runtime.release_retired();
-  // In a forked child the memory and the peers are still the parent's.
-  std::shared_ptr<HostCommunicator> group(new HostCommunicator(setup, tuning), [](auto* self) {
-    if (!self->runtime_.in_forked_child()) delete self;
-  });
-  runtime.enrol(group);
-  return group;
+std::shared_ptr<HostCommunicator> HostCommunicator::join(const Setup& setup) {
+  return setup.runtime->owning(new HostCommunicator(setup));
 }
 
-HostCommunicator::HostCommunicator(const Setup& setup, const std::optional<Tuning>& tuning)
+HostCommunicator::HostCommunicator(const Setup& setup)
     : Communicator(setup.rank, setup.size),
       runtime_(*setup.runtime),
-      members_(setup, Settings::read(), tuning),
+      members_(setup, Settings::read()),
       main_(members_, nullptr, std::make_shared<Lane>()),
       mailbox_(members_),
       options_(setup.options) {}
@@ -141,13 +121,7 @@ void HostCommunicator::abort() {
 }
 
 void HostCommunicator::flush() {
-  if (runtime_.in_forked_child()) return;
-  try {
-    for (const auto& task : runtime_.engine().unfinished(this)) {
-      if (task->kind() == TaskKind::kCollective) task->wait();
-    }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its handle still reports it.
-  }
+  if (!runtime_.in_forked_child()) runtime_.engine().flush(this);
 }
 
 void HostCommunicator::close(Duration grace) {
@@ -169,21 +143,9 @@ void HostCommunicator::rename(const std::string& name) {
 }
 
 Setup HostCommunicator::subgroup(const std::vector<int>& ranks) const {
-  Setup setup = {.runtime = &runtime_,
-                 .rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin()),
-                 .size = static_cast<int>(ranks.size()),
-                 .options = options_};
-  for (const int member : ranks) {
-    if (member < 0 || member >= size()) {
-      reject("subgroup: rank ", member, " is out of range; the group has ranks 0 to ", size() - 1);
-    }
-    if (std::ranges::count(ranks, member) > 1)
-      reject("subgroup: rank ", member, " is listed twice");
-    setup.global_ranks.push_back(members_.global(member));
-    setup.known.push_back(members_[member].process);
-  }
-  if (setup.rank == setup.size) reject("subgroup: rank ", rank(), " is not one of its members");
-  return setup;
+  Setup whole = {.runtime = &runtime_, .rank = rank(), .size = size(), .options = options_, .global_ranks = members_.global_ranks()};
+  for (int member = 0; member < size(); ++member) whole.known.push_back(members_[member].process);
+  return part_of(whole, ranks);
 }
 
 }  // namespace stretto::detail

@@ -15,9 +15,9 @@ namespace stretto::detail {
 // The Communicator of ranks that share one host.
 class HostCommunicator final : public Communicator {
  public:
-  // Blocks until all ranks have met. Tests pass a `tuning` with tiny limits, the same on all ranks.
-  static std::shared_ptr<HostCommunicator> join(Setup setup,
-                                                const std::optional<Tuning>& tuning = {});
+  // Blocks until all ranks have met. Throws SeveralHosts if they cannot, for that reason.
+  static std::shared_ptr<HostCommunicator> join(const Setup& setup);
+  ~HostCommunicator() override;
 
   int run(const Call& call) override;
   std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override;
@@ -33,11 +33,14 @@ class HostCommunicator final : public Communicator {
   // Of the calls without a stream. None may be running.
   Tally tally() const { return main_.tally; }
 
- private:
-  HostCommunicator(const Setup& setup, const std::optional<Tuning>& tuning);
-  ~HostCommunicator() override;
-
+  // For a group across hosts, of which this is a part.
+  Members& members() { return members_; }
+  Mailbox& mailbox() { return mailbox_; }
   Channel& channel_of(StreamId stream);
+
+ private:
+  explicit HostCommunicator(const Setup& setup);
+
   int run_queued(TaskKind kind, const Call& call);
   int run_transfer(const Call& call, StreamId stream);
   template <class Eager>

@@ -29,7 +29,7 @@ Mailbox::Link& Mailbox::link_to(int peer) {
 }
 
 void Mailbox::add_to_record(const Call& call, std::uint64_t number) {
-  members_.runtime().record().start_after_fence(call, members_.global(call.signature),
+  members_.record().start_after_fence(call, members_.global(call.signature),
                                                 longest_piece(call), number, label_);
 }
 
@@ -107,6 +107,13 @@ bool Mailbox::move(int peer) {
     moved = true;
   }
   return moved;
+}
+
+bool Mailbox::withdraw(Letter& letter) {
+  const std::scoped_lock lock(mutex_);
+  if (broken_ || std::erase(posted_, &letter) == 0) return false;
+  --any_source_;
+  return true;
 }
 
 Letter Mailbox::read(const Letter& letter) {

@@ -48,6 +48,9 @@ class Mailbox {
   // short spin is enough. Otherwise it has done nothing.
   bool try_at_once(const Call& call);
 
+  // Takes back a receive from any source; false if it has been matched.
+  bool withdraw(Letter& letter);
+
   // A letter's state as of now.
   Letter read(const Letter& letter);
 

@@ -28,7 +28,7 @@ class Meeting {
         runtime_(*setup.runtime),
         timeout_(settings.timeout.value_or(limit_from(setup.options.timeout))),
         members_(setup.size),
-        unreachable_(setup.size) {
+        unreachable_(setup.size), elsewhere_(setup.size) {
     const std::size_t bytes = GroupBlock::bytes_for(setup.size);
     range_ = runtime_.node().arena().allocate(bytes, bytes);
     own_ = new (runtime_.node().self()->mapping().at(range_.offset)) GroupBlock;
@@ -47,6 +47,8 @@ class Meeting {
       wait_for_all();
     } catch (const Error& error) {
       throw withdraw(error);
+    } catch (const SeveralHosts&) {
+      throw;  // This block stays as it is, until the ranks on this host have found out too.
     } catch (...) {
       withdraw(Error(ErrorKind::kAborted, cat(name(setup_.rank), " gave up")));
       throw;
@@ -73,6 +75,8 @@ class Meeting {
         look_around(*rendezvous);
       } catch (const Error&) {
         throw;
+      } catch (const SeveralHosts&) {
+        throw;
       } catch (...) {
         // The store may have gone down with a rank, which is the better explanation.
         std::this_thread::sleep_for(kTick);
@@ -93,8 +97,10 @@ class Meeting {
       const auto sighting = rendezvous.look_for(rank);
       if (!sighting && !thorough) return;
       unreachable_[rank] = sighting && !sighting->process;
+      elsewhere_[rank] = sighting && sighting->elsewhere;
       if (sighting && sighting->process) pair(rank, *sighting);
     }
+    if (std::ranges::count(elsewhere_, true) > 0) rendezvous.check_hosts();
     own_->found_all.store(std::ranges::all_of(members_, &Member::block));
   }
 
@@ -129,6 +135,9 @@ class Meeting {
       else if (!members_[rank].block->found_all.load())
         slow.push_back(rank);
     }
+    // Those on other hosts have arrived, unless they are all that is missing.
+    const auto is_elsewhere = [&](int rank) { return elsewhere_[rank]; };
+    if (!std::ranges::all_of(absent, is_elsewhere)) std::erase_if(absent, is_elsewhere);
     return absent.empty() ? slow : absent;
   }
 
@@ -219,6 +228,7 @@ class Meeting {
   GroupBlock* own_ = nullptr;
   std::vector<Member> members_;
   std::vector<bool> unreachable_;
+  std::vector<bool> elsewhere_;
 };
 
 }  // namespace

@@ -16,18 +16,19 @@ Tuning tuning_for(const std::vector<Member>& members) {
 
 }  // namespace
 
-Members::Members(const Setup& setup, const Settings& settings, const std::optional<Tuning>& tuning)
+Members::Members(const Setup& setup, const Settings& settings)
     : runtime_(*setup.runtime),
       rank_(setup.rank),
       size_(setup.size),
       met_(meet_group(setup, settings)),
       own_(*met_.members[rank_].block),
-      tuning_(tuning ? *tuning : tuning_for(met_.members)),
+      tuning_(setup.tuning != nullptr ? *setup.tuning : tuning_for(met_.members)),
       splitter_(setup.options.parallel, tuning_.cores, tuning_.grain),
       global_ranks_(setup.global_ranks),
       name_(setup.options.name),
       timeout_override_(settings.timeout),
       timeout_(limit_from(setup.options.timeout)),
+      unread_(setup.silent ? std::make_unique<UnreadRecord>() : nullptr),
       ranges_{met_.block} {
   for (const Member& member : met_.members) loose_dtypes_ |= member.block->loose_dtypes;
   runtime_.count_group(tuning_.crowding, 1);
@@ -68,7 +69,14 @@ std::optional<Error> Members::cause_at(int rank) const {
 std::optional<Error> Members::alarm() {
   const std::scoped_lock lock(mutex_);
   if (first_cause_ || !alarmed()) return first_cause_;
-  return cause_at(own_.alarm.load() - 1);
+  return remote_cause_ ? remote_cause_ : cause_at(own_.alarm.load() - 1);
+}
+
+void Members::alert(const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (int quiet = 0; !own_.alarm.compare_exchange_strong(quiet, rank_ + 1)) return;
+  remote_cause_ = cause;
+  runtime_.engine().on_failure();
 }
 
 void Members::throw_first_cause() {

@@ -21,7 +21,7 @@ namespace stretto::detail {
 // finish reading what a rank that has left had posted.
 class Members {
  public:
-  Members(const Setup& setup, const Settings& settings, const std::optional<Tuning>& tuning);
+  Members(const Setup& setup, const Settings& settings);
   ~Members();
   Members(const Members&) = delete;
   Members& operator=(const Members&) = delete;
@@ -34,6 +34,8 @@ class Members {
   const Tuning& tuning() const { return tuning_; }
   const Splitter& splitter() const { return splitter_; }
   bool loose_dtypes() const { return loose_dtypes_; }
+  void loosen_dtypes() { loose_dtypes_ = true; }
+  Record& record() { return unread_ ? unread_->record : runtime_.record(); }
 
   // Memory that lasts as long as any peer may use it.
   Offset allocate(std::size_t bytes, std::size_t committed_bytes);
@@ -41,6 +43,7 @@ class Members {
   // Messages use global ranks, because launchers and logs do.
   int global(int rank) const { return rank < 0 ? rank : global_ranks_[rank]; }
   std::vector<int> global(std::vector<int> ranks) const;
+  const std::vector<int>& global_ranks() const { return global_ranks_; }
   Signature global(Signature signature) const {
     signature.root = global(signature.root);
     return signature;
@@ -63,6 +66,9 @@ class Members {
   }
   // Fails the group on all ranks unless it has failed already, and returns the first cause.
   Error fail(const Error& cause);
+  // Raises the alarm here, for a failure on another host.
+  void alert(const Error& cause);
+
   // Refuses further calls here, without troubling the peers.
   void close();
 
@@ -74,7 +80,19 @@ class Members {
     return member.block->ended.load() || member.process->life() != Life::kAlive;
   }
 
+  // How a rank that is gone went. One that closed the group first counts as alive, whatever became
+  // of it afterwards, unless it exited on an error.
+  Life end_of(int rank) const {
+    const Life life = met_.members[rank].process->life();
+    return life == Life::kDied && met_.members[rank].block->ended.load() ? Life::kAlive : life;
+  }
+
  private:
+  struct UnreadRecord {
+    SharedRecord shared;
+    Record record{shared};
+  };
+
   [[noreturn]] void throw_first_cause();
   void end(const Error& cause);
 
@@ -93,6 +111,8 @@ class Members {
 
   std::mutex mutex_;
   std::optional<Error> first_cause_;
+  std::optional<Error> remote_cause_;
+  std::unique_ptr<UnreadRecord> unread_;
   std::vector<Range> ranges_;
 };
 

@@ -4,21 +4,20 @@
 #include <sstream>
 
 #include "base/errors.h"
+#include "base/host.h"
 #include "runtime/runtime.h"
 
 namespace stretto::detail {
 namespace {
 
-// Raise the last part whenever the layout or the meaning of anything shared changes.
-constexpr std::string_view kProtocol = STRETTO_VERSION "/2";
-
 class StoreRendezvous final : public Rendezvous {
  public:
   StoreRendezvous(const Setup& setup, std::uint64_t nonce, Offset block)
-      : setup_(setup), nonce_(nonce) {
+      : setup_(setup), nonce_(nonce), host_(identify_host(Settings::read(), setup.global_ranks[setup.rank]).key), nonces_(setup.size) {
+    nonces_[setup.rank] = nonce;
     const Address address = setup.runtime->node().address();
     setup.store->set(key(setup.rank), cat(kProtocol, " ", nonce, " ", address.id, " ",
-                                          address.secret, " ", block, " ", setup.size));
+                                          address.secret, " ", block, " ", setup.size, " ", host_));
   }
 
   std::optional<Sighting> look_for(int rank) override {
@@ -28,9 +27,13 @@ class StoreRendezvous final : public Rendezvous {
     Address address;
     Sighting sighting;
     std::istringstream in(*card);
+    std::uint64_t host = 0;
     in >> protocol >> sighting.nonce >> address.id >> address.secret >> sighting.block >>
-        sighting.size;
-    if (in && protocol == kProtocol) {
+        sighting.size >> host;
+    nonces_[rank] = sighting.nonce;
+    sighting.elsewhere = in && protocol == kProtocol && host != host_;
+    if (sighting.elsewhere && sighting.size == setup_.size) return sighting;
+    if (in && protocol == kProtocol && !sighting.elsewhere) {
       const auto process = setup_.runtime->node().meet(address);
       if (!process) return std::nullopt;
       sighting.process = *process;
@@ -41,9 +44,26 @@ class StoreRendezvous final : public Rendezvous {
       throw Error(ErrorKind::kMismatch, cat("rank ", global_rank, " runs Stretto ", protocol,
                                             ", but this rank runs ", kProtocol));
     }
-    throw Error(ErrorKind::kSystem,
-                cat("cannot share memory with rank ", global_rank,
-                    ": all ranks must run on one host, as one user, in one network namespace"));
+    if (sighting.elsewhere) {
+      throw Error(ErrorKind::kMismatch, cat("rank ", global_rank, " expects ", sighting.size, " ranks, but rank ",
+                                            setup_.global_ranks[setup_.rank], " expects ", setup_.size));
+    }
+    throw Error(ErrorKind::kSystem, cat("cannot share memory with rank ", global_rank, ": a host's ranks must run as one user"));
+  }
+
+  // A card from elsewhere may be an earlier run's. Each rank signs the set of cards that it has read,
+  // which holds its own new one. So a set that all have signed has no old card in it.
+  void check_hosts() override {
+    if (std::ranges::count(nonces_, 0) > 0) return;
+    std::uint64_t cards = 0;
+    for (const std::uint64_t nonce : nonces_) cards = scramble(cards + nonce);
+    const std::string key = cat("stretto/hosts/", cards, "/");
+    if (std::exchange(signed_, cards) != cards) {
+      signatures_ = 0;
+      setup_.store->set(cat(key, setup_.rank), "1");
+    }
+    while (signatures_ < setup_.size && setup_.store->get(cat(key, signatures_))) ++signatures_;
+    if (signatures_ == setup_.size) throw SeveralHosts{key};  // NOLINT(bugprone-std-exception-baseclass)
   }
 
  private:
@@ -57,6 +77,10 @@ class StoreRendezvous final : public Rendezvous {
 
   const Setup& setup_;
   std::uint64_t nonce_;
+  std::uint64_t host_;
+  std::vector<std::uint64_t> nonces_;  // On the cards last read.
+  std::uint64_t signed_ = 0;
+  int signatures_ = 0;
 };
 
 // For ranks that have met before. The store's server may be in a rank that has just died, and a

@@ -16,6 +16,8 @@ class Transfer final : public GroupOperation {
   // As Collective::run_eagerly.
   bool run_eagerly();
 
+  bool withdraw() { return mailbox_.withdraw(letter_); }
+
   Progress advance() override;
   void wake_on_change(Sleepers who) override { members().own().mail.set(who); }
   Error give_up(const Error& cause) override;

@@ -34,6 +34,13 @@ struct Tuning {
   std::size_t ring = 0;   // From one sender to one receiver.
   std::size_t eager = 0;  // The largest message that is sent before its receive is posted.
 
+  // Between hosts. These are constants, since hosts may differ.
+  std::size_t digest = 16 * kKiB;       // The inputs that travel with the check of a call, in all.
+  std::size_t bundled = 4 * kKiB;       // The largest piece that shares a message with others.
+  std::size_t least_chunk = 64 * kKiB;  // It fits in a frame, and so leaves unasked.
+  std::size_t link_chunk = 256 * kKiB;
+  std::size_t in_flight = 32 * kMiB;  // With many hosts, chunks shrink to keep within this.
+
   static Tuning derive(std::span<const Means> ranks);
 
   // A peer's share of a round in which a rank stages `cells` of them.

@@ -11,6 +11,8 @@
 namespace stretto::detail::embedding {
 namespace {
 
+thread_local std::uint64_t faults_thrown = 0;
+
 bool is_void(const Exchange& ids) { return std::ranges::any_of(ids.notes, &Note::faulty); }
 
 Block block_of(const std::string& text) {
@@ -80,7 +82,9 @@ void Bags::forward(const TicketPointer& ticket, bool training) {
   look_up(ticket);
   owes_gradient_ = training;
   const TicketPointer before = std::exchange(last_forward_, ticket);
-  if (before && !before->checked_) check(*before);
+  ticket->faults_before_ = faults_thrown;
+  // A batch that was bad for two modules is reported once, by whichever is read first.
+  if (before && !before->checked_ && before->faults_before_ == faults_thrown) check(*before);
 }
 
 void Bags::check(Ticket& ticket) const {
@@ -89,8 +93,9 @@ void Bags::check(Ticket& ticket) const {
   const Exchange& ids = *ticket.ids_;
   const auto guilty = std::ranges::find_if(ids.notes, &Note::faulty) - ids.notes.begin();
   if (guilty == std::ssize(ids.notes)) return;
-  reject("in rank ", global_ranks_->at(guilty), "'s batch, ",
-         reinterpret_cast<const char*>(ids.in[guilty].data), "; no table was changed");
+  ++faults_thrown;
+  reject(*stream_, ": in rank ", global_ranks_->at(guilty), "'s batch, ",
+         reinterpret_cast<const char*>(ids.in[guilty].data), "; its tables are unchanged");
 }
 
 std::vector<Block> Bags::outputs(Ticket& ticket) {
@@ -151,7 +156,7 @@ void Bags::flush() {
   settle_debt();
   record_event(*runtime_, stream_)->wait();
   if (last_update_) last_update_->wait();  // If it failed, the tables may be half updated.
-  if (last_forward_ && !last_forward_->checked_) check(*last_forward_);
+  if (last_forward_ && !last_forward_->checked_ && last_forward_->faults_before_ == faults_thrown) check(*last_forward_);
 }
 
 }  // namespace stretto::detail::embedding

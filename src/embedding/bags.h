@@ -31,6 +31,7 @@ class STRETTO_API Ticket {
   std::shared_ptr<Exchange> answers_ = std::make_shared<Exchange>();
   std::shared_ptr<Task> ids_task_;
   std::shared_ptr<Task> answers_task_;
+  std::uint64_t faults_before_ = 0;
   bool early_ = false;
   bool checked_ = false;  // Somebody has waited for it, and seen its fault if it has one.
 };

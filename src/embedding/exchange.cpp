@@ -57,7 +57,8 @@ class ExchangeJob final : public Job {
                     cat("rank ", global_ranks_->at(0), " is ", doing(notes[0]), ", but rank ",
                         global_ranks_->at(rank), " is ", doing(notes[rank]),
                         ". All ranks must call a ShardedBags equally often, in the same grad mode, "
-                        "and under prefetch with the features that it was shown"));
+                        "read its outputs in the same order, and under prefetch call it first with "
+"the features that prefetch was shown"));
       }
       if (rank != rank_) words[rank] = notes[rank].words;
     }

@@ -6,6 +6,11 @@
 #include <mutex>
 
 #include "collectives/host_communicator.h"
+#include "base/errors.h"
+#include "collectives/rendezvous.h"
+#include "hosts/introduction.h"
+#include "hosts/spread.h"
+#include "hosts/spread_communicator.h"
 #include "runtime/recorder.h"
 #include "runtime/runtime.h"
 
@@ -42,11 +47,48 @@ Runtime& process_runtime() {
   return *runtime;
 }
 
+void complete(Setup& setup) {
+  setup.runtime->check_not_forked();
+  if (setup.size < 1 || setup.size > kMostRanks) {
+    reject("a group's size must be from 1 to ", kMostRanks, ", not ", setup.size);
+  }
+  if (setup.rank < 0 || setup.rank >= setup.size) {
+    reject("rank ", setup.rank, " is out of range; the group has ranks 0 to ", setup.size - 1);
+  }
+  setup.known.resize(setup.size);
+  if (setup.global_ranks.empty()) {
+    setup.global_ranks.resize(setup.size);
+    std::iota(setup.global_ranks.begin(), setup.global_ranks.end(), 0);
+  }
+}
+
+std::shared_ptr<Communicator> assemble(Setup& setup) {
+  if (setup.store != nullptr) {
+    try {
+      return HostCommunicator::join(setup);
+    } catch (const SeveralHosts& several) {
+      if (!setup.connect) {
+        throw Error(ErrorKind::kSystem, cat("group ", quote(setup.options.name), ", set-up: its ranks are on several hosts, so it must be made with group_from_mpi"));
+      }
+      introduce(setup, setup.connect(several.key));
+    }
+  } else if (setup.connect && !setup.network) {
+    introduce(setup, setup.connect(""));
+  }
+  setup.connect = nullptr;
+  const bool spans_hosts = setup.network && layout_of(setup).hosts() > 1;
+  return spans_hosts ? join_across_hosts(setup) : HostCommunicator::join(setup);
+}
+
 }  // namespace
 
 std::shared_ptr<Communicator> join(Setup setup) {
   if (setup.runtime == nullptr) setup.runtime = &process_runtime();
-  return with_recorder(HostCommunicator::join(std::move(setup)));
+  complete(setup);
+  setup.runtime->release_retired();
+  auto group = assemble(setup);
+  setup.runtime->enrol(group);
+  return with_recorder(std::move(group));
 }
 
 void set_program(Program& new_program) {

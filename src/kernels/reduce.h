@@ -19,6 +19,7 @@ struct ReduceArgs {
   int source_count = 0;
   const double* factors = nullptr;      // For kPremulSum: one for each source.
   const std::byte* residual = nullptr;  // For kSum: added after the sum has been rounded.
+  int divisor = 0;  // For kAvg, where the sources are partial sums. Zero means their number.
 };
 
 // Works on the elements from `begin` up to `end`.

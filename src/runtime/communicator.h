@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -13,8 +14,11 @@
 
 namespace stretto::detail {
 
+class Fabric;
+class Network;
 class Process;
 class Runtime;
+struct Tuning;
 
 // What it takes to join a group.
 struct Setup {
@@ -27,7 +31,20 @@ struct Setup {
   // Both by rank, or empty. The death of a known process is noticed at once.
   std::vector<int> global_ranks = {};
   std::vector<std::shared_ptr<Process>> known = {};
+
+  // Connects all ranks, if they turn out to be on several hosts, or have no store to meet through.
+  // The key is new, and the same on all of them.
+  std::function<std::unique_ptr<Fabric>(const std::string& key)> connect = {};
+  // If they are connected already. Only those on this host are known then.
+  std::shared_ptr<Network> network = {};
+  std::vector<int> addresses = {};
+
+  const Tuning* tuning = nullptr;  // Tests pass tiny limits, the same on all ranks.
+  bool silent = false;             // Its calls are parts of another group's, and are not recorded.
 };
+
+// For these ranks of a group that has been set up. Throws kInvalidArgument if they make no sense.
+Setup part_of(const Setup& whole, const std::vector<int>& ranks);
 
 // One rank's end of a group. Calls go on the calling thread's stream. Any thread may call.
 class STRETTO_API Communicator {

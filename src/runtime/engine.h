@@ -80,6 +80,9 @@ class Engine {
   // `grace`.
   void drain(const void* owner, Duration grace);
 
+  // Waits for the collectives of `owner`, and ignores their errors.
+  void flush(const void* owner);
+
   // For Task.
   bool set_callback(Task& task, std::function<void()> callback, bool keeps_place);
   static void add_interest(Task& task, int change) { task.interest_ += change; }

@@ -212,6 +212,15 @@ void Engine::drain(const void* owner, Duration grace) {
   }
 }
 
+void Engine::flush(const void* owner) {
+  try {
+    for (const auto& task : unfinished(owner)) {
+      if (task->kind() == TaskKind::kCollective) task->wait();
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its handle still reports it.
+  }
+}
+
 bool Engine::try_go_dormant() {
   const std::scoped_lock lock(mutex_);
   dormant_ = !std::exchange(used_, false) && unfinished_.empty() && pool_.idle();

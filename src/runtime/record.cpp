@@ -69,6 +69,7 @@ bool Record::keep(const Settings& settings, std::uint64_t group, int rank) {
   try {
     const auto [path, header] = create_record_file(settings, group, rank);
     header_ = header;
+    header->host_offset = host_offset_.count();
     auto* const slots = reinterpret_cast<std::byte*>(header) + record_file_bytes(0);
     in_file_ = {&header->places, reinterpret_cast<record::Slot*>(slots), header->slots - 1};
     shared_.file.write({path});
@@ -91,7 +92,7 @@ void Record::note_error(const std::string& message) {
 
 void Record::note_host_offset(Duration offset) {
   const std::scoped_lock lock(mutex_);
-  if (header_ != nullptr) header_->host_offset = offset.count();
+  if (header_ == nullptr) host_offset_ = offset;
 }
 
 std::optional<std::uint32_t> Record::name_channel(std::uint64_t group, std::span<const int> ranks,

@@ -61,10 +61,12 @@ class Record {
   // Moves the ring into a new file, unless that has been tried. False if there is no file.
   bool keep(const Settings& settings, std::uint64_t group, int rank);
 
+  // It counts only before there is a file.
+  void note_host_offset(Duration offset);
+
   // The rest is for the file. These do nothing without one.
   void note_life(Life life);
   void note_error(const std::string& message);
-  void note_host_offset(Duration offset);
 
   // Empty if there is no room for more names.
   std::optional<std::uint32_t> name_channel(std::uint64_t group, std::span<const int> ranks,
@@ -123,6 +125,7 @@ class Record {
   std::atomic<const Ring*> ring_ = &in_arena_;
 
   std::mutex mutex_;
+  Duration host_offset_{};
   bool tried_ = false;
   record::FileHeader* header_ = nullptr;
   std::uint32_t channels_ = 0;

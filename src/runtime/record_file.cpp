@@ -49,6 +49,12 @@ RecordFile create_record_file(const Settings& settings, std::uint64_t group, int
   const Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) throw_system_error(cat("create ", path), errno);
 
+  // The mapping keeps the lock, which tells readers that this process lives. Children get neither.
+  // A reader may be trying it just now.
+  for (int tries = 0; tries < 100 && flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
+    usleep(1000);
+  }
+
   const std::size_t slots = std::bit_floor(settings.trace_bytes / sizeof(record::Slot));
   const std::size_t bytes = record_file_bytes(slots);
   const int refusal = reserve_blocks(file, bytes);
@@ -61,8 +67,6 @@ RecordFile create_record_file(const Settings& settings, std::uint64_t group, int
     throw Error(ErrorKind::kSystem, cat("could not take ", bytes / kMiB, " MiB for ", path, ": ",
                                         std::generic_category().message(cause)));
   }
-  // The mapping keeps the lock, which tells readers that this process lives. Children get neither.
-  flock(file.get(), LOCK_EX | LOCK_NB);
   madvise(start, bytes, MADV_DONTFORK);
 #ifdef MADV_POPULATE_WRITE
   madvise(static_cast<std::byte*>(start) + record_file_bytes(0), bytes - record_file_bytes(0),

@@ -50,6 +50,19 @@ void Runtime::enrol(const std::shared_ptr<Communicator>& group) {
 void Runtime::expect_end(Life end) {
   node_.self()->root().liveness.announce(end, false);
   record_.note_life(end);
+  tell_of_end(end, false);
+}
+
+void Runtime::on_end(std::function<void(Life, bool)> tell) {
+  const std::scoped_lock lock(mutex_);
+  told_of_end_.push_back(std::move(tell));
+}
+
+void Runtime::tell_of_end(Life end, bool now) {
+  std::unique_lock lock(mutex_);
+  const auto listeners = told_of_end_;
+  lock.unlock();
+  for (const auto& tell : listeners) tell(end, now);
 }
 
 void Runtime::leave(Life end) {
@@ -66,6 +79,7 @@ void Runtime::leave(Life end) {
   for (const auto& weak : groups) {
     if (const auto group = weak.lock()) group->close(Duration(0));
   }
+  tell_of_end(end, true);
   const auto deadline = Clock::now() + kClosingGrace;
   while (!engine_.pool().idle() && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

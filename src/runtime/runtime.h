@@ -42,6 +42,14 @@ class Runtime {
     if (in_forked_child()) throw_forked();
   }
 
+  // In a forked child the memory and the peers are still the parent's, so there it never deletes.
+  template <class T>
+  std::shared_ptr<T> owning(T* object) {
+    return {object, [fork = fork_](T* self) {
+              if (!fork.in_child()) delete self;
+            }};
+  }
+
   std::shared_ptr<Lane> lane_of(StreamId stream);
 
   // The worst among the live groups.
@@ -49,6 +57,9 @@ class Runtime {
   void count_group(Crowding crowding, int change);
 
   void enrol(const std::shared_ptr<Communicator>& group);
+  // `tell` hears what expect_end does, and once more, with `now`, when all groups are closed.
+  void on_end(std::function<void(Life end, bool now)> tell);
+
   // Says how the process will have ended if it now vanishes.
   void expect_end(Life end);
 
@@ -72,6 +83,7 @@ class Runtime {
   };
 
   [[noreturn]] static void throw_forked();
+  void tell_of_end(Life end, bool now);
 
   ForkGuard fork_;
   Node node_;
@@ -86,6 +98,7 @@ class Runtime {
   std::map<StreamId, std::shared_ptr<Lane>> lanes_;
   std::array<int, 3> groups_by_crowding_{};
   std::vector<std::weak_ptr<Communicator>> groups_;
+  std::vector<std::function<void(Life, bool)>> told_of_end_;
   std::vector<Retired> retired_;
   std::string suspected_cycle_;
 

@@ -8,6 +8,7 @@
 #include "group/assembly.h"
 #include "runtime/annotation.h"
 #include "torch/errors.h"
+#include "torch/gloo_fabric.h"
 #include "torch/memory.h"
 
 namespace stretto::adapter {
@@ -74,15 +75,20 @@ detail::Setup Backend::setup_for(const Request& request, Store&& store) {
       .global_ranks =
           request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks};
   setup.known.resize(request.size);
+  setup.connect = [&request](const std::string& key) { return gloo_fabric([&] { return request.connect(key); }); };
   for (const auto& other : request.others) {
+    // Only the world is sure to be alive on every rank, so that all of them do without the store.
+    if (other->is_world_) {
+      detail::Setup part = other->communicator_->subgroup(setup.global_ranks);
+      part.options = setup.options;
+      return part;
+    }
     const detail::Setup theirs = other->communicator_->whole();
     for (int rank = 0; rank < request.size; ++rank) {
       const auto found = std::ranges::find(theirs.global_ranks, setup.global_ranks[rank]);
       if (found == theirs.global_ranks.end()) continue;
       setup.known[rank] = theirs.known[found - theirs.global_ranks.begin()];
     }
-    // Only the world is sure to be alive on every rank, so that all of them do without the store.
-    if (other->is_world_) setup.store = nullptr;
   }
   return setup;
 }

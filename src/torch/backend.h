@@ -30,6 +30,8 @@ class Backend final : public c10d::Backend {
     std::vector<int> global_ranks;  // Empty for the world.
     // Live groups, through which some ranks may have met already.
     std::vector<c10::intrusive_ptr<Backend>> others;
+    // Makes a Gloo group of the same ranks, under this key in the store.
+    std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&)> connect;
     std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
   };
 

@@ -90,7 +90,8 @@ class Doctor {
       const Entry* entry = party.entry;
       const int rank = party.rank->rank;
       if (entry == nullptr) {
-        const bool forgotten = party.rank->wrapped && !reached_.contains({rank, any.channel});
+        const bool forgotten = party.rank->wrapped && !reached_.contains({rank, any.channel}) &&
+ (party.rank->calls.empty() || party.rank->calls[0].issued > any.issued);
         (party.rank->cut || forgotten ? still.unknown : still.absent).push_back(rank);
       } else if (entry->issued > gave_up ||
                  (any_started && entry->started == 0 && entry->state != State::kDone)) {
@@ -168,7 +169,7 @@ class Doctor {
     return "had made no call";
   }
 
-  // A launcher kills the ranks that were waiting, too; those are not the cause.
+  // A launcher kills the other ranks too. Those that were waiting for somebody are not the cause.
   void tell_deaths() {
     std::set<int> victims;
     for (const Standstill& still : standstills_) {
@@ -177,16 +178,18 @@ class Doctor {
         if (explained || party.entry->state == State::kFailed) victims.insert(party.rank->rank);
       }
     }
+    std::vector<int> killed;
     for (const auto& [number, rank] : trace_.ranks) {
-      if (rank.life < Life::kCrashed || victims.contains(number) || !rank.first_error.empty())
-        continue;
-      if (!mismatches_.empty()) continue;
-      add({"death",
-           {number},
-           cat("Rank ", number,
-               rank.life == Life::kDied ? " was killed, or crashed" : " exited with an error",
-               ". It ", last_call(rank), ".")});
+      if (victims.contains(number) || !rank.first_error.empty() || !mismatches_.empty()) continue;
+      if (rank.life == Life::kDied) killed.push_back(number);
+      if (rank.life != Life::kCrashed) continue;
+      add({"death", {number}, cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
     }
+    if (killed.empty()) return;
+    add({"death", killed,
+         cat("R", rank_list(killed).substr(1), killed.size() > 1 ? " were" : " was",
+             " killed or crashed, unless this is a copy of a running job's record. Rank ", killed[0], " ",
+             last_call(trace_.ranks.at(killed[0])), ".")});
   }
 
   struct Edge {
@@ -237,6 +240,7 @@ class Doctor {
                          call_of(edge.from), cycle.text.empty() ? "." : "; ", cycle.text);
       } while (cycle.ranks[0] != start);
       cycle.text = "The ranks wait for each other in a cycle: " + cycle.text;
+      in_cycle_.insert(cycle.ranks.begin(), cycle.ranks.end());
       return add(std::move(cycle));
     }
   }
@@ -252,16 +256,26 @@ class Doctor {
                last_call(rank, before), ".");
   }
 
+  std::string strangers_to(std::uint32_t channel) const {
+    std::vector<int> ranks;
+    for (const auto& [number, rank] : trace_.ranks) {
+      if (trace_.group_of(channel).place_of(number) < 0) ranks.push_back(number);
+    }
+    if (ranks.empty()) return ", but all that have files arrived.";
+    return cat(". If it has any of ", rank_list(ranks), ", that one never arrived.");
+  }
+
   void tell_standstills() {
-    const bool in_cycle = told_.contains("cycle");
+    
     for (const auto& [waiting, absent, unknown] : standstills_) {
       const Entry& entry = *waiting[0].entry;
-      if (absent.empty() && !findings_.empty()) continue;
+      if (absent.empty() && unknown.empty() && (told_.contains("death") || !mismatches_.empty())) continue;
+      if (in_cycle_.contains(waiting[0].rank->rank) && waiting.size() == 1) continue;
       if (!mismatches_.empty() && entry.state == State::kFailed) continue;
       std::vector<int> present;
       present.reserve(waiting.size());
       for (const Party& party : waiting) present.push_back(party.rank->rank);
-      std::string text = cat(rank_list(present), " waited in ", call_of(waiting[0]));
+      std::string text = cat(rank_list(present), entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ", call_of(waiting[0]));
       text[0] = 'R';
       if (waiting[0].rank->life == Life::kAlive && entry.finished == 0) {
         text +=
@@ -275,11 +289,13 @@ class Doctor {
         text += cat(". All others arrived, so the suspect is ", rank_list(unknown),
                     ", of which the trace does not tell.");
       } else if (trace_.group_of(entry.channel).guessed) {
-        text += ". The trace does not list the group's ranks; look for one that has no call of it.";
+        text += ". The trace does not list the group's ranks" + strangers_to(entry.channel);
       } else {
-        text += ". All its ranks arrived, so a rank is stopped or the network is at fault.";
+        const bool partly_known = (entry.flags & (Entry::kNoRoot | Entry::kNoReduction | Entry::kNoSplits)) != 0;
+        text += cat(". All its ranks arrived, so ", partly_known ? "they disagree on a root, reduction or split, which this trace lacks, or " : "",
+                    "a rank is stopped or the network is at fault.");
       }
-      for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && !in_cycle; ++i) {
+      for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && in_cycle_.empty(); ++i) {
         text += account(absent[i], entry.finished != 0 ? entry.finished : kLatest);
       }
       add({"absence", absent.empty() ? unknown : absent, text});
@@ -299,6 +315,7 @@ class Doctor {
   std::set<std::pair<int, std::uint32_t>> reached_;  // Ranks that have had a call on a channel.
   std::vector<std::pair<Time, Finding>> mismatches_;
   std::vector<Standstill> standstills_;
+  std::set<int> in_cycle_;
   std::map<std::string, std::size_t> told_;
   std::vector<Finding> findings_;
 };

@@ -13,7 +13,7 @@ struct Finding {
 // Why the job hung, died or is slow; the likeliest cause first.
 STRETTO_API std::vector<Finding> diagnose(const Trace& trace);
 
-// The rank that others lost most time to, if that is a tenth of the job's and stands out.
+// The rank that all others lost a tenth of their time to, if there is one.
 std::optional<Finding> find_straggler(const Trace& trace);
 
 }  // namespace stretto::detail::trace

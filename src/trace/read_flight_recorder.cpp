@@ -1,5 +1,5 @@
 // PyTorch's flight-recorder dump. Gloo's differs from NCCL's: its entries stay "scheduled", and are
-// only retired; and it lists the ranks of just the group that was made last, under no name.
+// only retired; and it lists only the places in the group that was made last, under no name.
 
 #include <charconv>
 
@@ -45,6 +45,7 @@ class FlightRecorderReader final : public ForeignReader {
     const Json dtypes = item[item["input_dtypes"][0] ? "input_dtypes" : "output_dtypes"];
     auto entry = entry_named(operation, dtypes[0].text(), elements_of(item["input_sizes"]),
                              elements_of(item["output_sizes"]));
+    if (!entry && operation != "coalesced") ++unknown_;
     if (!entry) return;
     const auto time = [&](const char* key) {
       return std::clamp<Time>(item[key].integer().value_or(0), 0, kLatest);
@@ -66,8 +67,7 @@ class FlightRecorderReader final : public ForeignReader {
       entry->flags &= ~Entry::kNoRoot;
     }
     descriptions_[group] = item["process_group"][1].text();
-    if (const auto id = item["pg_id"].integer().value_or(0); id >= newest_.first)
-      newest_ = {id, group};
+    on_gloo_ |= title.starts_with("gloo:");
     groups_.push_back(group);
     rank_.calls.push_back(*entry);
   }
@@ -84,6 +84,10 @@ class FlightRecorderReader final : public ForeignReader {
           cat(file, " has no rank in its name, so it is taken for rank 0."));
       rank_.rank = 0;
     }
+    std::vector<std::string>& notes = builder_.trace().notes;
+    if (unknown_ > 0) notes.push_back(cat(file, ": entries of unknown operations are left out: ", unknown_, "."));
+    constexpr const char* kGlooLacks = "Gloo's dumps hold no send or receive, so a hang in those does not show.";
+    if (on_gloo_ && std::ranges::count(notes, kGlooLacks) == 0) notes.emplace_back(kGlooLacks);
     std::map<std::string, std::uint32_t> channels;
     for (const auto& [name, description] : descriptions_) {
       const std::vector<int> ranks =
@@ -91,9 +95,9 @@ class FlightRecorderReader final : public ForeignReader {
       const bool described = !description.empty() && description != "undefined";
       const std::uint32_t channel = channels[name] = builder_.channel(
           cat(name, "/", ranks.empty() ? 0 : ranks[0]), described ? description : name, ranks);
-      if (description == "default_pg") builder_.suggest_world(channel);
-      if (name == newest_.second)
-        builder_.suggest(channel, ranks_in(top["pg_config"][""]["ranks"]));
+      if (description != "default_pg") continue;
+      builder_.suggest_world(channel);
+      builder_.suggest(channel, ranks_in(top["pg_config"][""]["ranks"]));
     }
     for (std::size_t i = 0; i < groups_.size(); ++i) rank_.calls[i].channel = channels[groups_[i]];
     number_in_order(rank_);
@@ -106,7 +110,8 @@ class FlightRecorderReader final : public ForeignReader {
   std::size_t seen_ = 0;
   std::vector<std::string> groups_;  // Of the calls.
   std::map<std::string, std::string> descriptions_;
-  std::pair<std::int64_t, std::string> newest_;
+  std::size_t unknown_ = 0;
+  bool on_gloo_ = false;
 };
 
 }  // namespace

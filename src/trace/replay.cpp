@@ -42,7 +42,7 @@ class Matcher {
           cat("Another rank's calls stand in for those of ", rank_list(copied), "."));
     if (dropped_ > 0)
       replay_.notes.push_back(
-          cat(dropped_, " calls are left out, because a partner's call is not in the trace."));
+          cat("Calls left out, because a partner's call is not in the trace: ", dropped_, "."));
     for (const std::string_view guess : guesses_)
       replay_.notes.push_back(cat("The trace does not tell ", guess, "."));
     return std::move(replay_);

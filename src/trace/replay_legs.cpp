@@ -66,7 +66,7 @@ class Rehearsal {
     }
     if (put_off > 0)
       replay_.notes.push_back(
-          cat(put_off, " waits are put off, so that no backend can hang in them."));
+          cat("Waits put off, so that no backend can hang in them: ", put_off, "."));
   }
 
  private:

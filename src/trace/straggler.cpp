@@ -1,3 +1,6 @@
+// A slow rank makes its partners late for their next calls too, so who comes last says little. But
+// all others wait for it, directly or not, and it waits for nobody.
+
 #include <cmath>
 #include <set>
 
@@ -10,62 +13,73 @@ namespace {
 constexpr double kLeastShare = 0.1;
 constexpr double kLeastSeconds = 0.1;
 
-struct Lateness {
-  double cost = 0;  // In seconds: how much later it came than the last of the others.
-  std::uint64_t calls = 0;
-  Time worst = 0;
-  const Entry* worst_call = nullptr;
+struct Waiting {
+  void add(Time span) {
+    seconds += to_seconds(std::max<Time>(span, 0));
+    longest = std::max(longest, span);
+  }
+
+  // One pause, as for a checkpoint, makes no straggler.
+  double usual() const { return seconds - to_seconds(longest); }
+
+  double seconds = 0;
+  Time longest = 0;
+  std::uint64_t collectives = 0;
+  std::uint64_t came_last = 0;
 };
+
+// Ranks start at different times, so a channel's first call does not count.
+void add_own_waits(const RankTrace& rank, Interval window, Waiting& waiting) {
+  std::set<std::uint32_t> begun;
+  Time counted = window.begin;
+  for (const Entry& entry : rank.calls) {
+    const Time waits = rank.kernels.empty() ? entry.waited : entry.started;
+    if (begun.insert(entry.channel).second || waits == 0 || entry.finished == 0) continue;
+    const Time end = std::min(entry.finished, window.end);
+    waiting.add(end - std::max({waits, entry.started, counted}));
+    if (waits < end) counted = std::max(counted, end);
+  }
+}
 
 }  // namespace
 
 std::optional<Finding> find_straggler(const Trace& trace) {
-  if (!trace.timed()) return std::nullopt;
-  std::map<int, Lateness> by_rank;
+  // A dump tells only when calls began.
+  const bool shows_waits = trace.format != Format::kFlightRecorder;
+  Interval window = trace.span();
+  std::map<int, Waiting> by_rank;
+  for (const auto& [number, rank] : trace.ranks) {
+    if (rank.calls.size() < 2) continue;
+    by_rank[number] = {};
+    window = {std::max(window.begin, rank.calls.front().issued),
+              std::min(window.end, std::max(rank.calls.back().issued, rank.calls.back().finished))};
+  }
+  if (!trace.timed() || by_rank.size() < 2) return std::nullopt;
   std::set<std::uint32_t> begun;
-  std::uint64_t calls = 0;
   for_each_collective(trace, [&](std::uint32_t channel, std::span<const Party> parties) {
-    const auto lacks = [](Party party) {
-      return party.entry == nullptr || party.entry->started == 0;
-    };
-    // Ranks start at different times, so a channel's first call does not count.
-    if (parties.size() < 2 || std::ranges::any_of(parties, lacks) || begun.insert(channel).second)
-      return true;
-    ++calls;
-    const Party last =
-        std::ranges::max(parties, {}, [](Party party) { return party.entry->started; });
-    Time ready = 0;  // When all others had nothing else to do.
+    const auto lacks = [&](Party party) { return party.entry == nullptr || party.entry->started == 0 || !by_rank.contains(party.rank->rank); };
+    if (parties.size() < 2 || std::ranges::any_of(parties, lacks) || begun.insert(channel).second) return true;
+    const Party last = std::ranges::max(parties, {}, [](Party party) { return party.entry->started; });
+    ++by_rank[last.rank->rank].came_last;
     for (const auto& [rank, entry] : parties) {
-      const bool shows_waits = trace.format != Format::kFlightRecorder && rank->kernels.empty();
-      const Time waits = !shows_waits ? 0 : entry->waited != 0 ? entry->waited : kLatest;
-      if (rank != last.rank) ready = std::max({ready, entry->started, waits});
-    }
-    if (const Time late = last.entry->started - ready; late > 0) {
-      Lateness& own = by_rank[last.rank->rank];
-      own = {own.cost + to_seconds(late), own.calls + 1, std::max(own.worst, late),
-             late > own.worst ? last.entry : own.worst_call};
+      ++by_rank[rank->rank].collectives;
+      if (!shows_waits) by_rank[rank->rank].add(last.entry->started - entry->started);
     }
     return true;
   });
-  if (by_rank.empty()) return std::nullopt;
-  const auto [rank, worst] =
-      *std::ranges::max_element(by_rank, {}, [](const auto& pair) { return pair.second.cost; });
-  const double span = to_seconds(trace.span().end - trace.span().begin);
-  const auto rivals = [&, &worst = worst](const auto& pair) {
-    return 3 * pair.second.cost > worst.cost;
-  };
-  if (worst.cost < std::max(kLeastSeconds, kLeastShare * span) ||
-      std::ranges::count_if(by_rank, rivals) > 1) {
-    return std::nullopt;
+  for (auto& [number, waiting] : by_rank) {
+    if (shows_waits) add_own_waits(trace.ranks.at(number), window, waiting);
   }
-  return Finding{
-      "straggler",
-      {rank},
-      cat("Rank ", rank, " is a straggler: it came last to ", worst.calls, " of ", calls,
-          " calls, which cost the others ", std::round(worst.cost * 1e3) / 1e3, " s, or ",
-          std::round(100 * worst.cost / span), "% of the time recorded. It was latest, by ",
-          seconds(Duration(worst.worst)), ", to ", trace.name_of(worst.worst_call->channel),
-          ", call ", worst.worst_call->number, ": ", trace.describe(*worst.worst_call), ".")};
+  std::vector<std::pair<int, Waiting>> order(by_rank.begin(), by_rank.end());
+  std::ranges::sort(order, {}, [](const auto& pair) { return pair.second.usual(); });
+  const auto& [rank, own] = order[0];
+  const double span = to_seconds(std::max<Time>(window.end - window.begin, 1));
+  if (order[1].second.usual() - own.usual() < std::max(kLeastSeconds, kLeastShare * span)) return std::nullopt;
+  const double cost = std::max(order[1].second.seconds - own.seconds, order[1].second.usual() - own.usual());
+  std::string text = cat("Rank ", rank, " is a straggler: every other rank waited about ", std::round(cost * 1e3) / 1e3,
+                         " s longer than it did, or more, which is ", std::round(100 * cost / span), "% of the time recorded.");
+  if (own.collectives > 0) text += cat(" It came last to ", own.came_last, " of its ", own.collectives, " collectives.");
+  return Finding{"straggler", {rank}, text};
 }
 
 }  // namespace stretto::detail::trace

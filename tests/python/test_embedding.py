@@ -208,3 +208,15 @@ def test_the_dlrm_example_learns(tmp_path, with_file):
     assert done.returncode == 0, done.stderr
     assert ("generated" in done.stderr) != with_file
     assert json.loads(done.stdout)["auc"] > (0.99 if with_file else 0.6)
+
+
+@on_ranks(2)
+def test_a_batch_that_is_bad_for_two_modules_raises_once_and_frozen_tables_stay():
+    first, second = (embedding.ShardedBags([embedding.Table("t", rows=5, dim=2)]) for _ in range(2))
+    good, bad = ({"t": (torch.tensor([number]), torch.tensor([1]))} for number in (1, 99))
+    with pytest.raises(ValueError, match="has the id 99"):
+        [first(bad), second(bad)][0]["t"]
+    before = [bags.full_weight("t") for bags in (first, second.requires_grad_(False))]
+    (first(good)["t"] + second(good)["t"]).sum().backward()
+    assert not torch.equal(first.full_weight("t"), before[0])
+    assert torch.equal(second.full_weight("t"), before[1])

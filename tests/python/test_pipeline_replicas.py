@@ -138,3 +138,17 @@ def test_accumulation_with_tied_weights_clipping_and_a_failure(wrapper):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+
+
+@on_ranks(2)
+def test_what_would_be_silently_wrong_is_refused():
+    alone = dist.new_subgroups(1)[0]
+    options = {"schedule": "zbv", "microbatches": 2, "group": alone}
+    mixed = {0: nn.Linear(2, 2), 1: nn.parallel.DistributedDataParallel(nn.Linear(2, 2))}
+    with pytest.raises(ValueError, match="DDP must wrap all of a rank's stages, or none"):
+        pipeline.Pipeline(mixed, replicas=dist.group.WORLD, **options)
+    temperature = torch.ones((), requires_grad=True)
+    stages = {0: nn.Linear(2, 2), 1: nn.Linear(2, 2)}
+    pipe = pipeline.Pipeline(stages, loss_fn=lambda y, _: ((y * temperature).sum(), 3), **options)
+    with pytest.raises(ValueError, match="stage 1 gives a gradient to a tensor that is neither"):
+        pipe.step(torch.ones(4, 2), torch.ones(4))

@@ -189,19 +189,23 @@ def test_the_doctor_reads_a_live_job_and_a_killed_one(tmp_path):
         assert "still runs, and last called" in finding["text"]
         ranks[1].send_signal(signal.SIGKILL)
         death = findings_once(lambda found: found[0]["kind"] == "death")[0]
-        assert death["text"].startswith("Rank 1 was killed, or crashed. It last called")
+        assert death["text"].startswith("Rank 1 was killed or crashed")
+        assert 'Rank 1 last called group "default_pg", call 1' in death["text"]
         assert stretto("doctor", tmp_path / "t")[0] == 1
 
 
 def test_the_doctor_finds_a_straggler_and_the_summary_its_exposed_time(record):
     def body(rank, size):
+        pairs = [dist.new_group([0, 1]), dist.new_group([1, 2])]
         for _ in range(6):
             time.sleep(0.2 * (rank == 2))
-            dist.barrier()
+            for pair in pairs[::-1]:
+                dist.barrier(pair)
 
     path = record(3, body)
     (finding,) = json_of("doctor", path)["findings"]
-    assert finding["text"].startswith("Rank 2 is a straggler: it came last to 5 of 5 calls")
+    assert finding["text"].startswith("Rank 2 is a straggler: every other rank waited")
+    assert "It came last to 5 of its 5 collectives" in finding["text"]
     waits = [row["exposed_seconds"] for row in json_of("trace", "summary", path)["by_rank"]]
     assert waits[0] > waits[2]
 

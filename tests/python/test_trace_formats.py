@@ -192,3 +192,16 @@ def test_a_hung_gloo_jobs_dumps_show_a_cycle(tmp_path):
 
     finding = dumps_of(tmp_path, body)
     assert (finding["kind"], finding["ranks"]) == ("cycle", [0, 2])
+
+
+def test_a_healthy_gloo_job_with_a_subgroup_has_no_finding(tmp_path):
+    def body(rank, size):
+        group = dist.new_group([1, 2])
+        if rank > 0:
+            dist.barrier(group)
+        dist.barrier()
+        time.sleep(0.1)
+        (tmp_path / f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+
+    run_ranks(3, body, backend="gloo")
+    assert json_of("doctor", tmp_path)["findings"] == []

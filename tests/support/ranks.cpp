@@ -7,8 +7,8 @@
 
 #include "collectives/host_communicator.h"
 #include "group/assembly.h"
-#include "runtime/recorder.h"
 #include "runtime/runtime.h"
+#include "support/setting.h"
 
 namespace stretto::test {
 namespace {
@@ -45,21 +45,24 @@ detail::Tuning tiny_limits(int size) {
   limits.long_step = limits.ring = 512;
   limits.one_shot = 400;
   limits.in_place = 100;
-  limits.eager = 200;
+  limits.eager = limits.link_chunk = 200;
+  limits.digest = 512;
+  limits.bundled = limits.least_chunk = 64;
   return limits;
 }
 
-Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world)
+Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world, Wires* wires)
     : runtime(runtime),
       store(store),
+      wires(wires),
       world(world),
       rank(rank),
       group(join("world", rank, world.size)) {}
 
 Group Rank::join(detail::Setup setup) const {
-  const auto limits = world.tiny ? std::optional(tiny_limits(setup.size)) : std::nullopt;
-  return detail::GroupAccess::wrap(
-      with_recorder(detail::HostCommunicator::join(std::move(setup), limits)));
+  const detail::Tuning limits = tiny_limits(setup.size);
+  if (world.tiny) setup.tuning = &limits;
+  return detail::GroupAccess::wrap(detail::join(std::move(setup)));
 }
 
 Group Rank::join(const std::string& name, int rank, int size) {
@@ -67,7 +70,8 @@ Group Rank::join(const std::string& name, int rank, int size) {
                .rank = rank,
                .size = size,
                .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
-               .store = &store});
+               .store = &store,
+               .connect = [&](const std::string& key) { return wires->connect(key, rank); }});
 }
 
 Group Rank::subgroup(const std::vector<int>& ranks, const std::string& name) const {
@@ -83,6 +87,8 @@ std::shared_ptr<void> Rank::shared_memory(std::size_t bytes) const {
 void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   const auto directory = std::make_shared<detail::Directory>();
   MemoryStore store;
+  Wires wires;
+  const Setting hosts("STRETTO_PRETEND_HOSTS", world.hosts);
   StatedProgram program(world.single_threaded);
   std::mutex mutex;
   std::exception_ptr first;
@@ -94,7 +100,7 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
       detail::Runtime runtime(directory);
       runtime.set_program(program);
       try {
-        Rank rank(runtime, store, number, world);
+        Rank rank(runtime, store, number, world, &wires);
         body(rank);
       } catch (...) {
         const std::scoped_lock lock(mutex);

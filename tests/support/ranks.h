@@ -10,6 +10,7 @@
 #include "collectives/tuning.h"
 #include "runtime/communicator.h"
 #include "stretto/stretto.h"
+#include "support/wires.h"
 
 namespace stretto::test {
 
@@ -35,12 +36,13 @@ struct World {
   // What each rank's program says about its threads.
   bool single_threaded = true;
   Parallel parallel = {};
+  const char* hosts = "";  // As STRETTO_PRETEND_HOSTS.
 };
 
 // A rank with a runtime of its own.
 class Rank {
  public:
-  Rank(detail::Runtime& runtime, Store& store, int rank, const World& world);
+  Rank(detail::Runtime& runtime, Store& store, int rank, const World& world, Wires* wires = nullptr);
 
   Group join(const std::string& name, int rank, int size);
   Group subgroup(const std::vector<int>& ranks, const std::string& name) const;
@@ -48,6 +50,7 @@ class Rank {
 
   detail::Runtime& runtime;
   Store& store;
+  Wires* wires;
   World world;
   int rank;
   Group group;

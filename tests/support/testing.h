@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "support/processes.h"
 #include "support/ranks.h"
+#include "support/setting.h"
 
 namespace stretto::test {
 
@@ -35,16 +36,5 @@ inline float count_ranks(Group& group) {
   group.all_reduce(one, one);
   return one[0];
 }
-
-class Setting {
- public:
-  Setting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  ~Setting() { unsetenv(name_); }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-
- private:
-  const char* name_;
-};
 
 }  // namespace stretto::test

@@ -73,6 +73,9 @@ def _print_notes(notes: list[str]) -> None:
 def _doctor(arguments: argparse.Namespace) -> int:
     trace, summary = _load(arguments.path)
     findings = trace.findings()
+    if not findings and not summary["calls"]:
+        _print_notes(summary["notes"])
+        raise ValueError(f"{arguments.path} has no call to examine")
     if arguments.json:
         print(json.dumps({"findings": findings, "notes": summary["notes"]}, indent=2))
         return int(bool(findings))

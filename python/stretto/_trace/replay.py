@@ -63,7 +63,11 @@ def _be_a_rank(
         for kind, index, seconds, _ in steps:
             if paced:
                 _sleep_until(start + seconds)
-            calls[index].take(kind)
+            try:
+                calls[index].take(kind)
+            except (RuntimeError, ValueError, TypeError) as error:
+                errand = calls[index].errand
+                raise RuntimeError(f"call {errand.number}, {errand.operation} of {errand.dtype}: {error}") from None
         elapsed += time.monotonic() - start
         parent.send(None)
         parent.recv()

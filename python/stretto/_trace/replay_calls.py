@@ -101,6 +101,8 @@ class Replayed:
             else call(dist.reduce_scatter, y, inputs, op),
             "all_to_all": call(dist.all_to_all_single, y, x, taken, given),
         }
+        if operation == "all_gather" and not even and dist.get_backend() != "stretto":
+            return call(dist.all_to_all_single, y, x.repeat(len(given)), taken, given, group=group)
         return call(functions[operation], group=group)
 
     def take(self, step: str) -> None:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch.distributed as dist
 
@@ -89,6 +89,7 @@ class ShardedBags(nn.Module):
             weakref.WeakValueDictionary()
         )
 
+        self._stale: weakref.WeakSet[object] = weakref.WeakSet()  # Loops that look up early.
         name = f"embedding {number} ({tables[0].name[:32]})"
         communicator, failure = _communicator(group, name), None
         try:
@@ -163,9 +164,15 @@ class ShardedBags(nn.Module):
     def forward(self, features: Any) -> Mapping[str, Tensor]:
         """Takes `{feature: (ids, lengths)}`, with weights as a third if there are any, or a
         KeyedJaggedTensor. Gives a row for each bag, or for each id where there is no pooling."""
-        given, training = Features(features, self._by_feature), torch.is_grad_enabled()
+        given, recording = Features(features, self._by_feature), torch.is_grad_enabled()
+        training = recording and self._anchor.requires_grad
+        if self._stale and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(
+                "under staleness=1 a lookup cannot be recomputed in backward, where it would see "
+                "newer rows; keep it outside activation checkpointing"
+            )
         for key, early in list(self._prefetched.items()):
-            if early.training == training and early.ticket.is_of(given.batch):
+            if early.training == recording and early.ticket.is_of(given.batch):
                 ticket = self._prefetched.pop(key).ticket
                 break
         else:
@@ -173,10 +180,18 @@ class ShardedBags(nn.Module):
         self._engine.forward(ticket, training)
 
         def wait() -> dict[str, Tensor]:
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(recording):
                 return given.finish(_Lookup.apply(self._anchor, self, ticket))
 
         return Pooled(list(self._by_feature), wait)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws the tables, if all ranks call it."""
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a ShardedBags cannot be copied or pickled; save its state_dict")
 
     def flush(self) -> None:
         """Waits until every update has been applied."""

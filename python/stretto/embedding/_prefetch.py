@@ -64,6 +64,8 @@ class prefetch(Generic[T]):
         self._next: _Ahead | None = None
         self._ended = False
         self.yielded = start
+        for module in modules if staleness else ():
+            module._stale.add(self)
 
     def __iter__(self) -> Self:
         return self
@@ -123,5 +125,6 @@ class prefetch(Generic[T]):
         if report or len(absent) == group.size():
             self._next = None
             for module in self._modules:
+                module._stale.discard(self)
                 module.flush()
             raise current.error or (dist.DistBackendError(report) if report else StopIteration)

@@ -5,9 +5,11 @@ summed over tied copies, and so that a failed step changes nothing.
 """
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +45,7 @@ class Gradients:
             self._late[number] = [p for p in own if all_late or p in late]
             seen.update(own)
 
+        self._has_strays: dict[int, bool] = {}
         self._unreduced = False  # Whether a step under no_sync has left gradients.
         self._unsharded: dict[Tensor, Tensor | None] = {}  # Where FSDP's are kept meanwhile.
 
@@ -87,6 +90,21 @@ class Gradients:
         if succeeded:
             self._unreduced = not self.syncing
         self._aside = {}
+
+    def look_for_strays(self, number: int, outputs: list[Any], anchor: Tensor) -> None:
+        """In a stage's first forward: are there leaves whose gradients are not collected here?"""
+        if number in self._has_strays:
+            return
+        seen, due = set(), [getattr(output, "grad_fn", None) for output in outputs]
+        while due:
+            if (node := due.pop()) is not None and node not in seen:
+                seen.add(node)
+                due += [following for following, _ in node.next_functions]
+        leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}
+        self._has_strays[number] = bool(leaves - {anchor, *self._aside})
+
+    def misses_a_stray(self, number: int) -> bool:
+        return self._has_strays.get(number, False) and not math.isclose(self._scales[number], 1)
 
     def _accumulators(self, number: int, parameters: list[nn.Parameter]) -> list[Tensor]:
         return [self._stages[number].accumulator(p) for p in parameters if p in self._pairs]

@@ -12,7 +12,7 @@ from torch import nn
 
 from .._groups import gathered
 from ._schedule import Schedule
-from ._stage import Stage
+from ._stage import DdpStage, Stage
 from ._tied import find_parameter, local
 
 
@@ -46,6 +46,9 @@ class Claim:
         self.replicas = max(stage.replica_count for stage in stages.values())
         if any(stage.replica_count != self.replicas for stage in stages.values()):
             raise ValueError("all stages need the same replicas, wrapped or not")
+        # DDP reduces on another thread, where its calls would race with those of the others.
+        if self.replicas > 1 and len({isinstance(s, DdpStage) for s in stages.values()}) > 1:
+            raise ValueError("DDP must wrap all of a rank's stages, or none")
         layouts = [[n, *map(_layout, s.module.parameters())] for n, s in stages.items()]
         self.shapes = hashlib.sha256(repr(layouts).encode()).hexdigest()
 

@@ -153,6 +153,7 @@ class Step:
             detached = [None if tensor is None else tensor.detach() for tensor in outputs]
             parcel = Parcel(detached, needs, given.samples)
         if self._training:
+            self._gradients.look_for_strays(number, outputs, self._anchor)
             self._passes[number, microbatch] = _Pass(given.needs_gradient, caught, outputs, sources)
         return parcel
 
@@ -223,6 +224,11 @@ class Step:
 
     def after_backwards(self, number: int, failed: bool) -> None:
         self._gradients.reduce_stage(number, None if failed else self._factor)
+        if self._gradients.misses_a_stray(number):
+            self.error = self.error or ValueError(
+                f"stage {number} gives a gradient to a tensor that is neither a parameter of the "
+                "stage or of loss_fn nor a top-level input, so it cannot be weighted by the count"
+            )
 
     def pass_on_input_gradients(self) -> None:
         """To whatever made the input. They are scaled as a replica's own, like DDP's."""
@@ -238,7 +244,7 @@ class Step:
 def _tensors_of(output: Any, number: int) -> list[Tensor | None]:
     tensors = list(output) if isinstance(output, tuple | list) else [output]
     for tensor in tensors:
-        dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
         if tensor is not None and (not dense or hasattr(tensor, "to_local")):
             raise TypeError(
                 f"stage {number} must return a dense local tensor, or a tuple of them, but gave "

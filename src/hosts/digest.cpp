@@ -1,0 +1,116 @@
+#include "hosts/digest.h"
+
+#include "collectives/route.h"
+#include "hosts/stages.h"
+
+namespace stretto::detail {
+
+Parcel Digester::own() const {
+  const Signature signature = call_.signature;
+  const std::size_t item = size_of(signature.dtype);
+  const bool gives = !from_root(signature.op) || signature.root == rank_;
+  std::size_t count = 0;
+  for (int piece = 0; piece < pieces() && gives; ++piece) count += call_.in.at(piece).count;
+  const std::size_t as_input = count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(count * item, alignof(Input));
+  const Stages stages(call_, size_);
+
+  Head head = {.claim = {signature, longest_piece(call_)}, .balance = balance_of(call_, rank_, size_)};
+  if (as_input <= (from_root(signature.op) ? room_ : room_ / size_)) {
+    head.content = Content::kInputs;
+    head.bytes = as_input;
+  } else if (reduces(signature.op) && count * item <= room_ && !stages.needs_all_inputs()) {
+    head.content = Content::kPartialResult;
+    head.bytes = count * item;
+  }
+  Parcel digest(sizeof head + head.bytes);
+  std::byte* next = std::fill_n(digest.data(), digest.bytes(), std::byte()) - head.bytes;
+  digest.put(0, &head, sizeof head);
+  if (head.content == Content::kInputs && head.bytes > 0) write_input(next, head.bytes);
+  for (int piece = 0; piece < pieces() && head.content == Content::kPartialResult; ++piece) {
+    stages.begin(next, call_.in.at(piece).data, call_.in.at(piece).count);
+    next += call_.in.at(piece).count * item;
+  }
+  return digest;
+}
+
+void Digester::write_input(std::byte* to, std::size_t bytes) const {
+  new (to) Input{rank_, static_cast<std::uint32_t>(bytes), call_.factor};
+  auto* const starts = reinterpret_cast<std::uint32_t*>(to + sizeof(Input));
+  starts[0] = sizeof(Input) + table_bytes();
+  for (int piece = 0; piece < pieces(); ++piece) {
+    const auto [data, count] = call_.in.at(piece);
+    starts[piece + 1] = std::copy_n(data, count * size_of(call_.signature.dtype), to + starts[piece]) - to;
+  }
+}
+
+Parcel Digester::merge(std::span<const std::byte* const> digests) const {
+  Head all = head_of(digests[0]);
+  // Its contents are read by this rank's own call, so that must be among those that agree.
+  all.differ |= !agree(all.claim, {call_.signature, longest_piece(call_)}, loose_dtypes_);
+  for (const std::byte* digest : digests.subspan(1)) {
+    const Head& head = head_of(digest);
+    all.balance += head.balance;
+    all.differ |= head.differ || !agree(all.claim, head.claim, loose_dtypes_);
+    const bool fits = all.content == Content::kInputs ? all.bytes + head.bytes <= room_ : all.bytes == head.bytes;
+    if (head.content != all.content || !fits) all.content = Content::kNothing;
+    if (all.content == Content::kInputs) all.bytes += head.bytes;
+  }
+  if (all.differ) all.content = Content::kNothing;
+  if (all.content == Content::kNothing) all.bytes = 0;
+  Parcel merged(sizeof all + all.bytes);
+  merged.put(0, &all, sizeof all);
+  std::byte* next = merged.data() + sizeof all;
+  std::vector<const std::byte*> parts;
+  for (const std::byte* digest : digests) {
+    parts.push_back(digest + sizeof all);
+    if (all.content == Content::kInputs) next = std::copy_n(parts.back(), head_of(digest).bytes, next);
+  }
+  if (all.content == Content::kPartialResult) {
+    Stages(call_, size_).combine(next, parts, all.bytes / size_of(call_.signature.dtype), false);
+  }
+  return merged;
+}
+
+Digester::Outcome Digester::conclude(const std::byte* digest) const {
+  const Head& all = head_of(digest);
+  if (all.differ || all.balance != 0) return Outcome::kDisagreed;
+  if (all.content == Content::kNothing) return Outcome::kAgreed;
+  const std::byte* content = digest + sizeof all;
+  const std::size_t count = Route(call_, rank_).taken_from(rank_).count;
+  if (all.content == Content::kInputs) {
+    finish_from_inputs({content, all.bytes});
+  } else if (count > 0) {
+    const std::size_t item = size_of(call_.signature.dtype);
+    for (int piece = 0; piece < rank_ && pieces() > 1; ++piece) content += call_.in.at(piece).count * item;
+    const Stages stages(call_, size_);
+    const Parcel result(count * item);
+    stages.combine(result.data(), {&content, 1}, count, true);
+    stages.deliver(result.data(), 0, count);
+  }
+  return Outcome::kFinished;
+}
+
+// With all inputs at hand, a reduction has the bits that it has on one host.
+void Digester::finish_from_inputs(std::span<const std::byte> inputs) const {
+  const Signature signature = call_.signature;
+  const Route route(call_, rank_);
+  std::vector<const std::byte*> sources(size_);
+  std::vector<double> factors(size_);
+  while (!inputs.empty()) {
+    const auto& input = *reinterpret_cast<const Input*>(inputs.data());
+    const auto* const starts = reinterpret_cast<const std::uint32_t*>(inputs.data() + sizeof input);
+    sources[input.rank] = inputs.data() + starts[pieces() > 1 ? rank_ : 0];
+    factors[input.rank] = input.factor;
+    inputs = inputs.subspan(input.bytes);
+  }
+  if (reduces(signature.op)) {
+    const ReduceArgs args = {call_.out.data, sources.data(), size_, factors.data(), call_.residual};
+    return reduce_kernel(signature.dtype, signature.reduction)(args, 0, route.taken_from(rank_).count);
+  }
+  for (int giver = 0; giver < size_; ++giver) {
+    const auto [data, count] = route.taken_from(giver);
+    if (giver != rank_ || data != call_.in.at(rank_).data) std::copy_n(sources[giver], count * size_of(signature.dtype), data);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "collectives/host_communicator.h"
+#include "hosts/layout.h"
+#include "hosts/network.h"
+
+namespace stretto::detail {
+
+// A group whose ranks are spread over several hosts: the group of this host's ranks, the network,
+// and what is known of the other ranks. The local group's Members say whether it has failed.
+class Spread {
+ public:
+  // A stream's collectives. Only the holder of its lane changes it.
+  struct Line {
+    Channel* local = nullptr;
+    std::uint64_t key = 0;
+    record::Label label;
+    std::atomic<std::uint64_t> calls = 0;
+    std::uint64_t parts = 0;
+  };
+
+  // Blocks until this host's ranks have met.
+  explicit Spread(const Setup& setup);
+  ~Spread();
+  Spread(const Spread&) = delete;
+  Spread& operator=(const Spread&) = delete;
+
+  Line& line_of(StreamId stream);
+
+  bool is_local(int other) const { return layout.host_of(other) == host; }
+  int global(int other) const { return other < 0 ? other : setup.global_ranks[other]; }
+  std::vector<int> global(std::vector<int> ranks) const;
+  Signature global(Signature signature) const {
+    signature.root = global(signature.root);
+    return signature;
+  }
+  // `host "a" (ranks 0-1)`.
+  std::string name_of_host(int number) const;
+
+  void send(int to, Topic topic, const Parcel& parcel, const std::shared_ptr<Outbox>& outbox = {}) const;
+  std::optional<Parcel> take(int from, Topic topic) const;
+  // The senders are ranks of this group.
+  std::deque<Network::Message> take_mail() const;
+
+  // How a rank went, if nothing more will come from it. kAlive means that it has left the group.
+  std::optional<Life> fate_of(int other) const;
+
+  // Fails the group on all hosts unless it has failed already, and returns the first cause.
+  Error fail(const Error& cause);
+  void close();
+
+  // Asks a rank how many calls it has started on a line. The answer comes on kAnswer, under the
+  // number that this returns, and has a sentence about the rank after the count.
+  std::uint64_t ask(const std::vector<int>& ranks, std::uint64_t line);
+
+  const Setup setup;
+  Runtime& runtime;
+  Network& network;
+  const int rank;
+  const int size;
+  const Layout layout;
+  const int host;
+  const std::shared_ptr<HostCommunicator> local;
+  Members& members;
+  // Both are set before the program's first call.
+  bool set_up = false;
+  bool loose_dtypes = false;
+
+ private:
+  void hear(const Network::Message& notice);
+  void tell_remote_ranks(Notice notice, const Parcel& parcel) const;
+
+  std::uint64_t key_;
+  std::map<int, int> rank_at_;  // By address.
+  std::vector<std::atomic<bool>> closed_;
+  std::atomic<bool> told_ = false;  // The other hosts know that it has failed, or is closed here.
+  std::atomic<std::uint64_t> questions_ = 0;
+  std::mutex mutex_;
+  std::map<std::uint64_t, Line> lines_;
+};
+
+// Of the ranks at these addresses.
+Layout layout_of(const Setup& setup);
+
+}  // namespace stretto::detail

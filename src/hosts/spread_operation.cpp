@@ -1,0 +1,171 @@
+#include "hosts/spread_operation.h"
+
+#include <set>
+
+#include "base/errors.h"
+#include "collectives/route.h"
+
+namespace stretto::detail {
+
+Pause SpreadOperation::until(int awaited, std::function<Progress()> poll) {
+  awaited_ = awaited;
+  poll_ = std::move(poll);
+  return Pause(paused_);
+}
+
+Pause SpreadOperation::receive(int from, const Topic& topic, Parcel& into) {
+  return until(from, [this, from, topic, &into, seen = std::optional<std::uint64_t>()]() mutable {
+    const std::uint64_t version = group.network.version();
+    const auto parcel = std::exchange(seen, version) != version ? group.take(from, topic) : std::nullopt;
+    if (parcel) into = *parcel;
+    return parcel ? Progress::kDone : Progress::kBlocked;
+  });
+}
+
+Pause SpreadOperation::until_unsent(std::size_t most) {
+  return until(kNobodyInParticular,
+               [this, most] { return outbox_->unsent.load() <= most ? Progress::kDone : Progress::kBlocked; });
+}
+
+Progress SpreadOperation::advance() {
+  if (group.members.failed()) group.members.check();
+  if (!paused_) {
+    routine_ = run();
+    paused_ = routine_.handle();
+  } else if (const Progress progress = poll_(); progress != Progress::kDone) {
+    if (progress == Progress::kMoved) since_.reset();
+    return progress;
+  }
+  since_.reset();
+  paused_.resume();
+  if (!routine_.handle().done()) return Progress::kMoved;
+  routine_.await_resume();
+  return Progress::kDone;
+}
+
+std::vector<int> SpreadOperation::missing() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (rank == awaited_ || (awaited_ == kAnySource && rank != group.rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::string SpreadOperation::describe_call() const {
+  return group.set_up ? describe(group.global(call_->signature), longest_piece(*call_), call_->tag) : "the set-up";
+}
+
+// What is gone is noted before the last look, as on one host.
+Progress SpreadOperation::inspect(Interest interest) {
+  std::vector<int> gone;
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (rank != group.rank && group.fate_of(rank)) gone.push_back(rank);
+  }
+  const bool alarmed = group.members.alarmed();
+  if (const Progress progress = advance(); progress != Progress::kBlocked) return progress;
+  // A rank that has failed does so for a cause of its own, and what it sent before may still come.
+  if (alarmed && (line_ != nullptr || awaited_ < 0 || group.network.peer(group.setup.addresses[awaited_]).quiet)) {
+    group.members.check();
+  }
+  if (interest != Interest::kNone) check_lost(gone);
+  if (interest == Interest::kAwaited) {
+    check_time();
+  } else {
+    since_.reset();
+  }
+  return Progress::kBlocked;
+}
+
+void SpreadOperation::check_lost(const std::vector<int>& gone) const {
+  const std::vector<int> needed = missing();
+  const bool any_will_do = awaited_ == kAnySource && gone.size() < needed.size();
+  std::vector<int> lost;
+  for (const int rank : gone) {
+    const bool is_needed = std::ranges::count(needed, rank) > 0;
+    const bool went_badly = group.fate_of(rank) >= Life::kCrashed;
+    if (went_badly ? is_needed || line_ != nullptr : is_needed && !any_will_do) lost.push_back(rank);
+  }
+  if (lost.empty()) return;
+  group.members.check();
+  throw group.fail(loss_of(lost));
+}
+
+Error SpreadOperation::loss_of(const std::vector<int>& ranks) const {
+  std::map<Life, std::vector<int>, std::greater<>> by_fate;
+  for (const int rank : ranks) by_fate[group.fate_of(rank).value_or(Life::kDied)].push_back(rank);
+  std::string fates;
+  for (const auto& [life, those] : by_fate) fates += (fates.empty() ? "" : " and ") + fate_of(group.global(those), life);
+  const int worst = by_fate.begin()->second[0];
+  const int place = group.layout.place_of(worst);
+  return {ErrorKind::kRankLost,
+          cat(where(), ": ", fates, ", so ", describe_call(), " cannot finish. ",
+              group.is_local(worst) ? account_of(*group.members[place].process, group.global(worst))
+                                    : cat("Rank ", group.global(worst), " was on ", group.name_of_host(group.layout.host_of(worst)), "."))};
+}
+
+// A rank knows only its next partner, who may be waiting for another. So it calls the roll.
+void SpreadOperation::check_time() {
+  const auto now = Clock::now();
+  if (!since_) roll_call_.reset();
+  const Duration waited = now - (since_ ? *since_ : since_.emplace(now));
+  const Duration timeout = call_->timeout != Duration(0) ? call_->timeout : group.members.timeout();
+  if (waited < (warned_ ? timeout : warning_time(timeout))) return;
+  if (!roll_call_) {
+    std::vector<int> asked;
+    for (int rank = 0; rank < group.size; ++rank) {
+      const bool matters = line_ != nullptr || call_->signature.root == rank || call_->signature.root == kAnySource;
+      if (matters && rank != group.rank) asked.push_back(rank);
+    }
+    const Duration patience = std::clamp<Duration>(timeout / 4, 8 * kTick, kClosingGrace);
+    roll_call_ = {group.ask(asked, line_ != nullptr ? line_->key : 0), now + patience, {}};
+    for (const int rank : asked) roll_call_->answers[rank];
+  }
+  bool complete = true;
+  for (auto& [rank, answer] : roll_call_->answers) {
+    if (!answer) answer = group.take(rank, {0, Topic::kAnswer, roll_call_->number});
+    complete &= answer.has_value();
+  }
+  if (!complete && now < roll_call_->deadline) return;
+  const std::string who = cat(where(), ": rank ", group.global(group.rank));
+  const std::string text = story(*roll_call_);
+  roll_call_.reset();
+  if (waited >= timeout) throw group.fail({ErrorKind::kTimeout, cat(who, " timed out after ", seconds(timeout), text)});
+  warned_ = true;
+  warn(cat(who, " has spent ", seconds(warning_time(timeout)), text));
+}
+
+std::string SpreadOperation::story(const RollCall& roll_call) const {
+  constexpr std::size_t kMostAccounts = 3;
+  std::vector<int> absent;
+  std::string accounts;
+  std::map<int, std::vector<int>> silent;  // By host.
+  for (const auto& [rank, answer] : roll_call.answers) {
+    const bool joined = answer && answer->bytes() > 0;
+    if (joined && line_ != nullptr && answer->head<std::uint64_t>() >= line_->calls.load()) continue;
+    if (!answer && group.fate_of(rank)) continue;
+    absent.push_back(rank);
+    if (!answer && !group.is_local(rank)) {
+      silent[group.layout.host_of(rank)].push_back(rank);
+    } else if (absent.size() <= kMostAccounts) {
+      accounts += " ";
+      accounts += joined ? std::string(answer->text_after<std::uint64_t>())
+                  : answer ? cat("Rank ", group.global(rank), " has not joined the group.")
+                           : account_of(*group.members[group.layout.place_of(rank)].process, group.global(rank));
+    }
+  }
+  for (const auto& [host, ranks] : silent) {
+    accounts += ranks.size() < group.layout.members(host).size()
+                    ? cat(" There is no answer from ", rank_list(group.global(ranks)), " on ", group.name_of_host(host), ", which may be stopped.")
+                    : cat(" There is no answer from ", group.name_of_host(host), " to ", group.name_of_host(group.host),
+                          ": the link is cut, or that host is down or stopped.");
+  }
+  if (absent.empty()) return cat(" in ", describe_call(), ", which all ranks have started.");
+  return cat(" in ", describe_call(), " waiting for ", awaited_ == kAnySource ? "any of " : "", rank_list(group.global(absent)), ".", accounts);
+}
+
+Error SpreadOperation::give_up(const Error& cause) {
+  const std::string who = cat("rank ", group.global(group.rank), " gave up: ");
+  return group.fail({cause.kind(), cat(where(), ": ", cause.kind() == ErrorKind::kDeadlock ? "" : who, cause.what())});
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "hosts/fabric.h"
+
+namespace stretto::adapter {
+
+// `connect` makes a ProcessGroupGloo that nobody else uses.
+std::unique_ptr<detail::Fabric> gloo_fabric(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect);
+
+}  // namespace stretto::adapter

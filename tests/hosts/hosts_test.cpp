@@ -1,0 +1,108 @@
+#include <latch>
+#include <thread>
+
+#include "group/assembly.h"
+#include "support/testing.h"
+
+namespace stretto::test {
+namespace {
+
+void wait_for_failure(const Group& group) {
+  while (!detail::GroupAccess::communicator(group).failure()) std::this_thread::sleep_for(5ms);
+}
+
+TEST(Hosts, MismatchesAreNamedAsOnOneHost) {
+  const std::vector<std::function<void(Rank&)>> mistakes = {
+      [](Rank& rank) {
+        Floats data(rank.rank == 2 ? 3 : 100'000);
+        rank.group.all_reduce(data, data);
+      },
+      [](Rank& rank) {
+        Floats data(4);
+        rank.rank == 1 ? rank.group.barrier() : rank.group.broadcast(data, rank.rank / 3);
+      },
+      [](Rank& rank) {
+        Floats data(4);
+        const std::vector<std::size_t> even(4, 1);
+        const std::vector<std::size_t> uneven = {2, 0, 1, 1};
+        rank.group.all_to_all(data, rank.rank == 3 ? uneven : even, data, even);
+      },
+      [](Rank& rank) {
+        Floats data(rank.rank + 1);
+        if (rank.rank == 0) rank.group.send(data, 3);
+        if (rank.rank == 3) rank.group.recv(data, 0);
+        rank.group.barrier();
+      }};
+  for (const auto& mistake : mistakes) {
+    std::vector<std::string> messages(8);
+    for (const int spread : {0, 1}) {
+      run_ranks({.size = 4, .hosts = spread == 1 ? "a,a,b,b" : ""}, [&](Rank& rank) {
+        messages[4 * spread + rank.rank] = message_of(ErrorKind::kMismatch, [&] { mistake(rank); });
+      });
+    }
+    EXPECT_THAT(messages, Each(messages[0]));
+  }
+}
+
+TEST(Hosts, AllRanksGetTheSameBits) {
+  for (const std::size_t count : {3, 100, 5000}) {
+    std::vector<Floats> results(6, Floats(count));
+    run_ranks({.size = 6, .tiny = true, .hosts = "a,b,c,d,e,a"}, [&](Rank& rank) {
+      Floats data(count);
+      for (std::size_t i = 0; i < count; ++i) data[i] = 1 / static_cast<float>(i + 7 * rank.rank + 3);
+      rank.group.all_reduce(data, results[rank.rank], ReduceOp::kAvg);
+    });
+    EXPECT_THAT(results, Each(results[0]));
+  }
+}
+
+TEST(Hosts, AnAbsentRankIsNamedByThoseWhoOnlyWaitForItsHost) {
+  run_ranks({.size = 4, .timeout = 600ms, .hosts = "a,a,b,b"}, [](Rank& rank) {
+    count_ranks(rank.group);
+    if (rank.rank == 3) return wait_for_failure(rank.group);
+    if (rank.rank == 2) std::this_thread::sleep_for(300ms);
+    EXPECT_THAT(message_of(ErrorKind::kTimeout, [&] { rank.group.barrier(); }),
+                AllOf(HasSubstr("in barrier() waiting for rank 3. Rank 3 (pid"),
+                      HasSubstr("all_reduce(float32[1], sum) as call 1 of \"world\"")));
+  });
+}
+
+TEST(Hosts, ACutLinkNamesTheHosts) {
+  std::latch cut(3);
+  run_ranks({.size = 3, .timeout = 500ms, .hosts = "a,a,b"}, [&](Rank& rank) {
+    cut.arrive_and_wait();
+    for (const int other : {0, 1}) rank.wires->cut(other, 2);
+    EXPECT_THAT(message_of(ErrorKind::kTimeout, [&] { rank.group.barrier(); }),
+                AllOf(HasSubstr("host \"a\" (ranks 0-1)"), HasSubstr("host \"b\" (rank 2)"), HasSubstr("the link is cut")));
+  });
+}
+
+TEST(Hosts, ALostRankIsNamedAndOtherGroupsGoOn) {
+  std::latch met(4);
+  std::latch over(4);
+  run_ranks({.size = 4, .hosts = "a,a,b,c"}, [&](Rank& rank) {
+    met.arrive_and_wait();
+    if (rank.rank == 3) {
+      rank.wires->drop(3);
+    } else {
+      EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.barrier(); }), HasSubstr("rank 3 died"));
+      Group survivors = rank.subgroup({2, 0, 1}, "survivors");
+      EXPECT_EQ(count_ranks(survivors), 3);
+    }
+    over.arrive_and_wait();
+  });
+}
+
+TEST(Hosts, ASendOutlivesItsSenderWhoseLeavingIsNamed) {
+  run_ranks({.size = 2, .tiny = true, .hosts = "a,b"}, [](Rank& rank) {
+    Floats data(8, static_cast<float>(rank.rank));
+    if (rank.rank == 1) return void(rank.group.send(data, 0));
+    std::this_thread::sleep_for(100ms);
+    rank.group.recv(data, 1);
+    EXPECT_THAT(data, Each(1));
+    EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.recv(data, 1); }), HasSubstr("rank 1 exited"));
+  });
+}
+
+}  // namespace
+}  // namespace stretto::test

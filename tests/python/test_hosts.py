@@ -1,0 +1,173 @@
+"""Groups across hosts that are network namespaces. conftest.py also runs other tests across hosts."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import namespaces
+import pytest
+import torch.distributed as dist
+from ranks import ROOT, finish, run_ranks
+from stretto import _launchers
+from test_trace import counts_for, json_of
+
+import torch
+
+PROGRAM = f"""
+    import sys, torch, torch.distributed as dist
+    sys.path += {[str(ROOT / folder) for folder in ("tests/python", "examples", "tools")]}
+    dist.init_process_group("stretto")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    from test_trace import every_call
+    every_call(rank, size)
+    x = torch.arange(300_000.0) + rank
+    dist.all_reduce(x)
+    assert torch.equal(x, size * torch.arange(300_000.0) + sum(range(size)))
+    print(f"rank {{rank}} of {{size}} is right\\n", end="", flush=True)
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch, tmp_path):
+    """Gives a function that makes hosts, and one that starts Python on one."""
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+
+    def make(count):
+        try:
+            return stack.enter_context(namespaces.hosts(count))
+        except namespaces.NotAllowedError as error:
+            pytest.skip(str(error))
+
+    def start(host, *words, **environment):
+        process = subprocess.Popen(
+            [*host.enter, *map(str, words)],
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        stack.enter_context(process)
+        stack.callback(end, process)
+        return process
+
+    def end(process):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    (tmp_path / "program.py").write_text(textwrap.dedent(PROGRAM))
+    with contextlib.ExitStack() as stack:
+        yield make, start
+
+
+@pytest.mark.parametrize("layout", [(2, 2), (3, 1), (1, 1, 1)])
+def test_torchrun_spans_hosts_with_no_interface_named(cluster, tmp_path, layout):
+    make, start = cluster
+    hosts = make(len(layout))
+    agents = []
+    for number, (host, ranks) in enumerate(zip(hosts, layout, strict=True)):
+        # On the store's own host its name means loopback, as on many a Debian machine.
+        options = [f"--master-addr={hosts[0].address if number else '127.0.1.1'}"]
+        options += [f"--nnodes={len(layout)}", f"--node-rank={number}", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "program.py"]
+        agents.append(start(host, *command, STRETTO_TRACE=str(tmp_path / "t"), STRETTO_TRACE_MIB="1"))
+    for agent, ranks in zip(agents, layout, strict=True):
+        status, output = finish(agent)
+        assert (status, output.count("is right")) == (0, ranks), output
+    size = sum(layout)
+    calls = json_of("trace", "summary", tmp_path / "t")["calls"]
+    assert calls == counts_for(size) | {"all_reduce": 2 * size}
+    assert {f["kind"] for f in json_of("doctor", tmp_path / "t")["findings"]} <= {"straggler"}
+
+
+@pytest.mark.parametrize("language", ["Python", "C++"])
+def test_mpirun_spans_hosts(cluster, tmp_path, language):
+    make, start = cluster
+    native = ROOT / "build/core/tests/across_hosts"
+    if not shutil.which("ompi_info") or not native.exists():
+        pytest.skip("it needs Open MPI, and `make core`")
+    hosts = make(2)
+    # In place of ssh. Open MPI tells hosts apart by their names.
+    (agent := tmp_path / "agent").write_text(
+        f'#!/bin/sh\nshift\nexec {" ".join(hosts[1].enter)} unshare -u sh -c "hostname second; $*"\n'
+    )
+    agent.chmod(0o755)
+    program = [native] if language == "C++" else [sys.executable, tmp_path / "program.py"]
+    options = ["--allow-run-as-root", "--bind-to", "none", "--map-by", "node", "--mca", "plm_rsh_agent", agent]
+    options += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "orte_tmpdir_base", tmp_path]
+    options += ["-H", ",".join(f"{host.address}:2" for host in hosts), "-x", f"MASTER_ADDR={hosts[0].address}"]
+    status, output = finish(start(hosts[0], "mpirun", *options, *program))
+    assert (status, output.count("has 10 to 10" if language == "C++" else "of 4 is right")) == (0, 4), output
+
+
+def test_slurms_variables_are_understood():
+    given = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "10007"}
+    assert _launchers.translate(given | {"SLURM_STEP_NODELIST": "r[1-2]gpu[07,09-12],login"}) == {
+        "RANK": "5",
+        "WORLD_SIZE": "8",
+        "LOCAL_RANK": "1",
+        "MASTER_ADDR": "r1gpu07",
+        "MASTER_PORT": "29493",
+    }
+
+
+def failing_job(cluster, folder, timeout):
+    """Three ranks on two hosts, which call until that fails. Each has a child, as a loader's."""
+    code = f"""
+        import datetime, os, pathlib, time, torch, torch.distributed as dist
+        dist.init_process_group("stretto", timeout=datetime.timedelta(seconds=60))
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds={timeout}))
+        if os.fork() == 0:
+            os.close(1), os.close(2), time.sleep(200), os._exit(0)
+        dist.barrier()
+        pathlib.Path({str(folder)!r}, f"ready{{dist.get_rank()}}").touch()
+        try:
+            while True:
+                dist.all_reduce(torch.ones(500_000))
+        except dist.DistBackendError as error:
+            print(error)
+    """
+    make, start = cluster
+    hosts = make(2)
+    common = {"WORLD_SIZE": "3", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
+    ranks = [start(hosts[r // 2], sys.executable, "-c", textwrap.dedent(code), RANK=str(r), **common) for r in range(3)]
+    while len([*folder.glob("ready*")]) < 3:
+        assert all(rank.poll() is None for rank in ranks), [finish(rank) for rank in ranks]
+        time.sleep(0.05)
+    return hosts, ranks
+
+
+def test_a_rank_that_dies_on_another_host_is_named(cluster, tmp_path):
+    _, ranks = failing_job(cluster, tmp_path, timeout=1000)
+    ranks[2].kill()
+    for status, output in map(finish, ranks[:2]):
+        assert status == 0 and "rank 2 died (killed or crashed), so all_reduce" in output, output
+
+
+def test_a_cut_link_names_the_hosts(cluster, tmp_path):
+    hosts, ranks = failing_job(cluster, tmp_path, timeout=3)
+    hosts[1].cut_link()
+    for status, output in map(finish, ranks):
+        assert status == 0 and "timed out after 3 s" in output, output
+        assert all(words in output for words in ("the link is cut", '" (ranks 0-1)', '" (rank 2)')), output
+
+
+def test_a_group_on_one_host_opens_no_connection(monkeypatch, tmp_path):
+    def body(rank, size):
+        dist.all_reduce(torch.ones(10))
+        own = {link.readlink().name for link in Path("/proc/self/fd").iterdir() if link.exists()}
+        sockets = [line.split()[9] for line in Path("/proc/net/tcp").read_text().splitlines()]
+        (tmp_path / str(rank)).write_text(json.dumps(any(f"socket:[{s}]" in own for s in sockets)))
+        dist.barrier()
+
+    for hosts in ("", "a,b"):
+        monkeypatch.setenv("STRETTO_PRETEND_HOSTS", hosts)
+        run_ranks(2, body)
+        assert json.loads((tmp_path / "1").read_text()) == bool(hosts)

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "hosts/fabric.h"
+
+namespace stretto::test {
+
+// Fabrics between ranks that are threads, with Gloo's rules: a send waits for its receive, and one
+// that is too long for it ends the process.
+class Wires {
+ public:
+  std::unique_ptr<detail::Fabric> connect(const std::string& key, int rank);
+
+  // Nothing more passes between these two ranks, and nobody is told.
+  void cut(int a, int b);
+  // The rank's connections are lost, as when it is killed.
+  void drop(int rank);
+
+ private:
+  class End;
+
+  struct Posted {
+    std::span<std::byte> bytes;
+    detail::Fabric::Done done;
+  };
+
+  struct Wire {
+    std::deque<Posted> sends;
+    std::deque<Posted> receives;
+  };
+
+  using Name = std::pair<std::string, int>;  // The key, and a rank.
+
+  void settle();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::tuple<std::string, int, int, int>, Wire> wires_;  // By key, sender, receiver and tag.
+  std::map<Name, std::deque<std::function<void()>>> reports_;
+  std::set<Name> closed_;
+  std::set<int> dropped_;
+  std::set<std::pair<int, int>> cut_;
+};
+
+}  // namespace stretto::test

@@ -1,0 +1,58 @@
+"""Hosts on one machine, for tests and benchmarks: network namespaces around a switch of their own."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+class NotAllowedError(Exception):
+    pass
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True)
+
+
+@dataclass
+class Host:
+    namespace: str
+    address: str
+
+    @property
+    def enter(self) -> list[str]:
+        """What goes before a command that is to run there."""
+        return ["ip", "netns", "exec", self.namespace]
+
+    def cut_link(self) -> None:
+        rules = "add table inet t; add chain inet t c { type filter hook input priority 0; }; "
+        subprocess.run([*self.enter, "nft", rules + "add rule inet t c iifname eth0 drop"], check=True)
+
+
+@contextlib.contextmanager
+def hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
+    """With a `rate` such as "1gbit", each host's link is that fast in each direction."""
+    switch = f"stretto-{os.getpid()}"
+    made = [Host(f"{switch}-{n}", f"10.77.0.{n}") for n in range(1, count + 1)]
+    if not (shutil.which("ip") and shutil.which("tc") and shutil.which("nft")):
+        raise NotAllowedError("network namespaces need iproute2 and nftables")
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in (switch, *(host.namespace for host in made)):
+                _run(f"ip netns add {name}")
+                stack.callback(_run, f"ip netns delete {name}")
+                _run(f"ip -n {name} link set lo up")
+            _run(f"ip -n {switch} link add switch up type bridge")
+            for port, (name, address) in enumerate((h.namespace, h.address) for h in made):
+                _run(f"ip -n {switch} link add p{port} type veth peer name eth0 netns {name}")
+                _run(f"ip -n {switch} link set p{port} master switch up")
+                _run(f"ip -n {name} address add {address}/24 dev eth0")
+                _run(f"ip -n {name} link set eth0 up")
+                for where, device in ((name, "eth0"), (switch, f"p{port}")) if rate else ():
+                    _run(f"tc -n {where} qdisc add dev {device} root tbf rate {rate} burst 256kb latency 50ms")
+        except subprocess.CalledProcessError as error:
+            cause = error.stderr.decode().strip()
+            raise NotAllowedError(f"network namespaces cannot be made here: {cause}") from None
+        yield made

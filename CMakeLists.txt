@@ -41,7 +41,7 @@ endif()
 # compiler inline along a call's whole path.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "pipeline" "embedding" "trace")
+foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "cuda" "pipeline" "embedding" "trace")
   list(GET unit 0 name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${unit})
@@ -59,6 +59,8 @@ target_include_directories(stretto_core SYSTEM PRIVATE ${STRETTO_hwy_DIR} ${STRE
 target_compile_definitions(stretto_core PUBLIC STRETTO_VERSION="${PROJECT_VERSION}")
 target_compile_options(stretto_core PRIVATE -fno-semantic-interposition)
 target_link_libraries(stretto_core PUBLIC Threads::Threads)
+
+include(cmake/Cuda.cmake)
 
 add_library(stretto SHARED $<TARGET_OBJECTS:stretto_core>)
 add_library(stretto::stretto ALIAS stretto)

@@ -15,11 +15,12 @@ define build
 	@$(RUN) cmake --build build/$(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
 CTEST = $(RUN) ctest -j $(JOBS) --output-on-failure --no-tests=error --progress --test-dir
+TEST_PROGRAMS := stretto_tests stretto_properties stretto_kernel_runs
 SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS"
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak fuzz mutants test-arm bench \
+.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak fuzz mutants test-arm compat offline gpu-check bench \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -41,11 +42,11 @@ test-python: install core
 	@$(RUN) python -m pytest
 
 sanitize-threads: $(VENV)/ready  ## The C++ tests under ThreadSanitizer
-	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,stretto_tests stretto_properties)
+	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,$(TEST_PROGRAMS))
 	@$(FIXED_ADDRESSES) env $(CTEST) build/tsan
 
 sanitize-memory: $(VENV)/ready  ## The C++ tests under AddressSanitizer and UBSan
-	$(call build,asan,$(SANITIZED) -DSTRETTO_SANITIZE="address;undefined",stretto_tests stretto_properties)
+	$(call build,asan,$(SANITIZED) -DSTRETTO_SANITIZE="address;undefined",$(TEST_PROGRAMS))
 	@$(FIXED_ADDRESSES) env $(CTEST) build/asan
 
 lint: core install  ## Formatting, linters, types, layering and the public surface
@@ -69,8 +70,26 @@ mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
 
 test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
 	@$(PYTHON) tools/environment.py system crossbuild-essential-arm64 qemu-user
-	$(call build,arm,--toolchain cmake/aarch64.cmake,stretto_tests stretto_properties)
+	$(call build,arm,--toolchain cmake/aarch64.cmake,$(TEST_PROGRAMS))
 	@$(CTEST) build/arm
+
+compat: install clients  ## PyTorch's own tests, other people's libraries, and a fresh clone
+	@$(CLIENTS)/python -m pytest -s tests/compat/test_pytorch.py tests/compat/test_libraries.py
+	@$(RUN) python -m pytest -s tests/compat/test_pytorch.py tests/compat/test_first_hour.py
+
+offline:  ## Copy the headers that gpu-check needs to build/offline, for a machine with no network
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
+	@mkdir -p build/offline && cp -r /usr/include/hwy /usr/include/rapidjson build/offline
+
+gpu-check: export CMAKE_INCLUDE_PATH := $(CURDIR)/build/offline:$(CMAKE_INCLUDE_PATH)
+gpu-check:  ## The CUDA code on a real GPU. It uses this Python's PyTorch, and downloads nothing
+	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU')"
+	@cmake -S . -B build/gpu -DSTRETTO_TESTS=gpu --log-level=WARNING
+	@cmake --build build/gpu -j $(JOBS) --target stretto_gpu_check
+	@timeout 150 build/gpu/tests/stretto_gpu_check
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps \
+		--upgrade --target build/gpu/package -Cbuild-dir=build/gpu/wheel .
+	@PYTHONPATH=$(CURDIR)/build/gpu/package timeout 330 $(PYTHON) -m pytest -s tests/gpu
 
 bench: core install clients  ## Every benchmark; the results go to build/bench
 	@mkdir -p build/bench

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from stretto import embedding
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-import torch
-from torch import Tensor, nn
+from stretto import embedding
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import criteo

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import dlrm_steps as dlrm
+import torch
 import torch.distributed as dist
 from launch import run_as_ranks
 from memory import MIB, status
-from stretto import _timing
-
-import torch
 from torch import Tensor, nn
+
+from stretto import _timing
 
 
 @dataclass

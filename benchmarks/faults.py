@@ -4,11 +4,11 @@ import os
 import sys
 import time
 
+import torch
 import torch.distributed as dist
 from launch import run_as_ranks
-from stretto import _timing
 
-import torch
+from stretto import _timing
 
 
 def time_to_error(name: str, peer: int) -> None:

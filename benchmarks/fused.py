@@ -1,11 +1,11 @@
 """out = all_reduce(x) + residual, three ways, and the sum in place with and without staging."""
 
-import stretto
+import torch
 from launch import run_as_ranks
+
+import stretto
 from stretto import _timing, _units
 from stretto._timing import Contender
-
-import torch
 
 
 def contenders(count: int) -> dict[str, Contender]:

@@ -2,16 +2,17 @@
 
 import itertools
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import dlrm_steps as dlrm
+import torch
 import torch.distributed as dist
+
 from stretto import _timing, _units
 from stretto._bench_cases import make_case
-
-import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 import namespaces
@@ -22,44 +23,65 @@ OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter")
 def collectives() -> None:
     groups = {"Gloo": dist.new_group(backend="gloo"), "Stretto": dist.new_group()}
     for operation, size in itertools.product(OPERATIONS, (1 << 10, 64 << 10, 1 << 20, 16 << 20)):
-        cases = {name: make_case(operation, size, torch.float32, group) for name, group in groups.items()}
+        cases = {
+            name: make_case(operation, size, torch.float32, group) for name, group in groups.items()
+        }
         if not all(case.verify() for case in cases.values()):
             raise RuntimeError("wrong result")
-        gloo, ours = _timing.compare({name: case.contender for name, case in cases.items()}, rounds=5).values()
-        print(f"{operation:<16}{_units.size_text(size):>8}{gloo * 1e3:>10.3f}{ours * 1e3:>10.3f}{gloo / ours:>7.2f}x")
+        gloo, ours = _timing.compare(
+            {name: case.contender for name, case in cases.items()}, rounds=5
+        ).values()
+        print(
+            f"{operation:<16}{_units.size_text(size):>8}{gloo * 1e3:>10.3f}{ours * 1e3:>10.3f}{gloo / ours:>7.2f}x"
+        )
 
 
 def embeddings() -> None:
-    bags, hidden = dlrm.make_bags(), (512, 256)
-    loops = {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
-    for name, staleness in loops.items():
-        step = dlrm.stretto_step(bags, dlrm.make_dense(hidden), staleness)
-        for turn in range(3):
-            step(turn)
+    bags, loops = dlrm.make_bags(), {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
+    steps = {name: dlrm.stretto_step(bags, dlrm.make_dense(), lag) for name, lag in loops.items()}
+    steps["no tables"] = dlrm.stretto_step(None, dlrm.make_dense(), None)
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _, (name, step), turn in itertools.product(range(3), steps.items(), range(9)):
         start = time.perf_counter()
-        for turn in range(20):
-            step(turn)
-        print(f"{name} {_timing.slowest(time.perf_counter() - start) / 20 * 1e3:.1f}")
+        step(turn)
+        times[name] += [time.perf_counter() - start] * (turn > 1)  # The first two are not steady.
+    for name, seconds in times.items():
+        print(f"{name} {_timing.slowest(statistics.median(seconds)) * 1e3:.1f}")
 
 
 def launch(part: str, count: int, each: int, rate: str | None = "1gbit") -> list[str]:
     with namespaces.hosts(count, rate) as hosts:
-        prefixes = [[*host.enter, "env", "GLOO_SOCKET_IFNAME=eth0"] for host in hosts for _ in range(each)]
+        prefixes = [
+            [*host.enter, "env", "GLOO_SOCKET_IFNAME=eth0"] for host in hosts for _ in range(each)
+        ]
         lines = _timing.lines_of_ranks(count * each, [__file__, part], prefixes)
         return [line.rstrip() for line in lines if not line.startswith("[Gloo]")]
 
 
 def main() -> None:
     for count, each in ((2, 2), (2, 1), (3, 1)) if sys.argv[1:] != ["dlrm"] else ():
-        print(f"\n{count} hosts x {each} (ms){'Gloo':>16}{'Stretto':>10}", *launch("collectives", count, each), sep="\n", flush=True)
+        print(
+            f"\n{count} hosts x {each} (ms){'Gloo':>16}{'Stretto':>10}",
+            *launch("collectives", count, each),
+            sep="\n",
+            flush=True,
+        )
     if sys.argv[1:] == ["collectives"]:
         return
     # The same step with no limit on the link has the same work to do, and nothing to wait for.
-    limited, free = (dict(line.rsplit(" ", 1) for line in launch("embeddings", 2, 1, rate)) for rate in ("1gbit", None))
-    print(f"\n{'DLRM, 2 hosts x 1 (ms)':<24}{'1 Gbit/s':>10}{'no limit':>10}{'exposed':>10}{'hidden':>8}")
+    limited, free = (
+        dict(line.rsplit(" ", 1) for line in launch("embeddings", 2, 1, rate))
+        for rate in ("1gbit", None)
+    )
+    print(
+        f"\n{'DLRM, 2 hosts x 1 (ms)':<24}{'1 Gbit/s':>10}{'no limit':>10}{'exposed':>10}{'hidden':>8}"
+    )
     exposed = {name: float(limited[name]) - float(free[name]) for name in limited}
+    exposed = {name: lost - exposed["no tables"] for name, lost in exposed.items()}  # DDP's share.
     for name, lost in exposed.items():
-        print(f"{name:<24}{limited[name]:>10}{free[name]:>10}{lost:>10.1f}{1 - lost / exposed['plain loop']:>8.0%}")
+        print(
+            f"{name:<24}{limited[name]:>10}{free[name]:>10}{lost:>10.1f}{1 - lost / exposed['plain loop']:>8.0%}"
+        )
 
 
 if __name__ == "__main__" and "MEETING_FILE" in os.environ:

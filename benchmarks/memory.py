@@ -5,13 +5,13 @@ import re
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from launch import run_as_ranks
-from stretto import _timing, _units
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-import torch
+from stretto import _timing, _units
 
 MIB = 1 << 20
 

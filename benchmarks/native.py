@@ -15,6 +15,7 @@ from typing import Any
 
 import contenders as roster
 from contenders import Contender
+
 from stretto._units import size_text
 
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]

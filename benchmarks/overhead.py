@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import stretto
+import torch
 import torch.distributed as dist
 from launch import run_as_ranks
+
+import stretto
 from stretto import _compiler, _timing
 from stretto._timing import Contender
-
-import torch
 
 SOURCE = Path(__file__).with_name("null_backend.cpp")
 FOLDER = Path(sys.prefix) / f"null-backend-{torch.__version__}"

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from launch import run_as_ranks
-from stretto import _adapter, _core, _timing, pipeline
-from stretto._timing import Contender
+from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, schedules
 from torch.nn import functional
 
-import torch
-from torch import Tensor, nn
+from stretto import _adapter, _core, _timing, pipeline
+from stretto._timing import Contender
 
 LAYERS, WIDTH, MICROBATCHES, TOKENS = 8, 256, 4, 256
 # Each with one of ours that places the stages as it does.

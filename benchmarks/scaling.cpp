@@ -21,10 +21,11 @@ detail::Tally tally_all_reduce(int size, std::size_t bytes) {
   detail::Tally tally;
   test::run_ranks({.size = size}, [&](test::Rank& rank) {
     const auto communicator = detail::join({.runtime = &rank.runtime,
-                                                              .rank = rank.rank,
-                                                              .size = size,
-                                                              .options = {.name = "counted"},
-                                                              .store = &rank.store, .tuning = &tuning});
+                                            .rank = rank.rank,
+                                            .size = size,
+                                            .options = {.name = "counted"},
+                                            .store = &rank.store,
+                                            .tuning = &tuning});
     std::vector<float> data(bytes / sizeof(float));
     detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
     if (rank.rank == 0) tally = dynamic_cast<detail::HostCommunicator&>(*communicator).tally();

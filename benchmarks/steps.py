@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from launch import run_as_ranks
-from stretto import _timing
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
-import torch
-from torch import Tensor, nn
+from stretto import _timing
 
 Step = Callable[[int], Tensor]
 

@@ -28,9 +28,8 @@ def summarise(path: Path, calls: int) -> tuple[float, float]:
 
 
 def profile_training(folder: str) -> None:
-    import torch.distributed as dist
-
     import torch
+    import torch.distributed as dist
 
     dist.init_process_group("stretto", f"file://{folder}/store", rank=0, world_size=1)
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64)

@@ -1,9 +1,8 @@
 """A small transformer that predicts the next byte of a text."""
 
-from torch.nn import functional
-
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class Block(nn.Module):

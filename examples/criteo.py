@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from text_file import marked_encoding
-
 import torch
+from text_file import marked_encoding
 from torch import Tensor
 
 DENSE, SPARSE = 13, 26

@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from criteo import DENSE, SPARSE
-
 import torch
+from criteo import DENSE, SPARSE
 from torch import Tensor, nn
 
 

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from byte_model import ByteModel, loss_of
 from text_file import read_text
-from torch.nn.parallel import DistributedDataParallel
-
-import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 CONTEXT = 64
 SAMPLES_PER_RANK = 2

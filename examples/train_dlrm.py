@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 import criteo
+import torch
 import torch.distributed as dist
 from criteo import Clicks
 from dlrm import Dense, area_under_curve
-from stretto import embedding
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
-import torch
-from torch import Tensor, nn
+from stretto import embedding
 
 DIM = 16
 BATCH = 128

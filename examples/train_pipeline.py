@@ -1,12 +1,12 @@
 """Trains the byte model as a pipeline. Start it with torchrun."""
 
+import torch
 import torch.distributed as dist
 from byte_model import ByteModel, loss_of
-from stretto import pipeline
+from torch import Tensor
 from train import CONTEXT, make_parser, train
 
-import torch
-from torch import Tensor
+from stretto import pipeline
 
 
 def main() -> None:

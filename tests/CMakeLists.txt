@@ -1,11 +1,15 @@
-stretto_find_googletest()
-include(GoogleTest)
-
 add_library(test_support OBJECT support/ranks.cpp support/processes.cpp support/random_program.cpp
             support/wires.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC stretto_core)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
+
+include(cuda/GpuCheck.cmake)
+if(STRETTO_TESTS STREQUAL gpu)
+  return()
+endif()
+stretto_find_googletest()
+include(GoogleTest)
 
 function(stretto_test name alone)
   add_executable(${name} ${ARGN})
@@ -17,7 +21,7 @@ function(stretto_test name alone)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
-stretto_test(stretto_tests OFF ${sources})
+stretto_test(stretto_tests OFF ${sources} cuda/thread_device.cpp)
 # On its own, because `make mutants` builds it again and again. Its many threads would
 # starve any test beside it.
 stretto_test(stretto_properties ON properties.cpp)
@@ -39,4 +43,8 @@ endforeach()
 if(TARGET stretto_mpi)
   add_executable(across_hosts ../examples/cpp/across_hosts.cpp)
   target_link_libraries(across_hosts PRIVATE stretto_mpi MPI::MPI_CXX)
+  add_executable(mpi_program hosts/mpi_program.cpp)
+  target_link_libraries(mpi_program PRIVATE stretto_mpi MPI::MPI_CXX)
 endif()
+
+include(cuda/Tests.cmake)

@@ -28,14 +28,16 @@ class RandomProgramsAcrossHosts : public testing::TestWithParam<const char*> {};
 TEST_P(RandomProgramsAcrossHosts, MatchTheSequentialModel) {
   const int size = static_cast<int>(std::string_view(GetParam()).size() + 1) / 2;
   for (const bool tiny : {true, false}) {
-    const RandomProgram program = {.seed = std::hash<std::string_view>()(GetParam()), .calls = size < 5 ? 400U : 120U};
+    const RandomProgram program = {.seed = std::hash<std::string_view>()(GetParam()),
+                                   .calls = size < 5 ? 400U : 120U};
     EXPECT_NO_THROW(run_ranks({.size = size, .tiny = tiny, .hosts = GetParam()},
                               [&](Rank& rank) { run_random_program(rank, program); }));
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, RandomProgramsAcrossHosts,
-                         testing::Values("a,b", "a,a,b,b", "a,b,a,a", "a,b,c", "c,a,b,a,d,e,f,b,a"));
+                         testing::Values("a,b", "a,a,b,b", "a,b,a,a", "a,b,c",
+                                         "c,a,b,a,d,e,f,b,a"));
 
 TEST(RandomProgram, MatchesTheModelOnSixtyFourRanks) {
   EXPECT_NO_THROW(run_ranks({.size = 64, .tiny = true}, [](Rank& rank) {

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 TORCH = "torch==2.15.0"
+CHAKRA = "mlc-chakra==1.0.0"  # Its reader needs only protobuf, and the rest a whole Jupyter.
 REQUIREMENTS = Path(__file__).parent.parent / "requirements-dev.txt"
 DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev"
 CLIENTS = DOWNLOADS / "clients"
@@ -57,7 +58,7 @@ def home_of_torch() -> Path:
 def make_environment(folder: Path) -> None:
     torch = home_of_torch()
     stamp = folder / "ready"
-    wanted = f"{sys.base_prefix}\n{torch}\n{REQUIREMENTS.read_text()}"
+    wanted = f"{sys.base_prefix}\n{torch}\n{CHAKRA}\n{REQUIREMENTS.read_text()}"
     if stamp.exists() and stamp.read_text() == wanted and torch.exists():
         return
     if importlib.util.find_spec("ensurepip") is None:
@@ -74,6 +75,7 @@ def make_environment(folder: Path) -> None:
     (next(folder.glob("lib/python*/site-packages")) / "torch-home.pth").write_text(f"{torch}\n")
     run(*pip, "--quiet", "--upgrade", "pip")
     run(*pip, "--quiet", "-r", REQUIREMENTS)
+    run(*pip, "--quiet", "--no-deps", CHAKRA)
     if not torch.exists():
         print(f"Installing {TORCH} (about 3 GB) into {torch}", flush=True)
         DOWNLOADS.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ LAYERS = [
     "runtime",
     "collectives",
     "hosts",
+    "cuda",
     "group",
     "mpi",
     "pipeline",

@@ -11,7 +11,9 @@ from pathlib import Path
 from environment import DOWNLOADS
 
 FOLDERS = ("include", "src", "tests", "benchmarks", "examples")
-CPP = sorted(str(f) for d in FOLDERS for f in Path(d).rglob("*") if f.suffix in (".h", ".cpp"))
+CPP = sorted(
+    str(f) for d in FOLDERS for f in Path(d).rglob("*") if f.suffix in (".h", ".cpp", ".cu")
+)
 PEERS = DOWNLOADS / "peers"
 TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", "--extra-arg=-Wno-everything"]
 
@@ -27,6 +29,7 @@ def tidy_together(name: str, files: list[Path], flags: list[str]) -> list[str]:
 
 def tidy_commands() -> list[list[str]]:
     import pybind11
+
     from stretto._compiler import torch_flags
 
     adapter = [*sorted(Path("src/torch").glob("*.cpp")), Path("benchmarks/null_backend.cpp")]

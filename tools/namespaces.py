@@ -28,7 +28,9 @@ class Host:
 
     def cut_link(self) -> None:
         rules = "add table inet t; add chain inet t c { type filter hook input priority 0; }; "
-        subprocess.run([*self.enter, "nft", rules + "add rule inet t c iifname eth0 drop"], check=True)
+        subprocess.run(
+            [*self.enter, "nft", rules + "add rule inet t c iifname eth0 drop"], check=True
+        )
 
 
 @contextlib.contextmanager
@@ -51,7 +53,9 @@ def hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
                 _run(f"ip -n {name} address add {address}/24 dev eth0")
                 _run(f"ip -n {name} link set eth0 up")
                 for where, device in ((name, "eth0"), (switch, f"p{port}")) if rate else ():
-                    _run(f"tc -n {where} qdisc add dev {device} root tbf rate {rate} burst 256kb latency 50ms")
+                    _run(
+                        f"tc -n {where} qdisc add dev {device} root tbf rate {rate} burst 256kb latency 50ms"
+                    )
         except subprocess.CalledProcessError as error:
             cause = error.stderr.decode().strip()
             raise NotAllowedError(f"network namespaces cannot be made here: {cause}") from None

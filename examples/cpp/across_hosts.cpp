@@ -13,7 +13,8 @@ int main(int count, char** arguments) try {
   std::vector<float> values(1'000'000, static_cast<float>(group.rank() + 1));
   group.all_reduce(values, values);
   const auto [least, most] = std::ranges::minmax(values);
-  std::cout << "rank " << group.rank() << " has " << least << " to " << most << std::endl;  // NOLINT(performance-avoid-endl)
+  std::cout << "rank " << group.rank() << " has " << least << " to " << most
+            << std::endl;  // NOLINT(performance-avoid-endl)
   MPI_Finalize();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

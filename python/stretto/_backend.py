@@ -9,10 +9,9 @@ import sys
 import threading
 from typing import Any
 
+import torch
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
-
-import torch
 
 from . import _adapter
 
@@ -28,7 +27,7 @@ def backend_of(group: ProcessGroup) -> Any | None:
     return backend if isinstance(backend, _adapter.load().Backend) else None
 
 
-def create(options: Any, asked_as: str) -> Any:
+def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
     adapter = load_adapter()
     ranks = list(options.global_ranks_in_group)
     world = backend_of(c10d._get_default_group()) if ranks else None
@@ -44,6 +43,7 @@ def create(options: Any, asked_as: str) -> Any:
         options.timeout,
         ranks,
         others,
+        takes_cuda,
         asked_as,
     )
 

@@ -7,9 +7,8 @@ import json
 import sys
 from typing import Any
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 
 from . import _core, _timing, _units
 from ._bench_cases import make_case

@@ -54,9 +54,8 @@ def _ranks(text: str) -> int:
 def make_parser() -> Parser:
     parser = Parser(
         prog="stretto",
-        description="Shared-memory collectives for distributed PyTorch.",
+        description="A communication runtime for distributed PyTorch.",
         epilog="example: stretto run --nproc-per-node 2 train.py",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"stretto {_core.__version__}")
     run = parser.command(
@@ -110,7 +109,7 @@ def _info(arguments: argparse.Namespace) -> int:
         "cpu_quota": _core.cpu_quota() or None,
         "numa_nodes": len(_cpus.numa_nodes()),
         "l2_bytes": _core.l2_bytes(),
-        "built_in": ["cpu", "shared memory"],
+        "built_in": ["cpu", "shared memory", "hosts", *["cuda kernels"] * _core.has_cuda_kernels()],
         "adapter": adapter and str(adapter),
     }
     if arguments.json:

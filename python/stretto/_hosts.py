@@ -37,22 +37,42 @@ def _own_address(store: Any, rank: int, size: int) -> str:
     return own
 
 
+def _device(address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=names.split(",")[0], lazy_init=False)
+    if address:
+        return gloo.create_device(hostname=address, lazy_init=False)
+    return gloo.create_default_device(lazy_init=False)
+
+
+def _hear_all(store: dist.Store, size: int) -> None:
+    """Gloo would wait out the timeout for a rank that cannot connect, and name nobody."""
+    for other in range(size):
+        try:
+            trouble = store.get(f"trouble/{other}").decode()
+        except dist.DistError as error:
+            trouble = f"rank {other} did not come to connect the hosts: {error}"
+        if trouble:
+            raise dist.DistBackendError(trouble)
+
+
 def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     store = dist.PrefixStore(key, store)
     address = _own_address(store, rank, size)
-    options = gloo._Options()
+    source = os.environ.get("GLOO_SOCKET_IFNAME") or address or "its host name"
+    failure = f"rank {rank} could not connect to the other hosts from {source}"
+    failure += "; GLOO_SOCKET_IFNAME chooses the interface."
+    options, trouble = gloo._Options(), ""
     options._timeout, options._threads = timeout, 0
     try:
-        if names := os.environ.get("GLOO_SOCKET_IFNAME"):
-            options._devices = [gloo.create_device(interface=names.split(",")[0], lazy_init=False)]
-        elif address:
-            options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
-        else:
-            options._devices = [gloo.create_default_device(lazy_init=False)]
+        options._devices = [_device(address)]
+    except RuntimeError as error:
+        trouble = f"{failure} {error}"
+    store.set(f"trouble/{rank}", trouble)
+    _hear_all(store, size)
+    try:
         return gloo(store, rank, size, options)
     except RuntimeError as error:
-        raise dist.DistBackendError(
-            f"rank {rank} could not connect to the other hosts from {names or address or 'its host name'}; "
-            f"GLOO_SOCKET_IFNAME chooses the interface. {error}"
-        ) from None
+        raise dist.DistBackendError(f"{failure} {error}") from None

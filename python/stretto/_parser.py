@@ -12,6 +12,12 @@ class WrongCallError(Exception):
 class Parser(argparse.ArgumentParser):
     _commands: Any = None
 
+    def __init__(self, **options: Any) -> None:
+        # The example stays on one line, so that it can be pasted.
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
+        )
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
@@ -29,7 +35,6 @@ class Parser(argparse.ArgumentParser):
             help=text,
             description=text,
             epilog=f"example: {self.prog} {name} {example}",
-            allow_abbrev=False,
         )
         parser.set_defaults(run=run)
         return parser

@@ -7,15 +7,26 @@ _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
 
+def _has_gpu() -> bool:
+    """Without starting CUDA, which a forked child could then not use."""
+    import torch
+
+    has_driver = any(os.access(path, os.F_OK) for path in ("/dev/nvidiactl", "/dev/dxg"))
+    return has_driver and torch.version.cuda is not None and torch.cuda.device_count() > 0
+
+
 def register(name: str = "stretto") -> None:
     from torch.distributed import Backend, ProcessGroup, distributed_c10d
+
+    takes_cuda = name == "stretto" and _has_gpu()
 
     def create(options: object, _backend_options: object) -> object:
         from . import _backend
 
-        return _backend.create(options, name)
+        return _backend.create(options, name, takes_cuda)
 
-    Backend.register_backend(name, create, extended_api=True, devices=["cpu"])  # type: ignore[arg-type]
+    devices = ["cpu", "cuda"] if takes_cuda else ["cpu"]
+    Backend.register_backend(name, create, extended_api=True, devices=devices)  # type: ignore[arg-type]
     # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type
     # GLOO to Gloo's class. Nothing looks for UCC.
     Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC
@@ -48,7 +59,9 @@ def on_import_torch() -> None:
     has_entry_points = hasattr(dist.Backend, "_ensure_backend_registered")
     if not has_entry_points:
         register()
-    if "RANK" not in os.environ and {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"} & {*os.environ}:
+    if "RANK" not in os.environ and {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"} & {
+        *os.environ
+    }:
         from . import _launchers
 
         _launchers.install()

@@ -6,15 +6,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
-
-import torch
-from torch import Tensor
 
 from . import _backend
 from ._stream import Stream
@@ -125,7 +124,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | 
 
 
 torch.library.define("stretto::all_reduce", "(Tensor x, Tensor? residual, str group) -> Tensor")
-torch.library.impl("stretto::all_reduce", "cpu", _compute)
+torch.library.impl("stretto::all_reduce", ["cpu", "cuda"], _compute)
 # Or else a compiled rank that ignores the result would skip the call, or make it out of turn.
 torch.library._register_effectful_op("stretto::all_reduce", EffectType.ORDERED)
 torch.library.register_fake("stretto::all_reduce", _allocate)

@@ -10,14 +10,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 
 from . import _adapter
 
 
-def lines_of_ranks(ranks: int, arguments: Sequence[str], prefixes: Sequence[Sequence[str]] = ()) -> Iterator[str]:
+def lines_of_ranks(
+    ranks: int, arguments: Sequence[str], prefixes: Sequence[Sequence[str]] = ()
+) -> Iterator[str]:
     """Runs `python *arguments` as each rank, after its prefix, and yields what rank 0 prints."""
     _adapter.load()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -18,7 +18,8 @@ HostIdentity identify_host(const Settings& settings, int global_rank) {
   stat("/proc/thread-self/ns/net", &network);
   const std::vector<std::string>& names = settings.pretend_hosts;
   const std::string pretended = names.empty() ? "" : names[global_rank % names.size()];
-  return {hash_of(cat(kernel, "/", network.st_ino, "/", pretended)), names.empty() ? std::string(name.view()) : pretended};
+  return {hash_of(cat(kernel, "/", network.st_ino, "/", pretended)),
+          names.empty() ? std::string(name.view()) : pretended};
 }
 
 }  // namespace stretto::detail

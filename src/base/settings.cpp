@@ -62,9 +62,11 @@ std::vector<std::string> read_pretend_hosts() {
   const std::string value = variable("STRETTO_PRETEND_HOSTS");
   std::vector<std::string> names;
   std::istringstream in(value);
-  for (std::string name; std::getline(in >> std::ws, name, ',');) names.push_back(name.erase(name.find_last_not_of(' ') + 1));
+  for (std::string name; std::getline(in >> std::ws, name, ',');)
+    names.push_back(name.erase(name.find_last_not_of(' ') + 1));
   if (names.size() == 1 || std::ranges::count(names, "") > 0) {
-    reject("STRETTO_PRETEND_HOSTS is ", quote(value), ", but must list a host's name for each rank, such as a,a,b,b");
+    reject("STRETTO_PRETEND_HOSTS is ", quote(value),
+           ", but must list a host's name for each rank, such as a,a,b,b");
   }
   return names;
 }
@@ -76,7 +78,9 @@ Settings Settings::read() {
   return {.timeout = read_timeout(),
           .loose_dtypes = read_switch("STRETTO_LOOSE_DTYPES"),
           .trace = trace != nullptr ? trace : "",
-          .trace_bytes = read_trace_bytes(), .pretend_hosts = read_pretend_hosts()};
+          .trace_bytes = read_trace_bytes(),
+          .pretend_hosts = read_pretend_hosts(),
+          .cuda_kernels = read_switch("STRETTO_CUDA_KERNELS")};
 }
 
 }  // namespace stretto::detail

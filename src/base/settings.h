@@ -10,11 +10,12 @@ namespace stretto::detail {
 
 // What the environment asks for. It is read whenever a group is made.
 struct Settings {
-  std::optional<Duration> timeout;  // STRETTO_TIMEOUT
-  bool loose_dtypes = false;        // STRETTO_LOOSE_DTYPES
-  std::string trace = {};           // STRETTO_TRACE
-  std::size_t trace_bytes = 0;      // STRETTO_TRACE_MIB
+  std::optional<Duration> timeout;              // STRETTO_TIMEOUT
+  bool loose_dtypes = false;                    // STRETTO_LOOSE_DTYPES
+  std::string trace = {};                       // STRETTO_TRACE
+  std::size_t trace_bytes = 0;                  // STRETTO_TRACE_MIB
   std::vector<std::string> pretend_hosts = {};  // STRETTO_PRETEND_HOSTS
+  bool cuda_kernels = false;                    // STRETTO_CUDA_KERNELS
 
   static Settings read();
 };

@@ -44,10 +44,12 @@ std::uint64_t balance_of(const Call& call, int rank, int size) {
   return balance;
 }
 
-std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks, bool loose_dtypes) {
+std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks,
+                            bool loose_dtypes) {
   std::vector<std::pair<Claim, std::vector<int>>> parties;
   for (std::size_t rank = 0; rank < claims.size(); ++rank) {
-    auto party = std::ranges::find_if(parties, [&](const auto& other) { return agree(other.first, claims[rank], loose_dtypes); });
+    auto party = std::ranges::find_if(
+        parties, [&](const auto& other) { return agree(other.first, claims[rank], loose_dtypes); });
     if (party == parties.end()) party = parties.insert(party, {claims[rank], {}});
     party->second.push_back(global_ranks[rank]);
   }
@@ -62,19 +64,24 @@ std::string describe_claims(std::span<const Claim> claims, const std::vector<int
     if (i > 0) text += i + 1 == parties.size() ? ", but " : ", ";
     text += cat(rank_list(parties[i].second), " called ", describe(signature, count));
   }
-  const auto only_dtype_differs = [&](const auto& party) { return agree(claims[0], party.first, true); };
-  if (std::ranges::all_of(parties, only_dtype_differs)) text += ". STRETTO_LOOSE_DTYPES=1 allows this.";
+  const auto only_dtype_differs = [&](const auto& party) {
+    return agree(claims[0], party.first, true);
+  };
+  if (std::ranges::all_of(parties, only_dtype_differs))
+    text += ". STRETTO_LOOSE_DTYPES=1 allows this.";
   return text;
 }
 
 std::vector<Counts> counts_of(const Call& call, int rank, int size) {
   const Route route(call, rank);
   std::vector<Counts> counts(size);
-  for (int peer = 0; peer < size; ++peer) counts[peer] = {route.given_to(peer).count, route.taken_from(peer).count};
+  for (int peer = 0; peer < size; ++peer)
+    counts[peer] = {route.given_to(peer).count, route.taken_from(peer).count};
   return counts;
 }
 
-std::string describe_counts(Op op, const std::vector<int>& global_ranks, const std::function<const Counts*(int)>& counts) {
+std::string describe_counts(Op op, const std::vector<int>& global_ranks,
+                            const std::function<const Counts*(int)>& counts) {
   constexpr int kMostShown = 4;
   std::string text = cat("the sizes in ", name_of(op), " disagree: ");
   int found = 0;
@@ -94,19 +101,23 @@ std::string describe_counts(Op op, const std::vector<int>& global_ranks, const s
 
 void check_signatures(Channel& channel) {
   std::vector<Claim> claims(channel.size());
-  for (int rank = 0; rank < channel.size(); ++rank) claims[rank] = {channel.header(rank).signature, channel.header(rank).count};
+  for (int rank = 0; rank < channel.size(); ++rank)
+    claims[rank] = {channel.header(rank).signature, channel.header(rank).count};
   const Members& members = channel.members();
   const std::string text = describe_claims(claims, members.global_ranks(), members.loose_dtypes());
   if (!text.empty()) fail(channel, text);
 }
 
 void stage_counts(Channel& channel, const Call& call) {
-  std::ranges::copy(counts_of(call, channel.rank(), channel.size()),
-                    reinterpret_cast<Counts*>(channel.next_buffer(channel.size() * sizeof(Counts))));
+  std::ranges::copy(
+      counts_of(call, channel.rank(), channel.size()),
+      reinterpret_cast<Counts*>(channel.next_buffer(channel.size() * sizeof(Counts))));
 }
 
 void report_counts(Channel& channel, const Call& call) {
-  const auto counts = [&](int rank) { return reinterpret_cast<const Counts*>(channel.buffer(rank)); };
+  const auto counts = [&](int rank) {
+    return reinterpret_cast<const Counts*>(channel.buffer(rank));
+  };
   fail(channel, describe_counts(call.signature.op, channel.members().global_ranks(), counts));
 }
 

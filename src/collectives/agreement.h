@@ -40,7 +40,8 @@ struct Claim {
 bool agree(const Claim& a, const Claim& b, bool loose_dtypes);
 
 // Who called what; empty if they agree. Both lists are by rank.
-std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks, bool loose_dtypes);
+std::string describe_claims(std::span<const Claim> claims, const std::vector<int>& global_ranks,
+                            bool loose_dtypes);
 
 // The elements of one rank's pieces for, and from, another.
 struct Counts {
@@ -50,7 +51,8 @@ struct Counts {
 
 std::vector<Counts> counts_of(const Call& call, int rank, int size);
 // `counts(rank)` gives that rank's.
-std::string describe_counts(Op op, const std::vector<int>& global_ranks, const std::function<const Counts*(int)>& counts);
+std::string describe_counts(Op op, const std::vector<int>& global_ranks,
+                            const std::function<const Counts*(int)>& counts);
 
 // Throws kMismatch, having failed the group, unless the signatures and counts in this round's
 // headers agree. The caller has found that they are not identical.

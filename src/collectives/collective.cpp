@@ -48,7 +48,8 @@ void Collective::start() {
 }
 
 void Collective::begin() {
-  if (output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
+  if (call_->signature.moves_data() &&
+      output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
     snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
     call_ = &snapshot_->call();
   }
@@ -60,7 +61,9 @@ void Collective::begin() {
 void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
   const std::size_t count = longest_piece(*call_);
-  if (!reduces(signature.op)) {
+  if (!signature.moves_data()) {
+    algorithm_ = &storage_.emplace<Announcement>(channel_, *call_);
+  } else if (!reduces(signature.op)) {
     algorithm_ = &storage_.emplace<Move>(channel_, *call_);
   } else if (deals(signature.op) ||
              count * size_of(signature.dtype) <= members().tuning().one_shot) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <variant>
 
+#include "collectives/announcement.h"
 #include "collectives/channel.h"
 #include "collectives/group_operation.h"
 #include "collectives/one_hop.h"
@@ -56,7 +57,7 @@ class Collective final : public GroupOperation {
   Job* job_ = nullptr;
   const Call* call_ = nullptr;
   std::unique_ptr<Snapshot> snapshot_;
-  std::variant<std::monostate, Move, OneShot, TwoShot> storage_;
+  std::variant<std::monostate, Move, OneShot, TwoShot, Announcement> storage_;
   Algorithm* algorithm_ = nullptr;
   Phase phase_ = Phase::kQueued;
   std::size_t round_ = 0;

@@ -74,7 +74,7 @@ void GroupOperation::check_lost(const Situation& now, std::vector<int> gone) {
     return std::ranges::count(now.missing, rank) == 0 &&
            !(now.all_take_part && went_badly(members_.end_of(rank)));
   });
-  if (now.any && gone.size() < now.missing.size()) {
+  if (now.any && (now.call->only_deaths || gone.size() < now.missing.size())) {
     std::erase_if(gone, [&](int rank) { return !went_badly(members_.end_of(rank)); });
   }
   if (gone.empty()) return;

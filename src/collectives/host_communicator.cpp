@@ -120,6 +120,10 @@ void HostCommunicator::abort() {
       ErrorKind::kAborted, cat(main_.name(), " was aborted by rank ", members_.global(rank())))));
 }
 
+void HostCommunicator::fail(ErrorKind kind, const std::string& cause) {
+  members_.fail(members_.alarm().value_or(Error(kind, cat(main_.name(), ": ", cause))));
+}
+
 void HostCommunicator::flush() {
   if (!runtime_.in_forked_child()) runtime_.engine().flush(this);
 }
@@ -143,7 +147,11 @@ void HostCommunicator::rename(const std::string& name) {
 }
 
 Setup HostCommunicator::subgroup(const std::vector<int>& ranks) const {
-  Setup whole = {.runtime = &runtime_, .rank = rank(), .size = size(), .options = options_, .global_ranks = members_.global_ranks()};
+  Setup whole = {.runtime = &runtime_,
+                 .rank = rank(),
+                 .size = size(),
+                 .options = options_,
+                 .global_ranks = members_.global_ranks()};
   for (int member = 0; member < size(); ++member) whole.known.push_back(members_[member].process);
   return part_of(whole, ranks);
 }

@@ -22,9 +22,11 @@ class HostCommunicator final : public Communicator {
   int run(const Call& call) override;
   std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override;
   void abort() override;
+  void fail(ErrorKind kind, const std::string& cause) override;
   void flush() override;
   void close(Duration grace) override;
   std::optional<Error> failure() override;
+  Duration timeout() const override { return members_.timeout(); }
   void set_timeout(Duration timeout) override { members_.set_timeout(timeout); }
   void rename(const std::string& name) override;
   Setup subgroup(const std::vector<int>& ranks) const override;

@@ -29,8 +29,8 @@ Mailbox::Link& Mailbox::link_to(int peer) {
 }
 
 void Mailbox::add_to_record(const Call& call, std::uint64_t number) {
-  members_.record().start_after_fence(call, members_.global(call.signature),
-                                                longest_piece(call), number, label_);
+  members_.record().start_after_fence(call, members_.global(call.signature), longest_piece(call),
+                                      number, label_);
 }
 
 bool Mailbox::try_at_once(const Call& call) {
@@ -79,7 +79,7 @@ void Mailbox::start(Letter& letter) {
   letter.number = ++letters_;
   letter.peer = call.signature.root;
   letter.data = sends ? call.in.data : call.out.data;
-  letter.bytes = longest_piece(call) * size_of(call.signature.dtype);
+  letter.bytes = call.bytes_moved();
   ++(letter.peer == kAnySource ? any_source_ : link_to(letter.peer).pending);
   if (!sends) return post_receive(letter);
   if (members_.gone(letter.peer)) throw lose_ranks(members_, where(letter), call, {letter.peer});

@@ -28,7 +28,8 @@ class Meeting {
         runtime_(*setup.runtime),
         timeout_(settings.timeout.value_or(limit_from(setup.options.timeout))),
         members_(setup.size),
-        unreachable_(setup.size), elsewhere_(setup.size) {
+        unreachable_(setup.size),
+        elsewhere_(setup.size) {
     const std::size_t bytes = GroupBlock::bytes_for(setup.size);
     range_ = runtime_.node().arena().allocate(bytes, bytes);
     own_ = new (runtime_.node().self()->mapping().at(range_.offset)) GroupBlock;

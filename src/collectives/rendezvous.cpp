@@ -13,7 +13,10 @@ namespace {
 class StoreRendezvous final : public Rendezvous {
  public:
   StoreRendezvous(const Setup& setup, std::uint64_t nonce, Offset block)
-      : setup_(setup), nonce_(nonce), host_(identify_host(Settings::read(), setup.global_ranks[setup.rank]).key), nonces_(setup.size) {
+      : setup_(setup),
+        nonce_(nonce),
+        host_(identify_host(Settings::read(), setup.global_ranks[setup.rank]).key),
+        nonces_(setup.size) {
     nonces_[setup.rank] = nonce;
     const Address address = setup.runtime->node().address();
     setup.store->set(key(setup.rank), cat(kProtocol, " ", nonce, " ", address.id, " ",
@@ -45,14 +48,16 @@ class StoreRendezvous final : public Rendezvous {
                                             ", but this rank runs ", kProtocol));
     }
     if (sighting.elsewhere) {
-      throw Error(ErrorKind::kMismatch, cat("rank ", global_rank, " expects ", sighting.size, " ranks, but rank ",
-                                            setup_.global_ranks[setup_.rank], " expects ", setup_.size));
+      throw Error(ErrorKind::kMismatch,
+                  cat("rank ", global_rank, " expects ", sighting.size, " ranks, but rank ",
+                      setup_.global_ranks[setup_.rank], " expects ", setup_.size));
     }
-    throw Error(ErrorKind::kSystem, cat("cannot share memory with rank ", global_rank, ": a host's ranks must run as one user"));
+    throw Error(ErrorKind::kSystem, cat("cannot share memory with rank ", global_rank,
+                                        ": a host's ranks must run as one user"));
   }
 
-  // A card from elsewhere may be an earlier run's. Each rank signs the set of cards that it has read,
-  // which holds its own new one. So a set that all have signed has no old card in it.
+  // A card from elsewhere may be an earlier run's. Each rank signs the set of cards that it has
+  // read, which holds its own new one. So a set that all have signed has no old card in it.
   void check_hosts() override {
     if (std::ranges::count(nonces_, 0) > 0) return;
     std::uint64_t cards = 0;
@@ -63,7 +68,8 @@ class StoreRendezvous final : public Rendezvous {
       setup_.store->set(cat(key, setup_.rank), "1");
     }
     while (signatures_ < setup_.size && setup_.store->get(cat(key, signatures_))) ++signatures_;
-    if (signatures_ == setup_.size) throw SeveralHosts{key};  // NOLINT(bugprone-std-exception-baseclass)
+    if (signatures_ == setup_.size)
+      throw SeveralHosts{key};  // NOLINT(bugprone-std-exception-baseclass)
   }
 
  private:

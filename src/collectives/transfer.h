@@ -21,6 +21,8 @@ class Transfer final : public GroupOperation {
   Progress advance() override;
   void wake_on_change(Sleepers who) override { members().own().mail.set(who); }
   Error give_up(const Error& cause) override;
+  // That of a receive from any source is kAnySource until it has matched.
+  int peer() const { return mailbox_.read(letter_).peer; }
   int source() const override {
     return letter_.done && letter_.call->signature.op == Op::kRecv ? letter_.peer : -1;
   }

@@ -37,9 +37,9 @@ struct Tuning {
   // Between hosts. These are constants, since hosts may differ.
   std::size_t digest = 16 * kKiB;       // The inputs that travel with the check of a call, in all.
   std::size_t bundled = 4 * kKiB;       // The largest piece that shares a message with others.
-  std::size_t least_chunk = 64 * kKiB;  // It fits in a frame, and so leaves unasked.
-  std::size_t link_chunk = 256 * kKiB;
-  std::size_t in_flight = 32 * kMiB;  // With many hosts, chunks shrink to keep within this.
+  std::size_t least_chunk = 64 * kKiB;  // Also the largest send that is not asked for.
+  std::size_t link_chunk = 256 * kKiB;  // It fits in a frame.
+  std::size_t in_flight = 32 * kMiB;    // With many hosts, chunks shrink to keep within this.
 
   static Tuning derive(std::span<const Means> ranks);
 

@@ -156,7 +156,8 @@ void Bags::flush() {
   settle_debt();
   record_event(*runtime_, stream_)->wait();
   if (last_update_) last_update_->wait();  // If it failed, the tables may be half updated.
-  if (last_forward_ && !last_forward_->checked_ && last_forward_->faults_before_ == faults_thrown) check(*last_forward_);
+  if (last_forward_ && !last_forward_->checked_ && last_forward_->faults_before_ == faults_thrown)
+    check(*last_forward_);
 }
 
 }  // namespace stretto::detail::embedding

@@ -58,7 +58,7 @@ class ExchangeJob final : public Job {
                         global_ranks_->at(rank), " is ", doing(notes[rank]),
                         ". All ranks must call a ShardedBags equally often, in the same grad mode, "
                         "read its outputs in the same order, and under prefetch call it first with "
-"the features that prefetch was shown"));
+                        "the features that prefetch was shown"));
       }
       if (rank != rank_) words[rank] = notes[rank].words;
     }

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "collectives/host_communicator.h"
 #include "base/errors.h"
+#include "collectives/host_communicator.h"
 #include "collectives/rendezvous.h"
 #include "hosts/introduction.h"
 #include "hosts/spread.h"
@@ -68,7 +68,9 @@ std::shared_ptr<Communicator> assemble(Setup& setup) {
       return HostCommunicator::join(setup);
     } catch (const SeveralHosts& several) {
       if (!setup.connect) {
-        throw Error(ErrorKind::kSystem, cat("group ", quote(setup.options.name), ", set-up: its ranks are on several hosts, so it must be made with group_from_mpi"));
+        throw Error(ErrorKind::kSystem, cat("group ", quote(setup.options.name),
+                                            ", set-up: its ranks are on several hosts, so it must "
+                                            "be made with group_from_mpi"));
       }
       introduce(setup, setup.connect(several.key));
     }

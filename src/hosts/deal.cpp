@@ -1,6 +1,6 @@
-// All-to-all, scatter and gather, where each piece has one giver and one taker. Pieces within a host
-// are a local all-to-all. Large pieces between hosts go straight from giver to taker. Small ones are
-// bundled: one message for each pair of hosts, between a delegate on each side.
+// All-to-all, scatter and gather, where each piece has one giver and one taker. Pieces within a
+// host are a local all-to-all. Large pieces between hosts go straight from giver to taker. Small
+// ones are bundled: one message for each pair of hosts, between a delegate on each side.
 
 #include "collectives/agreement.h"
 #include "collectives/route.h"
@@ -11,7 +11,8 @@ namespace {
 
 // Consecutive pieces of one parcel.
 struct Tray {
-  explicit Tray(const std::vector<std::size_t>& sizes) : parcel(std::reduce(sizes.begin(), sizes.end())) {
+  explicit Tray(const std::vector<std::size_t>& sizes)
+      : parcel(std::reduce(sizes.begin(), sizes.end())) {
     std::byte* next = parcel.data();
     for (const std::size_t size : sizes) {
       pieces.push_back({next, size});
@@ -19,7 +20,9 @@ struct Tray {
     }
   }
 
-  std::byte* take(std::size_t piece, std::size_t bytes) { return std::exchange(cursors[piece], cursors[piece] + bytes); }
+  std::byte* take(std::size_t piece, std::size_t bytes) {
+    return std::exchange(cursors[piece], cursors[piece] + bytes);
+  }
 
   Parcel parcel;
   std::vector<Piece> pieces;
@@ -41,8 +44,10 @@ class Deal {
     const Tuning& tuning = self_.tuning();
     const std::size_t lag = divide_up(8, strangers);
     std::size_t longest = 0;
-    for (int rank = 0; rank < group_.size; ++rank) longest = std::max({longest, given(rank).count, taken(rank).count});
-    chunk_ = std::clamp(tuning.in_flight / (2 * group_.size), tuning.least_chunk, tuning.link_chunk);
+    for (int rank = 0; rank < group_.size; ++rank)
+      longest = std::max({longest, given(rank).count, taken(rank).count});
+    chunk_ =
+        std::clamp(tuning.in_flight / (2 * group_.size), tuning.least_chunk, tuning.link_chunk);
 
     for (std::size_t round = 0; round < lag; ++round) send_round(round);
     co_await deal_locally();
@@ -59,14 +64,21 @@ class Deal {
   using Phase = SpreadCollective::Phase;
 
   // In bytes.
-  Piece given(int rank) const { return {route_.given_to(rank).data, self_.bytes(route_.given_to(rank).count)}; }
-  Piece taken(int rank) const { return {route_.taken_from(rank).data, self_.bytes(route_.taken_from(rank).count)}; }
+  Piece given(int rank) const {
+    return {route_.given_to(rank).data, self_.bytes(route_.given_to(rank).count)};
+  }
+  Piece taken(int rank) const {
+    return {route_.taken_from(rank).data, self_.bytes(route_.taken_from(rank).count)};
+  }
 
-  bool is_bundled(int rank, std::size_t bytes) const { return !group_.is_local(rank) && bytes <= self_.tuning().bundled; }
+  bool is_bundled(int rank, std::size_t bytes) const {
+    return !group_.is_local(rank) && bytes <= self_.tuning().bundled;
+  }
 
   // Empty if the piece does not go directly, or has ended.
   Piece chunk_of(int rank, Piece piece, std::size_t round) const {
-    if (group_.is_local(rank) || is_bundled(rank, piece.count) || round * chunk_ >= piece.count) return {};
+    if (group_.is_local(rank) || is_bundled(rank, piece.count) || round * chunk_ >= piece.count)
+      return {};
     return {piece.data + round * chunk_, std::min(chunk_, piece.count - round * chunk_)};
   }
 
@@ -112,15 +124,20 @@ class Deal {
     co_await exchange(out, in);
     small_.resize(neighbours_.size() * group_.size);
     for (int rank = 0; rank < group_.size; ++rank) {
-      const auto bundled = [&](Piece piece) { return is_bundled(rank, piece.count) ? piece.count : 0; };
+      const auto bundled = [&](Piece piece) {
+        return is_bundled(rank, piece.count) ? piece.count : 0;
+      };
       small_[own_place_ * group_.size + rank] = {bundled(given(rank)), bundled(taken(rank))};
     }
     const std::size_t row = group_.size * sizeof(Counts);
-    const Call share({Op::kAllGather}, Side::single(&small(own_place_, 0), row), Side::even(small_.data(), row, row));
+    const Call share({Op::kAllGather}, Side::single(&small(own_place_, 0), row),
+                     Side::even(small_.data(), row, row));
     if (neighbours_.size() > 1) co_await self_.locally(share);
   }
 
-  const Counts& small(std::size_t place, int rank) const { return small_[place * group_.size + rank]; }
+  const Counts& small(std::size_t place, int rank) const {
+    return small_[place * group_.size + rank];
+  }
   std::size_t carrier(int host) const { return host % neighbours_.size(); }
   bool carries(int host) const { return host != group_.host && carrier(host) == own_place_; }
 
@@ -130,7 +147,8 @@ class Deal {
     std::vector<std::size_t> carried(neighbours_.size());
     for (int rank = 0; rank < group_.size; ++rank) {
       own[carrier(layout_.host_of(rank))] += small(own_place_, rank).*side;
-      for (std::size_t place = 0; place < carried.size() && carries(layout_.host_of(rank)); ++place) carried[place] += small(place, rank).*side;
+      for (std::size_t place = 0; place < carried.size() && carries(layout_.host_of(rank)); ++place)
+        carried[place] += small(place, rank).*side;
     }
     return {Tray(own), Tray(carried)};
   }
@@ -161,7 +179,8 @@ class Deal {
       std::byte* next = bundle.data();
       for (std::size_t place = 0; place < neighbours_.size(); ++place) {
         for (const int rank : layout_.members(host)) {
-          next = std::copy_n(carried.take(place, small(place, rank).given), small(place, rank).given, next);
+          next = std::copy_n(carried.take(place, small(place, rank).given),
+                             small(place, rank).given, next);
         }
       }
       self_.send(layout_.delegate(host, group_.host), self_.topic(Phase::kBundle, 0), bundle);

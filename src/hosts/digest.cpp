@@ -1,5 +1,6 @@
 #include "hosts/digest.h"
 
+#include "collectives/announcement.h"
 #include "collectives/route.h"
 #include "hosts/stages.h"
 
@@ -11,10 +12,14 @@ Parcel Digester::own() const {
   const bool gives = !from_root(signature.op) || signature.root == rank_;
   std::size_t count = 0;
   for (int piece = 0; piece < pieces() && gives; ++piece) count += call_.in.at(piece).count;
-  const std::size_t as_input = count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(count * item, alignof(Input));
+  const std::size_t as_input =
+      count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(count * item, alignof(Input));
   const Stages stages(call_, size_);
 
-  Head head = {.claim = {signature, longest_piece(call_)}, .balance = balance_of(call_, rank_, size_)};
+  Head head = {.claim = {signature, longest_piece(call_)},
+               .balance = balance_of(call_, rank_, size_),
+               .device_stream = hash_of(device_stream_of(call_))};
+  if (!signature.moves_data()) return Parcel::of(head);
   if (as_input <= (from_root(signature.op) ? room_ : room_ / size_)) {
     head.content = Content::kInputs;
     head.bytes = as_input;
@@ -39,7 +44,8 @@ void Digester::write_input(std::byte* to, std::size_t bytes) const {
   starts[0] = sizeof(Input) + table_bytes();
   for (int piece = 0; piece < pieces(); ++piece) {
     const auto [data, count] = call_.in.at(piece);
-    starts[piece + 1] = std::copy_n(data, count * size_of(call_.signature.dtype), to + starts[piece]) - to;
+    starts[piece + 1] =
+        std::copy_n(data, count * size_of(call_.signature.dtype), to + starts[piece]) - to;
   }
 }
 
@@ -50,8 +56,10 @@ Parcel Digester::merge(std::span<const std::byte* const> digests) const {
   for (const std::byte* digest : digests.subspan(1)) {
     const Head& head = head_of(digest);
     all.balance += head.balance;
-    all.differ |= head.differ || !agree(all.claim, head.claim, loose_dtypes_);
-    const bool fits = all.content == Content::kInputs ? all.bytes + head.bytes <= room_ : all.bytes == head.bytes;
+    all.differ |= head.differ || head.device_stream != all.device_stream ||
+                  !agree(all.claim, head.claim, loose_dtypes_);
+    const bool fits =
+        all.content == Content::kInputs ? all.bytes + head.bytes <= room_ : all.bytes == head.bytes;
     if (head.content != all.content || !fits) all.content = Content::kNothing;
     if (all.content == Content::kInputs) all.bytes += head.bytes;
   }
@@ -63,7 +71,8 @@ Parcel Digester::merge(std::span<const std::byte* const> digests) const {
   std::vector<const std::byte*> parts;
   for (const std::byte* digest : digests) {
     parts.push_back(digest + sizeof all);
-    if (all.content == Content::kInputs) next = std::copy_n(parts.back(), head_of(digest).bytes, next);
+    if (all.content == Content::kInputs)
+      next = std::copy_n(parts.back(), head_of(digest).bytes, next);
   }
   if (all.content == Content::kPartialResult) {
     Stages(call_, size_).combine(next, parts, all.bytes / size_of(call_.signature.dtype), false);
@@ -81,7 +90,8 @@ Digester::Outcome Digester::conclude(const std::byte* digest) const {
     finish_from_inputs({content, all.bytes});
   } else if (count > 0) {
     const std::size_t item = size_of(call_.signature.dtype);
-    for (int piece = 0; piece < rank_ && pieces() > 1; ++piece) content += call_.in.at(piece).count * item;
+    for (int piece = 0; piece < rank_ && pieces() > 1; ++piece)
+      content += call_.in.at(piece).count * item;
     const Stages stages(call_, size_);
     const Parcel result(count * item);
     stages.combine(result.data(), {&content, 1}, count, true);
@@ -105,11 +115,13 @@ void Digester::finish_from_inputs(std::span<const std::byte> inputs) const {
   }
   if (reduces(signature.op)) {
     const ReduceArgs args = {call_.out.data, sources.data(), size_, factors.data(), call_.residual};
-    return reduce_kernel(signature.dtype, signature.reduction)(args, 0, route.taken_from(rank_).count);
+    return reduce_kernel(signature.dtype, signature.reduction)(args, 0,
+                                                               route.taken_from(rank_).count);
   }
   for (int giver = 0; giver < size_; ++giver) {
     const auto [data, count] = route.taken_from(giver);
-    if (giver != rank_ || data != call_.in.at(rank_).data) std::copy_n(sources[giver], count * size_of(signature.dtype), data);
+    if (giver != rank_ || data != call_.in.at(rank_).data)
+      std::copy_n(sources[giver], count * size_of(signature.dtype), data);
   }
 }
 

@@ -30,6 +30,7 @@ class Digester {
   struct alignas(16) Head {
     Claim claim;
     std::uint64_t balance = 0;
+    std::uint64_t device_stream = 0;  // The hash of its name.
     std::uint32_t bytes = 0;
     Content content = Content::kNothing;
     bool differ = false;
@@ -42,9 +43,13 @@ class Digester {
     double factor = 1;
   };
 
-  static const Head& head_of(const std::byte* digest) { return *reinterpret_cast<const Head*>(digest); }
+  static const Head& head_of(const std::byte* digest) {
+    return *reinterpret_cast<const Head*>(digest);
+  }
   int pieces() const { return deals(call_.signature.op) ? size_ : 1; }
-  std::size_t table_bytes() const { return round_up((pieces() + 1) * sizeof(std::uint32_t), alignof(Input)); }
+  std::size_t table_bytes() const {
+    return round_up((pieces() + 1) * sizeof(std::uint32_t), alignof(Input));
+  }
   void write_input(std::byte* to, std::size_t bytes) const;
   void finish_from_inputs(std::span<const std::byte> inputs) const;
 

@@ -8,8 +8,9 @@
 
 namespace stretto::detail {
 
-// Somebody else's engine, as tagged sends and receives between all ranks of a world. Its collectives
-// are of no use here: they match by the order of issue, which differs between ranks across streams.
+// Somebody else's engine, as tagged sends and receives between all ranks of a world. Its
+// collectives are of no use here: they match by the order of issue, which differs between ranks
+// across streams.
 //
 // Transfers with one peer and tag match in order, and are reported in order, on a thread of the
 // fabric's. A receive may be longer than its send, but never shorter. Any thread may post.
@@ -26,6 +27,9 @@ class STRETTO_API Fabric {
   // When it returns, nothing is reported any more. It may be repeated.
   virtual void stop() = 0;
   virtual bool stopped() const = 0;
+  // For an engine that the program can end: `farewell` runs first.
+  virtual void before_end(std::function<void()> /*farewell*/) {
+  }  // NOLINT(performance-unnecessary-value-param)
 };
 
 }  // namespace stretto::detail

@@ -21,21 +21,31 @@ struct Card {
 class Introduction {
  public:
   explicit Introduction(Setup& setup)
-      : setup_(setup), network_(*setup.network), settings_(Settings::read()),
+      : setup_(setup),
+        network_(*setup.network),
+        settings_(Settings::read()),
         timeout_(settings_.timeout.value_or(limit_from(setup.options.timeout))) {}
 
   void exchange_cards() {
     const HostIdentity own = identify_host(settings_, setup_.global_ranks[setup_.rank]);
-    const Parcel card = Parcel::of(Card{kProtocol, own.key, setup_.runtime->node().address(), {own.name}});
+    const Parcel card =
+        Parcel::of(Card{kProtocol, own.key, setup_.runtime->node().address(), {own.name}});
     for (int rank = 0; rank < setup_.size; ++rank) network_.send(rank, {0, Topic::kCard}, card);
     std::map<std::uint64_t, int> numbers;
     for (int rank = 0; rank < setup_.size; ++rank) {
       const Parcel parcel = await(rank, [&] { return network_.take(rank, {0, Topic::kCard}); });
       const Card theirs = parcel.bytes() == sizeof(Card) ? parcel.head<Card>() : Card();
-      if (theirs.protocol.view() != kProtocol) fail(ErrorKind::kMismatch, rank, cat(" runs Stretto ", theirs.protocol.view(), ", but this rank runs ", kProtocol));
-      network_.hosts.push_back({numbers.try_emplace(theirs.host_key, numbers.size()).first->second, std::string(theirs.host_name.view())});
-      setup_.known[rank] = theirs.host_key == own.key ? await(rank, [&] { return setup_.runtime->node().meet(theirs.address); }) : nullptr;
-      if (theirs.host_key == own.key && !setup_.known[rank]) fail(ErrorKind::kSystem, rank, " is on this host, but is gone or runs as another user");
+      if (theirs.protocol.view() != kProtocol)
+        fail(ErrorKind::kMismatch, rank,
+             cat(" runs Stretto ", theirs.protocol.view(), ", but this rank runs ", kProtocol));
+      network_.hosts.push_back({numbers.try_emplace(theirs.host_key, numbers.size()).first->second,
+                                std::string(theirs.host_name.view())});
+      setup_.known[rank] =
+          theirs.host_key == own.key
+              ? await(rank, [&] { return setup_.runtime->node().meet(theirs.address); })
+              : nullptr;
+      if (theirs.host_key == own.key && !setup_.known[rank])
+        fail(ErrorKind::kSystem, rank, " is on this host, but is gone or runs as another user");
     }
   }
 
@@ -47,13 +57,15 @@ class Introduction {
       const Parcel offset = Parcel::of(setup_.rank == 0 ? Duration() : network_.clock_offset(0));
       for (const int rank : neighbours) network_.send(rank, {0, Topic::kClock}, offset);
     }
-    const Parcel offset = await(neighbours[0], [&] { return network_.take(neighbours[0], {0, Topic::kClock}); });
+    const Parcel offset =
+        await(neighbours[0], [&] { return network_.take(neighbours[0], {0, Topic::kClock}); });
     setup_.runtime->record().note_host_offset(offset.head<Duration>());
   }
 
  private:
   [[noreturn]] void fail(ErrorKind kind, int rank, const std::string& text) const {
-    throw Error(kind, cat("group ", quote(setup_.options.name), ", set-up: rank ", setup_.global_ranks[rank], text));
+    throw Error(kind, cat("group ", quote(setup_.options.name), ", set-up: rank ",
+                          setup_.global_ranks[rank], text));
   }
 
   template <class Look>
@@ -63,7 +75,8 @@ class Introduction {
       const bool lost = network_.peer(rank).lost;
       if (auto found = look()) return *found;
       if (lost) fail(ErrorKind::kRankLost, rank, " died or exited");
-      if (Clock::now() - start > timeout_) fail(ErrorKind::kTimeout, rank, cat(" has not answered in ", seconds(timeout_)));
+      if (Clock::now() - start > timeout_)
+        fail(ErrorKind::kTimeout, rank, cat(" has not answered in ", seconds(timeout_)));
       if (pause == kTick) setup_.runtime->program().check_interrupt();
       std::this_thread::sleep_for(pause);
     }
@@ -79,10 +92,11 @@ class Introduction {
 
 void introduce(Setup& setup, std::unique_ptr<Fabric> fabric) {
   Runtime& runtime = *setup.runtime;
-  setup.network = runtime.owning(new Network(runtime.doorbell(), std::move(fabric), setup.rank, setup.size));
+  setup.network =
+      runtime.owning(new Network(runtime.doorbell(), std::move(fabric), setup.rank, setup.size));
   runtime.on_end([weak = std::weak_ptr(setup.network)](Life end, bool now) {
     const auto network = weak.lock();
-    if (network) network->announce(end);
+    if (network) network->announce(end, now);
     if (network && now) network->stop();
   });
   setup.store = nullptr;

@@ -26,7 +26,9 @@ class Layout {
   int place_of(int rank) const { return places_[rank]; }
   const std::vector<int>& members(int host) const { return members_[host]; }
   // A host's ranks take turns at acting for it, so that the work and the connections are shared.
-  int delegate(int host, std::size_t turn) const { return members_[host][turn % members_[host].size()]; }
+  int delegate(int host, std::size_t turn) const {
+    return members_[host][turn % members_[host].size()];
+  }
 
  private:
   std::vector<int> hosts_;

@@ -9,7 +9,11 @@ namespace {
 
 constexpr int kFrameTag = 0;
 constexpr int kLongTag = 1;
-constexpr int kFramesPosted = 4;
+// The news that a receive has been posted queues behind whatever else its rank is sending, so a
+// link stays busy only if enough are posted ahead. Pages that no frame has needed take no memory.
+constexpr int frames_posted(int ranks) { return std::clamp(256 / ranks, 4, 32); }
+
+constexpr std::uint64_t kLastPing = 256;  // In a ping's step, beside the Life.
 constexpr auto kPingPause = std::chrono::microseconds(50);
 
 }  // namespace
@@ -17,17 +21,18 @@ constexpr auto kPingPause = std::chrono::microseconds(50);
 Network::Network(Doorbell& bell, std::unique_ptr<Fabric> fabric, int address, int size)
     : bell_(bell), address_(address), links_(size), fabric_(std::move(fabric)) {
   try {
-    for (int frame = 0; frame < kFramesPosted * size; ++frame) {
+    for (int frame = 0; frame < frames_posted(size) * size; ++frame) {
       if (frame % size != address) await_frame(frame % size, Parcel(sizeof(Frame) + kFramedBytes));
     }
   } catch (...) {
     stop();
     throw;
   }
+  fabric_->before_end([this] { announce(Life::kLeft, true); });
 }
 
 Network::~Network() {
-  announce(Life::kLeft);
+  announce(Life::kLeft, true);
   stop();
 }
 
@@ -37,7 +42,8 @@ void Network::changed() {
   wake_.serve(bell_);
 }
 
-void Network::send(int to, const Topic& topic, const Parcel& parcel, const std::shared_ptr<Outbox>& outbox) {
+void Network::send(int to, const Topic& topic, const Parcel& parcel,
+                   const std::shared_ptr<Outbox>& outbox) {
   if (to == address_) return deliver({to, topic, parcel});
   const auto post = [&](int tag, const Parcel& bytes, bool is_last) {
     fabric_->send(to, tag, {bytes.data(), bytes.bytes()}, [this, bytes, outbox, is_last](bool ok) {
@@ -48,7 +54,8 @@ void Network::send(int to, const Topic& topic, const Parcel& parcel, const std::
     });
   };
   const bool framed = parcel.bytes() <= kFramedBytes;
-  const Parcel frame = Parcel::of(Frame{topic, parcel.bytes()}, parcel.data(), framed ? parcel.bytes() : 0);
+  const Parcel frame =
+      Parcel::of(Frame{topic, parcel.bytes()}, parcel.data(), framed ? parcel.bytes() : 0);
   if (outbox) ++outbox->unsent;
   const std::scoped_lock lock(links_[to].sending);
   post(kFrameTag, frame, framed);
@@ -60,7 +67,8 @@ void Network::await_frame(int from, const Parcel& buffer) {
     try {
       if (ok) read_frame(from, buffer);
       if (ok) return await_frame(from, buffer);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without memory, it is lost too.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // Without memory, it is lost too.
     }
     links_[from].lost.store(true);
     changed();
@@ -81,14 +89,19 @@ void Network::read_frame(int from, const Parcel& buffer) {
 void Network::deliver(Message message) {
   const auto& [from, topic, parcel] = message;
   if (topic.channel == Topic::kPing) {
-    if (topic.step != 0) links_[from].end.store(static_cast<Life>(topic.step));
-    return send(from, {0, Topic::kPong, topic.serial}, Parcel::of(time_on(CLOCK_REALTIME)));
+    if (topic.step != 0) links_[from].end.store(static_cast<Life>(topic.step & ~kLastPing));
+    send(from, {0, Topic::kPong, topic.serial}, Parcel::of(time_on(CLOCK_REALTIME)));
+    if ((topic.step & kLastPing) == 0) return;
+    links_[from].lost.store(true);
+    return changed();
   }
-  if (topic.channel == Topic::kPong) message.parcel = Parcel::of(std::array{parcel.head<Duration>(), time_on(CLOCK_REALTIME)});
+  if (topic.channel == Topic::kPong)
+    message.parcel = Parcel::of(std::array{parcel.head<Duration>(), time_on(CLOCK_REALTIME)});
   if (topic.channel == Topic::kNotice) {
     notify(message);
   } else if (const std::scoped_lock lock(mutex_); !forgotten_.contains(topic.group)) {
-    topic.channel == Topic::kMail ? mail_[topic.group].push_back(message) : void(inbox_[{topic, from}] = parcel);
+    topic.channel == Topic::kMail ? mail_[topic.group].push_back(message)
+                                  : void(inbox_[{topic, from}] = parcel);
   }
   changed();
 }
@@ -96,7 +109,8 @@ void Network::deliver(Message message) {
 void Network::notify(const Message& notice) {
   const std::uint64_t group = notice.topic.group;
   const std::scoped_lock lock(listening_);
-  if (const auto listener = listeners_.find(group); listener != listeners_.end()) return listener->second(notice);
+  if (const auto listener = listeners_.find(group); listener != listeners_.end())
+    return listener->second(notice);
   if (static_cast<Notice>(notice.topic.serial) == Notice::kQuestion) {
     send(notice.from, {group, Topic::kAnswer, notice.topic.step}, {});
   } else if (!forgotten_.contains(group)) {
@@ -143,7 +157,8 @@ void Network::forget(std::uint64_t group) {
   std::erase_if(inbox_, [&](const auto& item) { return item.first.first.group == group; });
 }
 
-std::optional<Parcel> Network::await_pong(int from, std::uint64_t serial, Clock::time_point deadline) {
+std::optional<Parcel> Network::await_pong(int from, std::uint64_t serial,
+                                          Clock::time_point deadline) {
   for (;; std::this_thread::sleep_for(kPingPause)) {
     const bool last_look = links_[from].lost.load() || Clock::now() >= deadline;
     if (auto pong = take(from, {0, Topic::kPong, serial}); pong || last_look) return pong;
@@ -170,12 +185,14 @@ Duration Network::clock_offset(int peer) {
 }
 
 // Closing a socket that has unread bytes may destroy what is still on its way to the peer.
-void Network::announce(Life end) {
-  if (fabric_->stopped()) return;
+void Network::announce(Life end, bool last) {
+  if (fabric_->stopped() || (last ? said_last_.exchange(true) : said_last_.load())) return;
   const std::uint64_t serial = ++pings_;
   const auto deadline = Clock::now() + kClosingGrace;
   const int size = static_cast<int>(links_.size());
-  for (int to = 0; to < size; ++to) send(to, {0, Topic::kPing, serial, static_cast<std::uint64_t>(end)}, {});
+  for (int to = 0; to < size; ++to)
+    send(to, {0, Topic::kPing, serial, static_cast<std::uint64_t>(end) | (last ? kLastPing : 0)},
+         {});
   for (int from = 0; from < size; ++from) await_pong(from, serial, deadline);
 }
 

@@ -20,7 +20,17 @@ namespace stretto::detail {
 // What a message is about. Group zero is the network's own.
 struct Topic {
   // Other channels are the hashes of streams' names.
-  enum Channel : std::uint8_t { kPing, kPong, kCard, kClock, kNotice, kAnswer, kMail, kAccept, kData };
+  enum Channel : std::uint8_t {
+    kPing,
+    kPong,
+    kCard,
+    kClock,
+    kNotice,
+    kAnswer,
+    kMail,
+    kAccept,
+    kData
+  };
 
   auto operator<=>(const Topic&) const = default;
 
@@ -41,12 +51,12 @@ struct Outbox {
 //
 // Receives for a few frames of one fixed size are always posted to each peer, so a frame leaves at
 // once, and a lost connection shows at once. A frame holds a topic, a size and, if it fits, the
-// message. A longer message follows under the second tag, where its receive is posted when the frame
-// is read, with that very size: so no mistake of the program's can give the engine a wrong one.
-// Messages wait in the inbox until they are taken, so none holds up another.
+// message. A longer message follows under the second tag, where its receive is posted when the
+// frame is read, with that very size: so no mistake of the program's can give the engine a wrong
+// one. Messages wait in the inbox until they are taken, so none holds up another.
 class Network {
  public:
-  static constexpr std::size_t kFramedBytes = 66 * kKiB;
+  static constexpr std::size_t kFramedBytes = 257 * kKiB;
 
   struct Message {
     int from = 0;
@@ -70,7 +80,8 @@ class Network {
   int address() const { return address_; }
 
   // None of these waits.
-  void send(int to, const Topic& topic, const Parcel& parcel, const std::shared_ptr<Outbox>& outbox = {});
+  void send(int to, const Topic& topic, const Parcel& parcel,
+            const std::shared_ptr<Outbox>& outbox = {});
   std::optional<Parcel> take(int from, const Topic& topic);
   // All of the group's messages on kMail, in the order of their arrival. They must fit in frames.
   std::deque<Message> take_mail(std::uint64_t group);
@@ -95,7 +106,8 @@ class Network {
   // How far the peer's wall clock is ahead of this one's; zero if it does not answer.
   Duration clock_offset(int peer);
   // Tells all peers how this process ends, and waits a moment until they have all that it has sent.
-  void announce(Life end);
+  // After the `last` time they count it as lost, which not every engine would tell them.
+  void announce(Life end, bool last);
   void stop() { fabric_->stop(); }
 
   std::vector<Host> hosts;  // By address. Filled in once, before any group uses it.
@@ -125,6 +137,7 @@ class Network {
   std::vector<Link> links_;
   std::atomic<std::uint64_t> version_ = 0;
   std::atomic<std::uint64_t> pings_ = 0;
+  std::atomic<bool> said_last_ = false;
   WakeRequest wake_;
 
   std::mutex mutex_;

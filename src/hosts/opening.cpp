@@ -1,9 +1,10 @@
-// Every collective across hosts opens with a merge of all ranks' digests: at each host's first rank,
-// then among those by recursive doubling, and back out. So all ranks reach one verdict before any
-// writes its output, and a small call needs nothing else.
+// Every collective across hosts opens with a merge of all ranks' digests: at each host's first
+// rank, then among those by recursive doubling, and back out. So all ranks reach one verdict before
+// any writes its output, and a small call needs nothing else.
 
 #include <bit>
 
+#include "collectives/announcement.h"
 #include "collectives/route.h"
 #include "hosts/digest.h"
 #include "hosts/spread_collective.h"
@@ -17,7 +18,8 @@ using Phase = SpreadCollective::Phase;
 constexpr int kMostHostsAtOnce = 4;
 
 // Gives `digest` to the first ranks of these hosts, and merges theirs with it.
-Routine trade(SpreadCollective& self, const Digester& digester, std::span<const int> hosts, int step, Parcel& digest) {
+Routine trade(SpreadCollective& self, const Digester& digester, std::span<const int> hosts,
+              int step, Parcel& digest) {
   const Topic topic = self.topic(Phase::kOpening, step);
   for (const int host : hosts) {
     if (host != self.group.host) self.send(self.group.layout.delegate(host, 0), topic, digest);
@@ -25,7 +27,8 @@ Routine trade(SpreadCollective& self, const Digester& digester, std::span<const 
   std::vector<Parcel> parcels(hosts.size(), digest);
   std::vector<const std::byte*> digests;
   for (std::size_t i = 0; i < hosts.size(); ++i) {
-    if (hosts[i] != self.group.host) co_await self.receive(self.group.layout.delegate(hosts[i], 0), topic, parcels[i]);
+    if (hosts[i] != self.group.host)
+      co_await self.receive(self.group.layout.delegate(hosts[i], 0), topic, parcels[i]);
     digests.push_back(parcels[i].data());
   }
   digest = digester.merge(digests);
@@ -62,29 +65,46 @@ Routine merge_over_hosts(SpreadCollective& self, const Digester& digester, Parce
   if (twin >= 0) self.send(twin, aside, digest);
 }
 
+struct Testimony {
+  Claim claim;
+  StreamName device_stream;
+};
+
 // The group's first rank hears every rank's call, and fails the group with the story.
 Routine explain(SpreadCollective& self) {
   const Spread& group = self.group;
   const Topic topic = self.topic(Phase::kExplaining, 0);
   const std::vector<Counts> own = counts_of(self.call(), group.rank, group.size);
   const Claim claim = {self.call().signature, longest_piece(self.call())};
-  self.send(0, topic, Parcel::of(claim, own.data(), own.size() * sizeof(Counts)));
+  self.send(0, topic,
+            Parcel::of(Testimony{claim, {device_stream_of(self.call())}}, own.data(),
+                       own.size() * sizeof(Counts)));
   std::vector<Parcel> parcels(group.size);
   std::vector<Claim> claims;
   for (int rank = 0; rank < group.size; ++rank) {
     co_await self.receive(rank, topic, parcels[rank]);  // Other ranks wait here for the failure.
     claims.push_back(parcels[rank].head<Claim>());
   }
-  const std::string text = describe_claims(claims, group.setup.global_ranks, group.loose_dtypes);
-  const auto counts = [&](int rank) { return reinterpret_cast<const Counts*>(parcels[rank].data() + sizeof(Claim)); };
-  self.fail_with_mismatch(text.empty() ? describe_counts(claim.signature.op, group.setup.global_ranks, counts) : text);
+  std::string text = describe_claims(claims, group.setup.global_ranks, group.loose_dtypes);
+  const auto stream = [&](int rank) {
+    return reinterpret_cast<const Testimony*>(parcels[rank].data())->device_stream.view();
+  };
+  if (text.empty())
+    text = describe_streams(describe(group.global(claim.signature), longest_piece(self.call())),
+                            group.setup.global_ranks, stream);
+  const auto counts = [&](int rank) {
+    return reinterpret_cast<const Counts*>(parcels[rank].data() + sizeof(Testimony));
+  };
+  self.fail_with_mismatch(
+      text.empty() ? describe_counts(claim.signature.op, group.setup.global_ranks, counts) : text);
 }
 
 }  // namespace
 
 Routine open_call(SpreadCollective& self, bool& finished) {
   const Spread& group = self.group;
-  const Digester digester(self.call(), group.rank, group.size, self.tuning().digest, group.loose_dtypes);
+  const Digester digester(self.call(), group.rank, group.size, self.tuning().digest,
+                          group.loose_dtypes);
   const std::size_t neighbours = group.members.size();
   const bool leads = group.members.rank() == 0;
   // The ranks of a host may disagree, so their slots have one size.
@@ -94,10 +114,12 @@ Routine open_call(SpreadCollective& self, bool& finished) {
   Parcel digest = digester.own();
   if (neighbours > 1) {
     slots.put(0, digest.data(), digest.bytes());
-    const Call gather({Op::kGather}, own_slot, leads ? Side::even(slots.data() + slot, slot, slot) : Side());
+    const Call gather({Op::kGather}, own_slot,
+                      leads ? Side::even(slots.data() + slot, slot, slot) : Side());
     co_await self.locally(gather);
     std::vector<const std::byte*> digests;
-    for (std::size_t i = 1; i <= neighbours && leads; ++i) digests.push_back(slots.data() + i * slot);
+    for (std::size_t i = 1; i <= neighbours && leads; ++i)
+      digests.push_back(slots.data() + i * slot);
     if (leads) digest = digester.merge(digests);
   }
   if (leads) co_await merge_over_hosts(self, digester, digest);

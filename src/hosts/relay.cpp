@@ -1,9 +1,9 @@
-// Large reductions, broadcasts and all-gathers. The message is cut into chunks, and each chunk has an
-// owner, to which it is brought and from which it is spread. Within a host that is a local reduce or
-// broadcast, so a chunk enters and leaves each host at most once in each direction. Owners and
-// delegates rotate, which shares out the links and the work. The three stages of successive chunks
-// run a fixed distance apart, so that copying here overlaps sending there, and so that a host's
-// ranks make their local calls in one order.
+// Large reductions, broadcasts and all-gathers. The message is cut into chunks, and each chunk has
+// an owner, to which it is brought and from which it is spread. Within a host that is a local
+// reduce or broadcast, so a chunk enters and leaves each host at most once in each direction.
+// Owners and delegates rotate, which shares out the links and the work. The three stages of
+// successive chunks run a fixed distance apart, so that copying here overlaps sending there, and so
+// that a host's ranks make their local calls in one order.
 
 #include "hosts/spread_collective.h"
 #include "hosts/stages.h"
@@ -37,9 +37,11 @@ class Relay {
     const std::size_t hosts = layout_.hosts();
     const Side& whole = reduces(op) ? call_.in : call_.out;
     const Tuning& tuning = self.tuning();
-    const std::size_t longest = std::clamp(tuning.in_flight / (2 * lag_), tuning.least_chunk, tuning.link_chunk);
+    const std::size_t longest =
+        std::clamp(tuning.in_flight / (2 * lag_), tuning.least_chunk, tuning.link_chunk);
     const std::size_t share = self.bytes(whole.count) / (deals(op) || collects(op) ? 1 : hosts);
-    const std::size_t step = divide_up(std::clamp(share, tuning.least_chunk, longest), self.bytes(1));
+    const std::size_t step =
+        divide_up(std::clamp(share, tuning.least_chunk, longest), self.bytes(1));
     for (std::size_t first = 0; first < whole.count; first += step) {
       if (deals(op) || collects(op)) {
         add_pieces(whole, first, step);
@@ -70,8 +72,8 @@ class Relay {
         ++seen;
         const int rank = layout_.members(host)[place];
         if (first >= side.at(rank).count) continue;
-        chunks_.push_back({gathers ? rank : kEveryRank, rank, gathers ? kEveryRank : rank, place, rank, first,
-                           std::min(step, side.at(rank).count - first)});
+        chunks_.push_back({gathers ? rank : kEveryRank, rank, gathers ? kEveryRank : rank, place,
+                           rank, first, std::min(step, side.at(rank).count - first)});
       }
     }
   }
@@ -81,9 +83,11 @@ class Relay {
     const auto [op, dtype, reduction, flags, root] = call_.signature;
     const std::size_t owners = layout_.hosts() - (op == Op::kAllReduce ? 0 : 1);
     const std::size_t turn = chunks_.size() / owners;
-    const int host = static_cast<int>((layout_.host_of(root) + 1 + chunks_.size() % owners) % layout_.hosts());
+    const int host =
+        static_cast<int>((layout_.host_of(root) + 1 + chunks_.size() % owners) % layout_.hosts());
     const int owner = op == Op::kReduce && owners == 1 ? root : layout_.delegate(host, turn);
-    chunks_.push_back({op == Op::kBroadcast ? root : kEveryRank, owner, op == Op::kReduce ? root : kEveryRank, turn, 0, first, count});
+    chunks_.push_back({op == Op::kBroadcast ? root : kEveryRank, owner,
+                       op == Op::kReduce ? root : kEveryRank, turn, 0, first, count});
   }
 
   int delegate(const Chunk& chunk, int host) const {
@@ -93,8 +97,12 @@ class Relay {
     return layout_.delegate(host, chunk.turn);
   }
 
-  const std::byte* input(const Chunk& chunk) const { return call_.in.at(chunk.piece).data + self_.bytes(chunk.first); }
-  std::byte* output(const Chunk& chunk) const { return call_.out.at(chunk.piece).data + self_.bytes(chunk.first); }
+  const std::byte* input(const Chunk& chunk) const {
+    return call_.in.at(chunk.piece).data + self_.bytes(chunk.first);
+  }
+  std::byte* output(const Chunk& chunk) const {
+    return call_.out.at(chunk.piece).data + self_.bytes(chunk.first);
+  }
 
   Routine bring(std::size_t index) {
     Chunk& chunk = chunks_[index];
@@ -109,7 +117,8 @@ class Relay {
       stages_.begin(chunk.held.data(), input(chunk), chunk.count);
     } else {
       const Reduction first = raw ? Reduction() : stages_.first();
-      Call local({raw ? Op::kGather : Op::kReduce, call_.signature.dtype, first.op, 0, layout_.place_of(collector)},
+      Call local({raw ? Op::kGather : Op::kReduce, call_.signature.dtype, first.op, 0,
+                  layout_.place_of(collector)},
                  Side::single(input(chunk), chunk.count));
       if (collects_here) local.out = Side::even(chunk.held.data(), chunk.count, raw ? bytes : 0);
       local.factor = first.factor;
@@ -129,7 +138,8 @@ class Relay {
       std::vector<const std::byte*> sources;
       for (int host = 0; host < layout_.hosts(); ++host) {
         if (host != group_.host) co_await self_.receive(delegate(chunk, host), topic, parts[host]);
-        for (std::size_t at = 0; at < parts[host].bytes(); at += self_.bytes(chunk.count)) sources.push_back(parts[host].data() + at);
+        for (std::size_t at = 0; at < parts[host].bytes(); at += self_.bytes(chunk.count))
+          sources.push_back(parts[host].data() + at);
       }
       if (stages_.needs_all_inputs()) chunk.held = Parcel(self_.bytes(chunk.count));
       stages_.combine(chunk.held.data(), sources, chunk.count, true);
@@ -137,7 +147,8 @@ class Relay {
       co_await self_.receive(chunk.giver, topic, chunk.held);
     }
     const Topic onward = self_.topic(Phase::kFromOwner, index);
-    if (chunk.taker != kEveryRank && chunk.taker != group_.rank) self_.send(chunk.taker, onward, chunk.held);
+    if (chunk.taker != kEveryRank && chunk.taker != group_.rank)
+      self_.send(chunk.taker, onward, chunk.held);
     for (int step = 1; step < layout_.hosts() && chunk.taker == kEveryRank; ++step) {
       const int rank = delegate(chunk, (group_.host + step) % layout_.hosts());
       if (rank != chunk.giver) self_.send(rank, onward, chunk.held);

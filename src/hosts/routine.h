@@ -18,7 +18,9 @@ class [[nodiscard]] Routine {
       }
     };
 
-    Routine get_return_object() { return Routine(std::coroutine_handle<promise_type>::from_promise(*this)); }
+    Routine get_return_object() {
+      return Routine(std::coroutine_handle<promise_type>::from_promise(*this));
+    }
     std::suspend_always initial_suspend() { return {}; }
     Return final_suspend() noexcept { return {}; }
     void return_void() {}

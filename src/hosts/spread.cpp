@@ -66,10 +66,12 @@ std::vector<int> Spread::global(std::vector<int> ranks) const {
 
 std::string Spread::name_of_host(int number) const {
   const std::vector<int>& ranks = layout.members(number);
-  return cat("host ", quote(network.hosts[setup.addresses[ranks[0]]].name), " (", rank_list(global(ranks)), ")");
+  return cat("host ", quote(network.hosts[setup.addresses[ranks[0]]].name), " (",
+             rank_list(global(ranks)), ")");
 }
 
-void Spread::send(int to, Topic topic, const Parcel& parcel, const std::shared_ptr<Outbox>& outbox) const {
+void Spread::send(int to, Topic topic, const Parcel& parcel,
+                  const std::shared_ptr<Outbox>& outbox) const {
   topic.group = key_;
   network.send(setup.addresses[to], topic, parcel, outbox);
 }
@@ -98,14 +100,16 @@ std::optional<Life> Spread::fate_of(int other) const {
 
 void Spread::tell_remote_ranks(Notice notice, const Parcel& parcel) const {
   for (int other = 0; other < size; ++other) {
-    if (!is_local(other)) send(other, {0, Topic::kNotice, static_cast<std::uint64_t>(notice)}, parcel);
+    if (!is_local(other))
+      send(other, {0, Topic::kNotice, static_cast<std::uint64_t>(notice)}, parcel);
   }
 }
 
 Error Spread::fail(const Error& cause) {
   Error first = members.fail(members.alarm().value_or(cause));
   const std::string_view text = first.what();
-  if (!told_.exchange(true)) tell_remote_ranks(Notice::kFailed, Parcel::of(first.kind(), text.data(), text.size()));
+  if (!told_.exchange(true))
+    tell_remote_ranks(Notice::kFailed, Parcel::of(first.kind(), text.data(), text.size()));
   return first;
 }
 
@@ -130,7 +134,8 @@ void Spread::hear(const Network::Message& notice) {
       break;
     case Notice::kFailed:
       told_.store(true);
-      members.alert({notice.parcel.head<ErrorKind>(), std::string(notice.parcel.text_after<ErrorKind>())});
+      members.alert(
+          {notice.parcel.head<ErrorKind>(), std::string(notice.parcel.text_after<ErrorKind>())});
       closed_[from].store(true);
       break;
     case Notice::kQuestion:
@@ -139,7 +144,8 @@ void Spread::hear(const Network::Message& notice) {
       const std::uint64_t calls = line != lines_.end() ? line->second.calls.load() : 0;
       lock.unlock();
       const std::string text = account_of(*runtime.node().self(), global(rank));
-      send(from, {0, Topic::kAnswer, notice.topic.step}, Parcel::of(calls, text.data(), text.size()));
+      send(from, {0, Topic::kAnswer, notice.topic.step},
+           Parcel::of(calls, text.data(), text.size()));
   }
 }
 

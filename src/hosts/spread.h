@@ -37,7 +37,8 @@ class Spread {
   // `host "a" (ranks 0-1)`.
   std::string name_of_host(int number) const;
 
-  void send(int to, Topic topic, const Parcel& parcel, const std::shared_ptr<Outbox>& outbox = {}) const;
+  void send(int to, Topic topic, const Parcel& parcel,
+            const std::shared_ptr<Outbox>& outbox = {}) const;
   std::optional<Parcel> take(int from, Topic topic) const;
   // The senders are ranks of this group.
   std::deque<Network::Message> take_mail() const;

@@ -12,13 +12,15 @@ Routine SpreadCollective::run() {
   while ((call_ = job_.next()) != nullptr) {
     ++own_line_.parts;
     if (group.set_up) {
-      group.runtime.record().start_after_fence(*call_, group.global(call_->signature), longest_piece(*call_),
-                                               own_line_.calls.load(), own_line_.label);
+      group.runtime.record().start_after_fence(*call_, group.global(call_->signature),
+                                               longest_piece(*call_), own_line_.calls.load(),
+                                               own_line_.label);
     }
-    if (output_overlaps_input(*call_, group.rank, group.size)) call_ = &snapshot_.emplace(*call_, group.size).call();
+    if (call_->signature.moves_data() && output_overlaps_input(*call_, group.rank, group.size))
+      call_ = &snapshot_.emplace(*call_, group.size).call();
     bool finished = false;
     co_await open_call(*this, finished);
-    if (!finished) {
+    if (!finished && call_->signature.moves_data()) {
       Routine rest = counts_vary(call_->signature.op) ? deal(*this) : relay(*this);
       co_await rest;
     }
@@ -42,7 +44,9 @@ void SpreadCollective::wake_on_change(Sleepers who) {
 
 std::string SpreadCollective::where() const {
   const std::string name = line_->local->name();
-  return !group.set_up ? name + ", set-up" : started_ ? cat(name, ", call ", line_->calls.load()) : name;
+  return !group.set_up ? name + ", set-up"
+         : started_    ? cat(name, ", call ", line_->calls.load())
+                       : name;
 }
 
 std::vector<int> SpreadCollective::missing() const {

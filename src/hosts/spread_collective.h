@@ -14,7 +14,9 @@ class SpreadCollective final : public SpreadOperation {
   }
 
   void wake_on_change(Sleepers who) override;
-  Progress inspect(Interest /*interest*/) override { return SpreadOperation::inspect(Interest::kAwaited); }
+  Progress inspect(Interest /*interest*/) override {
+    return SpreadOperation::inspect(Interest::kAwaited);
+  }
   Stall stall() override;
 
   // For the algorithms.

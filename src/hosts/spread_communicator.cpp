@@ -16,10 +16,12 @@ class SpreadCommunicator final : public Communicator {
   SpreadCommunicator& operator=(const SpreadCommunicator&) = delete;
 
   void meet() {
-    std::array<std::uint64_t, 2> facts = {rank() == 0 ? group_.local->id() : 0, group_.members.loose_dtypes() ? 1U : 0U};
+    std::array<std::uint64_t, 2> facts = {rank() == 0 ? group_.local->id() : 0,
+                                          group_.members.loose_dtypes() ? 1U : 0U};
     const Side side = Side::single(facts.data(), facts.size());
     const Call call({Op::kAllReduce, DType::kUInt64, ReduceOp::kMax}, side, side);
-    start(TaskKind::kCollective, std::make_unique<SingleJob>(call, size(), nullptr), nullptr)->wait();
+    start(TaskKind::kCollective, std::make_unique<SingleJob>(call, size(), nullptr), nullptr)
+        ->wait();
     id_ = facts[0];
     group_.loose_dtypes = facts[1] != 0;
     if (group_.loose_dtypes) group_.members.loosen_dtypes();
@@ -28,7 +30,8 @@ class SpreadCommunicator final : public Communicator {
 
   int run(const Call& call) override {
     validate(call, size());
-    const TaskKind kind = is_transfer(call.signature.op) ? TaskKind::kTransfer : TaskKind::kCollective;
+    const TaskKind kind =
+        is_transfer(call.signature.op) ? TaskKind::kTransfer : TaskKind::kCollective;
     const auto task = submit(kind, std::make_unique<SingleJob>(call, size(), nullptr));
     task->wait();
     return task->source();
@@ -40,7 +43,12 @@ class SpreadCommunicator final : public Communicator {
 
   void abort() override {
     if (group_.runtime.in_forked_child()) return;
-    group_.fail({ErrorKind::kAborted, cat("group ", quote(group_.members.name()), " was aborted by rank ", group_.global(rank()))});
+    group_.fail({ErrorKind::kAborted, cat("group ", quote(group_.members.name()),
+                                          " was aborted by rank ", group_.global(rank()))});
+  }
+
+  void fail(ErrorKind kind, const std::string& cause) override {
+    group_.fail({kind, cat("group ", quote(group_.members.name()), ": ", cause)});
   }
 
   void flush() override {
@@ -56,6 +64,7 @@ class SpreadCommunicator final : public Communicator {
   }
 
   std::optional<Error> failure() override { return group_.local->failure(); }
+  Duration timeout() const override { return group_.members.timeout(); }
   void set_timeout(Duration timeout) override { group_.members.set_timeout(timeout); }
   std::uint64_t id() const override { return id_; }
 
@@ -64,7 +73,9 @@ class SpreadCommunicator final : public Communicator {
     group_.line_of(nullptr).label = label_of(group_.members, nullptr);
   }
 
-  Setup subgroup(const std::vector<int>& ranks) const override { return part_of(group_.setup, ranks); }
+  Setup subgroup(const std::vector<int>& ranks) const override {
+    return part_of(group_.setup, ranks);
+  }
 
  private:
   std::shared_ptr<Task> start(TaskKind kind, std::unique_ptr<Job> job, StreamId stream) {

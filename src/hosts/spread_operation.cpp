@@ -16,15 +16,17 @@ Pause SpreadOperation::until(int awaited, std::function<Progress()> poll) {
 Pause SpreadOperation::receive(int from, const Topic& topic, Parcel& into) {
   return until(from, [this, from, topic, &into, seen = std::optional<std::uint64_t>()]() mutable {
     const std::uint64_t version = group.network.version();
-    const auto parcel = std::exchange(seen, version) != version ? group.take(from, topic) : std::nullopt;
+    const auto parcel =
+        std::exchange(seen, version) != version ? group.take(from, topic) : std::nullopt;
     if (parcel) into = *parcel;
     return parcel ? Progress::kDone : Progress::kBlocked;
   });
 }
 
 Pause SpreadOperation::until_unsent(std::size_t most) {
-  return until(kNobodyInParticular,
-               [this, most] { return outbox_->unsent.load() <= most ? Progress::kDone : Progress::kBlocked; });
+  return until(kNobodyInParticular, [this, most] {
+    return outbox_->unsent.load() <= most ? Progress::kDone : Progress::kBlocked;
+  });
 }
 
 Progress SpreadOperation::advance() {
@@ -33,10 +35,10 @@ Progress SpreadOperation::advance() {
     routine_ = run();
     paused_ = routine_.handle();
   } else if (const Progress progress = poll_(); progress != Progress::kDone) {
-    if (progress == Progress::kMoved) since_.reset();
+    if (progress == Progress::kMoved) since_ = bereft_since_ = std::nullopt;
     return progress;
   }
-  since_.reset();
+  since_ = bereft_since_ = std::nullopt;
   paused_.resume();
   if (!routine_.handle().done()) return Progress::kMoved;
   routine_.await_resume();
@@ -52,7 +54,8 @@ std::vector<int> SpreadOperation::missing() const {
 }
 
 std::string SpreadOperation::describe_call() const {
-  return group.set_up ? describe(group.global(call_->signature), longest_piece(*call_), call_->tag) : "the set-up";
+  return group.set_up ? describe(group.global(call_->signature), longest_piece(*call_), call_->tag)
+                      : "the set-up";
 }
 
 // What is gone is noted before the last look, as on one host.
@@ -64,7 +67,8 @@ Progress SpreadOperation::inspect(Interest interest) {
   const bool alarmed = group.members.alarmed();
   if (const Progress progress = advance(); progress != Progress::kBlocked) return progress;
   // A rank that has failed does so for a cause of its own, and what it sent before may still come.
-  if (alarmed && (line_ != nullptr || awaited_ < 0 || group.network.peer(group.setup.addresses[awaited_]).quiet)) {
+  if (alarmed && (line_ != nullptr || awaited_ < 0 ||
+                  group.network.peer(group.setup.addresses[awaited_]).quiet)) {
     group.members.check();
   }
   if (interest != Interest::kNone) check_lost(gone);
@@ -76,14 +80,22 @@ Progress SpreadOperation::inspect(Interest interest) {
   return Progress::kBlocked;
 }
 
-void SpreadOperation::check_lost(const std::vector<int>& gone) const {
+// Ranks finish a collective at different times, so one that is dead and not needed here may have
+// done its part. If another needs it, that one fails the group, unless it has yet to make the call.
+void SpreadOperation::check_lost(const std::vector<int>& gone) {
+  constexpr Duration kPatience = std::chrono::seconds(2);
+  if (gone.empty()) return;
+  if (!bereft_since_) bereft_since_ = Clock::now();
+  const bool stalled = line_ != nullptr && Clock::now() - *bereft_since_ > kPatience;
   const std::vector<int> needed = missing();
-  const bool any_will_do = awaited_ == kAnySource && gone.size() < needed.size();
+  const bool any_will_do =
+      awaited_ == kAnySource &&
+      (call_->only_deaths || (needed.size() > 1 && gone.size() < needed.size()));
   std::vector<int> lost;
   for (const int rank : gone) {
     const bool is_needed = std::ranges::count(needed, rank) > 0;
     const bool went_badly = group.fate_of(rank) >= Life::kCrashed;
-    if (went_badly ? is_needed || line_ != nullptr : is_needed && !any_will_do) lost.push_back(rank);
+    if (went_badly ? is_needed || stalled : is_needed && !any_will_do) lost.push_back(rank);
   }
   if (lost.empty()) return;
   group.members.check();
@@ -94,13 +106,20 @@ Error SpreadOperation::loss_of(const std::vector<int>& ranks) const {
   std::map<Life, std::vector<int>, std::greater<>> by_fate;
   for (const int rank : ranks) by_fate[group.fate_of(rank).value_or(Life::kDied)].push_back(rank);
   std::string fates;
-  for (const auto& [life, those] : by_fate) fates += (fates.empty() ? "" : " and ") + fate_of(group.global(those), life);
+  for (const auto& [life, those] : by_fate)
+    fates += (fates.empty() ? "" : " and ") + fate_of(group.global(those), life);
   const int worst = by_fate.begin()->second[0];
   const int place = group.layout.place_of(worst);
+  // TCP gives up on a cut link after about a quarter of an hour.
+  const bool was_silent = since_ && Clock::now() - *since_ > std::chrono::minutes(5);
+  const std::string doubt = cat(" After so long a wait, its link to ",
+                                group.name_of_host(group.host), " may have been cut instead.");
   return {ErrorKind::kRankLost,
           cat(where(), ": ", fates, ", so ", describe_call(), " cannot finish. ",
               group.is_local(worst) ? account_of(*group.members[place].process, group.global(worst))
-                                    : cat("Rank ", group.global(worst), " was on ", group.name_of_host(group.layout.host_of(worst)), "."))};
+                                    : cat("Rank ", group.global(worst), " was on ",
+                                          group.name_of_host(group.layout.host_of(worst)), ".",
+                                          was_silent ? doubt : ""))};
 }
 
 // A rank knows only its next partner, who may be waiting for another. So it calls the roll.
@@ -113,7 +132,8 @@ void SpreadOperation::check_time() {
   if (!roll_call_) {
     std::vector<int> asked;
     for (int rank = 0; rank < group.size; ++rank) {
-      const bool matters = line_ != nullptr || call_->signature.root == rank || call_->signature.root == kAnySource;
+      const bool matters =
+          line_ != nullptr || call_->signature.root == rank || call_->signature.root == kAnySource;
       if (matters && rank != group.rank) asked.push_back(rank);
     }
     const Duration patience = std::clamp<Duration>(timeout / 4, 8 * kTick, kClosingGrace);
@@ -129,7 +149,8 @@ void SpreadOperation::check_time() {
   const std::string who = cat(where(), ": rank ", group.global(group.rank));
   const std::string text = story(*roll_call_);
   roll_call_.reset();
-  if (waited >= timeout) throw group.fail({ErrorKind::kTimeout, cat(who, " timed out after ", seconds(timeout), text)});
+  if (waited >= timeout)
+    throw group.fail({ErrorKind::kTimeout, cat(who, " timed out after ", seconds(timeout), text)});
   warned_ = true;
   warn(cat(who, " has spent ", seconds(warning_time(timeout)), text));
 }
@@ -141,31 +162,38 @@ std::string SpreadOperation::story(const RollCall& roll_call) const {
   std::map<int, std::vector<int>> silent;  // By host.
   for (const auto& [rank, answer] : roll_call.answers) {
     const bool joined = answer && answer->bytes() > 0;
-    if (joined && line_ != nullptr && answer->head<std::uint64_t>() >= line_->calls.load()) continue;
+    if (joined && line_ != nullptr && answer->head<std::uint64_t>() >= line_->calls.load())
+      continue;
     if (!answer && group.fate_of(rank)) continue;
     absent.push_back(rank);
     if (!answer && !group.is_local(rank)) {
       silent[group.layout.host_of(rank)].push_back(rank);
     } else if (absent.size() <= kMostAccounts) {
       accounts += " ";
-      accounts += joined ? std::string(answer->text_after<std::uint64_t>())
+      accounts += joined   ? std::string(answer->text_after<std::uint64_t>())
                   : answer ? cat("Rank ", group.global(rank), " has not joined the group.")
-                           : account_of(*group.members[group.layout.place_of(rank)].process, group.global(rank));
+                           : account_of(*group.members[group.layout.place_of(rank)].process,
+                                        group.global(rank));
     }
   }
   for (const auto& [host, ranks] : silent) {
     accounts += ranks.size() < group.layout.members(host).size()
-                    ? cat(" There is no answer from ", rank_list(group.global(ranks)), " on ", group.name_of_host(host), ", which may be stopped.")
-                    : cat(" There is no answer from ", group.name_of_host(host), " to ", group.name_of_host(group.host),
+                    ? cat(" There is no answer from ", rank_list(group.global(ranks)), " on ",
+                          group.name_of_host(host), ", which may be stopped.")
+                    : cat(" There is no answer from ", group.name_of_host(host), " to ",
+                          group.name_of_host(group.host),
                           ": the link is cut, or that host is down or stopped.");
   }
   if (absent.empty()) return cat(" in ", describe_call(), ", which all ranks have started.");
-  return cat(" in ", describe_call(), " waiting for ", awaited_ == kAnySource ? "any of " : "", rank_list(group.global(absent)), ".", accounts);
+  return cat(" in ", describe_call(), " waiting for ", awaited_ == kAnySource ? "any of " : "",
+             rank_list(group.global(absent)), ".", accounts);
 }
 
 Error SpreadOperation::give_up(const Error& cause) {
   const std::string who = cat("rank ", group.global(group.rank), " gave up: ");
-  return group.fail({cause.kind(), cat(where(), ": ", cause.kind() == ErrorKind::kDeadlock ? "" : who, cause.what())});
+  return group.fail(
+      {cause.kind(),
+       cat(where(), ": ", cause.kind() == ErrorKind::kDeadlock ? "" : who, cause.what())});
 }
 
 }  // namespace stretto::detail

@@ -5,7 +5,8 @@
 
 namespace stretto::detail {
 
-// A call across hosts, written as a Routine. It runs that, and tells who is to blame when it is stuck.
+// A call across hosts, written as a Routine. It runs that, and tells who is to blame when it is
+// stuck.
 class SpreadOperation : public Operation {
  public:
   static constexpr int kNobodyInParticular = -2;
@@ -18,7 +19,9 @@ class SpreadOperation : public Operation {
   bool refused() const final { return group.members.failed(); }
 
   // For the routine. It must await each Pause at once.
-  void send(int to, const Topic& topic, const Parcel& parcel) { group.send(to, topic, parcel, outbox_); }
+  void send(int to, const Topic& topic, const Parcel& parcel) {
+    group.send(to, topic, parcel, outbox_);
+  }
   Pause receive(int from, const Topic& topic, Parcel& into);
   Pause until_unsent(std::size_t most);
   // `awaited` is a rank, kAnySource, or kNobodyInParticular.
@@ -48,7 +51,7 @@ class SpreadOperation : public Operation {
     std::map<int, std::optional<Parcel>> answers;
   };
 
-  void check_lost(const std::vector<int>& gone) const;
+  void check_lost(const std::vector<int>& gone);
   void check_time();
   std::string story(const RollCall& roll_call) const;
 
@@ -58,6 +61,7 @@ class SpreadOperation : public Operation {
   int awaited_ = kNobodyInParticular;
 
   std::optional<Clock::time_point> since_;
+  std::optional<Clock::time_point> bereft_since_;  // With no progress, and a rank gone.
   bool warned_ = false;
   std::optional<RollCall> roll_call_;
   Routine routine_;

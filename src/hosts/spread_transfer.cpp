@@ -12,7 +12,8 @@ constexpr std::size_t kChunksAhead = 8;
 }  // namespace
 
 bool Post::grant(Wish& wish, const Network::Message& message) {
-  const bool wanted = (wish.peer == kAnySource || wish.peer == message.from) && wish.tag == message.parcel.head<Announcement>().tag;
+  const bool wanted = (wish.peer == kAnySource || wish.peer == message.from) &&
+                      wish.tag == message.parcel.head<Announcement>().tag;
   if (!wanted || (wish.local != nullptr && !wish.local->withdraw())) return false;
   wish.match = message;
   return true;
@@ -20,7 +21,8 @@ bool Post::grant(Wish& wish, const Network::Message& message) {
 
 void Post::add(Wish& wish) {
   const std::scoped_lock lock(mutex_);
-  const auto message = std::ranges::find_if(early_, [&](const auto& early) { return grant(wish, early); });
+  const auto message =
+      std::ranges::find_if(early_, [&](const auto& early) { return grant(wish, early); });
   message != early_.end() ? void(early_.erase(message)) : wishes_.push_back(&wish);
 }
 
@@ -32,7 +34,8 @@ void Post::remove(Wish& wish) {
 bool Post::is_matched(const Wish& wish) {
   const std::scoped_lock lock(mutex_);
   for (Network::Message& message : group_.take_mail()) {
-    const auto granted = std::ranges::find_if(wishes_, [&](Wish* other) { return grant(*other, message); });
+    const auto granted =
+        std::ranges::find_if(wishes_, [&](Wish* other) { return grant(*other, message); });
     granted != wishes_.end() ? void(wishes_.erase(granted)) : early_.push_back(std::move(message));
   }
   return wish.match.has_value();
@@ -43,9 +46,12 @@ Routine SpreadTransfer::run() {
   const int peer = call_->signature.root;
   const bool sends = call_->signature.op == Op::kSend;
   // What a lost rank sent before it went is still delivered.
-  if (const auto cause = group.members.alarm(); cause && (sends || cause->kind() != ErrorKind::kRankLost)) group.members.check();
+  if (const auto cause = group.members.alarm();
+      cause && (sends || cause->kind() != ErrorKind::kRankLost))
+    group.members.check();
   number_ = post_.next_number();
-  group.runtime.record().start_after_fence(*call_, group.global(call_->signature), longest_piece(*call_), number_,
+  group.runtime.record().start_after_fence(*call_, group.global(call_->signature),
+                                           longest_piece(*call_), number_,
                                            label_of(group.members, nullptr));
   Progress first = Progress::kBlocked;
   if (peer == kAnySource || group.is_local(peer)) {
@@ -82,16 +88,19 @@ Routine SpreadTransfer::send_far() {
   const int peer = call_->signature.root;
   if (group.fate_of(peer)) throw group.fail(loss_of({peer}));
   const Tuning& tuning = group.members.tuning();
-  const std::size_t bytes = call_->in.count * size_of(call_->signature.dtype);
-  const Post::Announcement announcement = {call_->in.count, call_->tag, call_->signature.dtype, bytes <= tuning.least_chunk};
+  const std::size_t bytes = call_->bytes_moved();
+  const Post::Announcement announcement = {call_->in.count, call_->tag, call_->signature.dtype,
+                                           bytes <= tuning.least_chunk};
   Topic topic = {0, Topic::kMail, number_};
   send(peer, topic, Parcel::of(announcement, call_->in.data, announcement.whole ? bytes : 0));
   Parcel acceptance;
   topic.channel = Topic::kAccept;
   if (!announcement.whole) co_await receive(peer, topic, acceptance);
   topic.channel = Topic::kData;
-  for (; topic.step < bytes && !announcement.whole && !has_lost_a_message(); topic.step += tuning.link_chunk) {
-    send(peer, topic, {call_->in.data + topic.step, std::min(tuning.link_chunk, bytes - topic.step)});
+  for (; topic.step < bytes && !announcement.whole && !has_lost_a_message();
+       topic.step += tuning.link_chunk) {
+    send(peer, topic,
+         {call_->in.data + topic.step, std::min(tuning.link_chunk, bytes - topic.step)});
     co_await until_unsent(kChunksAhead);
   }
   co_await until_unsent(0);
@@ -105,10 +114,11 @@ Routine SpreadTransfer::receive_far() {
   const Signature expected = {.op = Op::kSend, .dtype = call_->signature.dtype, .root = group.rank};
   if (!agree({sent, announcement.count}, {expected, call_->out.count}, group.loose_dtypes)) {
     throw group.fail({ErrorKind::kMismatch,
-                      cat(where(), ": rank ", group.global(group.rank), " called ", describe_call(), ", but rank ",
-                          group.global(message.from), " called ", describe(group.global(sent), announcement.count, announcement.tag))});
+                      cat(where(), ": rank ", group.global(group.rank), " called ", describe_call(),
+                          ", but rank ", group.global(message.from), " called ",
+                          describe(group.global(sent), announcement.count, announcement.tag))});
   }
-  const std::size_t bytes = call_->out.count * size_of(call_->signature.dtype);
+  const std::size_t bytes = call_->bytes_moved();
   if (announcement.whole) {
     std::copy_n(message.parcel.data() + sizeof announcement, bytes, call_->out.data);
   } else {
@@ -131,6 +141,12 @@ void SpreadTransfer::wake_on_change(Sleepers who) {
 std::string SpreadTransfer::where() const {
   const std::string name = cat("group ", quote(group.members.name()));
   return number_ == 0 ? name : cat(name, ", point-to-point call ", number_);
+}
+
+std::vector<int> SpreadTransfer::missing() const {
+  const int place = local_ && wish_.local != nullptr ? local_->peer() : kAnySource;
+  if (place == kAnySource) return SpreadOperation::missing();
+  return {group.layout.members(group.host)[place]};
 }
 
 Stall SpreadTransfer::stall() {

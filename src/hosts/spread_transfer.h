@@ -47,7 +47,8 @@ class Post {
 // A send or a receive in a group that spans hosts. Within a host it is that host's Transfer.
 class SpreadTransfer final : public SpreadOperation {
  public:
-  SpreadTransfer(Spread& group, Post& post, Job& job) : SpreadOperation(group), post_(post), job_(job) {}
+  SpreadTransfer(Spread& group, Post& post, Job& job)
+      : SpreadOperation(group), post_(post), job_(job) {}
   ~SpreadTransfer() override { post_.remove(wish_); }
   SpreadTransfer(const SpreadTransfer&) = delete;
   SpreadTransfer& operator=(const SpreadTransfer&) = delete;
@@ -60,6 +61,7 @@ class SpreadTransfer final : public SpreadOperation {
  private:
   Routine run() override;
   std::string where() const override;
+  std::vector<int> missing() const override;
   Routine send_far();
   Routine receive_far();
   Progress poll_receive();

@@ -14,7 +14,9 @@ class Stages {
   Stages(const Call& call, int size) : call_(call), size_(size) {}
 
   // The exact mean of integers cannot be had from partial results of their own width.
-  bool needs_all_inputs() const { return op() == ReduceOp::kAvg && info(dtype()).category == Category::kInteger; }
+  bool needs_all_inputs() const {
+    return op() == ReduceOp::kAvg && info(dtype()).category == Category::kInteger;
+  }
 
   // For the inputs. A mean of float16 is scaled first, because the sum might overflow.
   Reduction first() const {
@@ -28,23 +30,32 @@ class Stages {
   }
 
   // Combines partial results. The `last` stage divides for a mean.
-  void combine(std::byte* out, std::span<const std::byte* const> parts, std::size_t count, bool last) const {
-    const bool sums = op() == ReduceOp::kPremulSum || (op() == ReduceOp::kAvg && (!last || scales_first()));
-    const ReduceArgs args = {.out = out, .sources = parts.data(), .source_count = static_cast<int>(parts.size()), .divisor = size_};
+  void combine(std::byte* out, std::span<const std::byte* const> parts, std::size_t count,
+               bool last) const {
+    const bool sums =
+        op() == ReduceOp::kPremulSum || (op() == ReduceOp::kAvg && (!last || scales_first()));
+    const ReduceArgs args = {.out = out,
+                             .sources = parts.data(),
+                             .source_count = static_cast<int>(parts.size()),
+                             .divisor = size_};
     reduce_kernel(dtype(), sums ? ReduceOp::kSum : op())(args, 0, count);
   }
 
   // Writes the result to the output, from this element on, with the residual if there is one.
   void deliver(const std::byte* result, std::size_t first, std::size_t count) const {
     const std::size_t offset = first * size_of(dtype());
-    if (call_.residual == nullptr) return void(std::copy_n(result, count * size_of(dtype()), call_.out.data + offset));
-    reduce_kernel(dtype(), ReduceOp::kSum)({call_.out.data + offset, &result, 1, nullptr, call_.residual + offset}, 0, count);
+    if (call_.residual == nullptr)
+      return void(std::copy_n(result, count * size_of(dtype()), call_.out.data + offset));
+    reduce_kernel(dtype(), ReduceOp::kSum)(
+        {call_.out.data + offset, &result, 1, nullptr, call_.residual + offset}, 0, count);
   }
 
  private:
   ReduceOp op() const { return call_.signature.reduction; }
   DType dtype() const { return call_.signature.dtype; }
-  bool scales_first() const { return op() == ReduceOp::kAvg && (dtype() == DType::kFloat16 || dtype() == DType::kComplex32); }
+  bool scales_first() const {
+    return op() == ReduceOp::kAvg && (dtype() == DType::kFloat16 || dtype() == DType::kComplex32);
+  }
 
   const Call& call_;
   int size_;

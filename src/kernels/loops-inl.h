@@ -72,7 +72,9 @@ HWY_INLINE std::size_t reduce_vectors(D d, const ReduceArgs args, std::size_t i,
     for (int u = 0; u < kUnroll; ++u) {
       const std::size_t at = i + u * lanes;
       if constexpr (kOp == ReduceOp::kAvg) {
-        totals[u] = hn::Div(totals[u], hn::Set(d, static_cast<Lane>(args.divisor > 0 ? args.divisor : args.source_count)));
+        totals[u] = hn::Div(
+            totals[u],
+            hn::Set(d, static_cast<Lane>(args.divisor > 0 ? args.divisor : args.source_count)));
       } else if (args.residual != nullptr) {
         const auto residual = Format::load(d, reinterpret_cast<const Stored*>(args.residual) + at);
         totals[u] = combine<kOp>(Format::round(d, totals[u]), residual);

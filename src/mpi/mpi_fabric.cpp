@@ -13,8 +13,8 @@
 namespace stretto {
 namespace {
 
-// MPI advances only while it is asked, so one thread polls: eagerly after anything has happened, and
-// ever more rarely after that.
+// MPI advances only while it is asked, so one thread polls: eagerly after anything has happened,
+// and ever more rarely after that.
 class MpiFabric final : public detail::Fabric {
  public:
   explicit MpiFabric(MPI_Comm original) {
@@ -36,13 +36,15 @@ class MpiFabric final : public detail::Fabric {
 
   void send(int peer, int tag, std::span<const std::byte> bytes, Done done) override {
     post({true, peer, tag}, std::move(done), [&](MPI_Request* request) {
-      return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag, communicator_, request);
+      return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag,
+                       communicator_, request);
     });
   }
 
   void receive(int peer, int tag, std::span<std::byte> bytes, Done done) override {
     post({false, peer, tag}, std::move(done), [&](MPI_Request* request) {
-      return MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag, communicator_, request);
+      return MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag,
+                       communicator_, request);
     });
   }
 
@@ -53,6 +55,7 @@ class MpiFabric final : public detail::Fabric {
   }
 
   bool stopped() const override { return stopping_.load(); }
+  void before_end(std::function<void()> farewell) override { farewell_ = std::move(farewell); }
 
  private:
   using Line = std::tuple<bool, int, int>;  // Whether it sends, the peer and the tag.
@@ -91,7 +94,8 @@ class MpiFabric final : public detail::Fabric {
       }
       if (!finished.empty()) last_event_ = detail::Clock::now();
       const detail::Duration idle = detail::Clock::now() - last_event_;
-      if (idle > 200us) posted_.wait_for(lock, std::min<detail::Duration>(idle / 8, under_way ? 200us : 5ms));
+      if (idle > 200us)
+        posted_.wait_for(lock, std::min<detail::Duration>(idle / 8, under_way ? 200us : 5ms));
       lock.unlock();
       for (const Posted& posted : finished) posted.done(posted.ok);
       std::this_thread::yield();
@@ -100,7 +104,9 @@ class MpiFabric final : public detail::Fabric {
   }
 
   // MPI may go on using the memory of a request that it has not cancelled, so that is never freed.
+  // Nor is the communicator: one that reused its context would get the frames of later ranks.
   void withdraw() {
+    if (farewell_) farewell_();
     stopping_.store(true);
     thread_.join();
     const std::scoped_lock lock(mutex_);
@@ -115,7 +121,6 @@ class MpiFabric final : public detail::Fabric {
       }
     }
     lines_.clear();
-    MPI_Comm_free(&communicator_);
   }
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
@@ -125,6 +130,7 @@ class MpiFabric final : public detail::Fabric {
   std::condition_variable posted_;
   std::map<Line, std::deque<Posted>> lines_;
   detail::Clock::time_point last_event_;
+  std::function<void()> farewell_;
   std::thread thread_;
 };
 
@@ -134,9 +140,13 @@ Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
   int level = 0;
   MPI_Initialized(&level);
   if (level != 0) MPI_Query_thread(&level);
-  if (level != MPI_THREAD_MULTIPLE) detail::reject("group_from_mpi: call MPI_Init_thread with MPI_THREAD_MULTIPLE first");
-  if (communicator == MPI_COMM_NULL) detail::reject("group_from_mpi: the communicator is MPI_COMM_NULL");
-  detail::Setup setup = {.options = options, .connect = [&](const std::string&) { return std::make_unique<MpiFabric>(communicator); }};
+  if (level != MPI_THREAD_MULTIPLE)
+    detail::reject("group_from_mpi: call MPI_Init_thread with MPI_THREAD_MULTIPLE first");
+  if (communicator == MPI_COMM_NULL)
+    detail::reject("group_from_mpi: the communicator is MPI_COMM_NULL");
+  detail::Setup setup = {.options = options, .connect = [&](const std::string&) {
+                           return std::make_unique<MpiFabric>(communicator);
+                         }};
   MPI_Comm_rank(communicator, &setup.rank);
   MPI_Comm_size(communicator, &setup.size);
   // Messages use the ranks of MPI_COMM_WORLD, as mpirun does.
@@ -146,7 +156,8 @@ Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
   std::vector<int> ranks(setup.size);
   std::iota(ranks.begin(), ranks.end(), 0);
   setup.global_ranks = ranks;
-  MPI_Group_translate_ranks(groups[0], setup.size, ranks.data(), groups[1], setup.global_ranks.data());
+  MPI_Group_translate_ranks(groups[0], setup.size, ranks.data(), groups[1],
+                            setup.global_ranks.data());
   if (std::ranges::count(setup.global_ranks, MPI_UNDEFINED) > 0) setup.global_ranks = ranks;
   for (MPI_Group& group : groups) MPI_Group_free(&group);
   return detail::GroupAccess::wrap(detail::join(std::move(setup)));

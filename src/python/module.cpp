@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "base/machine.h"
+#include "cuda/device.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"
 #include "runtime/streams.h"
@@ -51,6 +52,7 @@ PYBIND11_MODULE(_core, module) {
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
+  module.def("has_cuda_kernels", [] { return !cuda::kernel_image().empty(); });
   module.def("cpu_quota", [] { return Machine::read().quota_cpus; });
   module.def("l2_bytes", [] { return Machine::read().l2_bytes; });
 

@@ -13,9 +13,12 @@ struct Annotation {
   std::string_view label = {};
   std::span<const std::int64_t> in_shape = {};
   std::span<const std::int64_t> out_shape = {};
+  std::string_view fallback_label = {};  // If there is no label, here or outside.
+  bool hidden = false;                   // It is Stretto's own, and gets no entry.
 };
 
-// Annotates the calling thread's calls for as long as it lives. An empty label keeps the outer one.
+// Annotates the calling thread's calls for as long as it lives. What is empty stays as it is
+// outside.
 class STRETTO_API Annotated {
  public:
   explicit Annotated(const Annotation& annotation);

@@ -43,6 +43,7 @@ std::string describe(Signature signature, std::size_t count, int tag) {
     text += cat(", tag ", tag);
   }
   text += ')';
+  if ((signature.flags & Signature::kListed) != 0) text += " with a list";
   if ((signature.flags & Signature::kSparse) != 0) return cat("a sparse all_reduce, as ", text);
   if ((signature.flags & Signature::kMoreFollow) != 0) text += " with more tensors to follow";
   return text;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -56,6 +57,8 @@ struct alignas(8) Signature {
   enum Flags : std::uint8_t {
     kMoreFollow = 1,  // Another part of the same call comes next.
     kSparse = 2,      // A part of a sparse all-reduce.
+    kHeaderOnly = 4,  // Its data is on a GPU, and moves by other means.
+    kListed = 8,      // There, its pieces are separate tensors.
   };
 
   Op op = Op::kBarrier;
@@ -64,6 +67,7 @@ struct alignas(8) Signature {
   std::uint8_t flags = 0;
   std::int32_t root = 0;  // The peer, for send and receive.
 
+  bool moves_data() const { return (flags & kHeaderOnly) == 0; }
   std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
 };
 
@@ -103,15 +107,23 @@ struct Call {
   explicit Call(Signature signature, const Side& in = {}, const Side& out = {})
       : signature(signature), in(in), out(out) {}
 
+  // Of a send or a receive.
+  std::size_t bytes_moved() const {
+    return signature.moves_data() ? std::max(in.count, out.count) * size_of(signature.dtype) : 0;
+  }
+
   Signature signature;
   Side in;
   Side out;
   const std::byte* residual = nullptr;
   double factor = 1;
   int tag = 0;
-  bool queued = false;              // It may start well after it was issued.
+  bool queued = false;       // It may start well after it was issued.
+  bool only_deaths = false;  // From any source: it waits on when all others have left cleanly.
   mutable std::uint64_t entry = 0;  // Its place in the record's file, plus one.
-  Duration timeout = {};            // Zero means the group's.
+  // With kHeaderOnly: what the ranks must also agree on.
+  const std::string* device_stream = nullptr;
+  Duration timeout = {};  // Zero means the group's.
 };
 
 // A copy of a Call that owns its lists of pieces.
@@ -138,6 +150,8 @@ class STRETTO_API Job {
   // For the record: what `next` will return first, but for the memory that it points to.
   virtual const Call* first() const { return nullptr; }
   virtual void ended(const std::optional<Error>& /*error*/, int /*source*/) {}
+  // True if its last Call goes on elsewhere, and it will record that entry's end itself.
+  virtual bool takes_over_end(std::uint64_t /*last_entry*/) { return false; }
 
   std::uint64_t entry = 0;  // Of its first Call.
 };

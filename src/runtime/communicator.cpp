@@ -14,9 +14,11 @@ Setup part_of(const Setup& whole, const std::vector<int>& ranks) {
                 .network = whole.network};
   for (const int member : ranks) {
     if (member < 0 || member >= whole.size) {
-      reject("subgroup: rank ", member, " is out of range; the group has ranks 0 to ", whole.size - 1);
+      reject("subgroup: rank ", member, " is out of range; the group has ranks 0 to ",
+             whole.size - 1);
     }
-    if (std::ranges::count(ranks, member) > 1) reject("subgroup: rank ", member, " is listed twice");
+    if (std::ranges::count(ranks, member) > 1)
+      reject("subgroup: rank ", member, " is listed twice");
     part.global_ranks.push_back(whole.global_ranks[member]);
     part.known.push_back(whole.known[member]);
     if (whole.network) part.addresses.push_back(whole.addresses[member]);

@@ -65,6 +65,8 @@ class STRETTO_API Communicator {
 
   // Fails the group on all ranks.
   virtual void abort() = 0;
+  // Likewise, with a cause, before which the group's name is put.
+  virtual void fail(ErrorKind kind, const std::string& cause) = 0;
 
   // Waits for the collectives in flight, which late peers may still need, and ignores their errors.
   virtual void flush() = 0;
@@ -76,6 +78,7 @@ class STRETTO_API Communicator {
   // Why the group refuses calls, if it does.
   virtual std::optional<Error> failure() = 0;
 
+  virtual Duration timeout() const = 0;
   virtual void set_timeout(Duration timeout) = 0;
   // For messages. Only before the first call.
   virtual void rename(const std::string& name) = 0;

@@ -51,7 +51,8 @@ RecordFile create_record_file(const Settings& settings, std::uint64_t group, int
 
   // The mapping keeps the lock, which tells readers that this process lives. Children get neither.
   // A reader may be trying it just now.
-  for (int tries = 0; tries < 100 && flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
+  for (int tries = 0;
+       tries < 100 && flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
     usleep(1000);
   }
 

@@ -82,7 +82,7 @@ class RecordedJob final : public Job {
     const Call* call = inner_->next();
     if (call == nullptr) return nullptr;
     if (parts_ > 0) {
-      ended(std::nullopt, -1);
+      notary_.record->add(record::Kind::kEnd, running_);
       running_ = notary_.issue(*call, {label_}, false, parts_);
     }
     ++parts_;
@@ -93,7 +93,7 @@ class RecordedJob final : public Job {
   }
 
   void ended(const std::optional<Error>& error, int source) override {
-    if (running_ == 0) return;
+    if (running_ == 0 || (!error && inner_->takes_over_end(running_))) return;
     notary_.record->add(record::Kind::kEnd, std::exchange(running_, 0), source,
                         error ? std::optional(error->kind()) : std::nullopt);
   }
@@ -151,9 +151,11 @@ class Recorder final : public Communicator {
   }
 
   void abort() override { inner_->abort(); }
+  void fail(ErrorKind kind, const std::string& cause) override { inner_->fail(kind, cause); }
   void flush() override { inner_->flush(); }
   void close(Duration grace) override { inner_->close(grace); }
   std::optional<Error> failure() override { return inner_->failure(); }
+  Duration timeout() const override { return inner_->timeout(); }
   void set_timeout(Duration timeout) override { inner_->set_timeout(timeout); }
   Setup subgroup(const std::vector<int>& ranks) const override { return inner_->subgroup(ranks); }
   std::uint64_t id() const override { return inner_->id(); }
@@ -162,6 +164,7 @@ class Recorder final : public Communicator {
  private:
   const Notary* current_notary() {
     runtime_.check_not_forked();
+    if (thread_annotation->hidden) return nullptr;
     const StreamId stream = thread_stream;
     const Notary* known = without_stream_.load(std::memory_order_acquire);
     if (stream == nullptr && known != nullptr) return known;
@@ -192,7 +195,10 @@ class Recorder final : public Communicator {
 
 Annotated::Annotated(const Annotation& annotation)
     : annotation_(annotation), outer_(std::exchange(thread_annotation, &annotation_)) {
-  if (annotation.label.empty()) annotation_.label = outer_->label;
+  if (annotation.label.empty())
+    annotation_.label = outer_->label.empty() ? annotation.fallback_label : outer_->label;
+  if (annotation.in_shape.empty()) annotation_.in_shape = outer_->in_shape;
+  if (annotation.out_shape.empty()) annotation_.out_shape = outer_->out_shape;
 }
 
 Annotated::~Annotated() { thread_annotation = outer_; }

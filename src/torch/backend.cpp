@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "base/errors.h"
 #include "group/assembly.h"
 #include "runtime/annotation.h"
 #include "torch/errors.h"
@@ -50,18 +51,20 @@ std::vector<int> all_ranks(int size) {
 
 }  // namespace
 
-Backend::Backend(const Request& request) : Backend(setup_for(request, TorchStore(*request.store))) {
+Backend::Backend(const Request& request)
+    : Backend(setup_for(request, TorchStore(*request.store)), request.takes_cuda) {
   is_world_ = request.global_ranks.empty();
   asked_as_ = request.asked_as;
 }
 
-Backend::Backend(const detail::Setup& setup)
+Backend::Backend(const detail::Setup& setup, bool takes_cuda)
     : c10d::Backend(setup.rank, setup.size),
       communicator_(guarded([&] { return detail::join(setup); })),
       global_ranks_(setup.global_ranks),
       options_(c10::make_intrusive<Options>("stretto", setup.options.timeout)) {
   options_->group_name = setup.options.name;
   options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
+  if (takes_cuda) cuda_ = guarded([&] { return std::make_unique<CudaCalls>(*communicator_); });
   init();
 }
 
@@ -75,7 +78,9 @@ detail::Setup Backend::setup_for(const Request& request, Store&& store) {
       .global_ranks =
           request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks};
   setup.known.resize(request.size);
-  setup.connect = [&request](const std::string& key) { return gloo_fabric([&] { return request.connect(key); }); };
+  setup.connect = [&request](const std::string& key) {
+    return gloo_fabric([&] { return request.connect(key); });
+  };
   for (const auto& other : request.others) {
     // Only the world is sure to be alive on every rank, so that all of them do without the store.
     if (other->is_world_) {
@@ -100,10 +105,16 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   detail::Setup setup = guarded([&] { return communicator_->subgroup(ranks); });
   setup.options.name = options->group_name;
   setup.options.timeout = options->timeout;
-  return c10::make_intrusive<Backend>(setup);
+  return c10::make_intrusive<Backend>(setup, cuda_ != nullptr);
+}
+
+void Backend::abort() {
+  communicator().abort();
+  if (cuda_) cuda_->headers().abort();
 }
 
 void Backend::shutdown() {
+  if (cuda_) cuda_->close();
   communicator().flush();
   communicator().close(detail::kClosingGrace);
 }
@@ -115,6 +126,7 @@ detail::Communicator& Backend::communicator() {
     const std::string& description = getGroupDesc();
     if (!named_.load() && !description.empty() && description != "undefined") {
       communicator_->rename(description);
+      if (cuda_) cuda_->headers().rename(description + " (CUDA)");
     }
     named_.store(true);
   }
@@ -124,10 +136,12 @@ detail::Communicator& Backend::communicator() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
   communicator_->set_timeout(detail::limit_from(timeout));
+  if (cuda_) cuda_->headers().set_timeout(detail::limit_from(timeout));
 }
 
 c10d::ErrorType Backend::getError() {
-  const auto failure = communicator_->failure();
+  auto failure = communicator_->failure();
+  if (!failure && cuda_) failure = cuda_->headers().failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   if (failure->kind() == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind() == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
@@ -164,6 +178,14 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
 }
 
 Backend::Handle Backend::run(Plan& plan, c10d::OpType type, bool async) {
+  if (plan.device().is_cuda()) {
+    if (!cuda_)
+      detail::reject(name_of(plan.op()), ": this group takes only tensors on the CPU, not on ",
+                     plan.device());
+    communicator();
+    return noted(
+        cuda_->run(plan, type, ++(is_transfer(plan.op()) ? transfers_ : sequence_), async));
+  }
   if (const detail::Call* call = plan.plain_call(); call != nullptr && !async) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
     communicator().run(*call);
@@ -183,9 +205,12 @@ Backend::Handle Backend::submit(detail::TaskKind kind, std::unique_ptr<detail::J
     task->wait();
     return nullptr;
   }
-  auto work = c10::make_intrusive<TaskWork>(rank_, type, sequence, TaskWork::Tasks{std::move(task)},
-                                            std::move(results));
-  if (coalescing_.load()) {
+  return noted(c10::make_intrusive<TaskWork>(rank_, type, sequence,
+                                             TaskWork::Tasks{std::move(task)}, std::move(results)));
+}
+
+Backend::Handle Backend::noted(c10::intrusive_ptr<TaskWork> work) {
+  if (work && coalescing_.load()) {
     const std::scoped_lock lock(mutex_);
     coalesced_.push_back(work);
   }
@@ -204,12 +229,14 @@ Backend::Handle Backend::endCoalescing() {
   }
   TaskWork::Tasks tasks;
   Tensors results;
+  std::vector<OnDevice> on_device;
   for (const auto& work : works) {
+    std::ranges::copy(work->on_device(), std::back_inserter(on_device));
     std::ranges::copy(work->tasks(), std::back_inserter(tasks));
     std::ranges::copy(work->result(), std::back_inserter(results));
   }
   return c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
-                                       std::move(tasks), std::move(results));
+                                       std::move(tasks), std::move(results), std::move(on_device));
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {

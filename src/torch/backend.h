@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/communicator.h"
+#include "torch/cuda_calls.h"
 #include "torch/plan.h"
 #include "torch/work.h"
 
@@ -32,12 +33,13 @@ class Backend final : public c10d::Backend {
     std::vector<c10::intrusive_ptr<Backend>> others;
     // Makes a Gloo group of the same ranks, under this key in the store.
     std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&)> connect;
-    std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
+    bool takes_cuda = false;  // The same on all ranks.
+    std::string asked_as;     // "gloo" under STRETTO_REPLACE_GLOO.
   };
 
   // Blocks until all ranks have met.
   explicit Backend(const Request& request);
-  explicit Backend(const detail::Setup& setup);
+  Backend(const detail::Setup& setup, bool takes_cuda);
 
   // backend.cpp: the group.
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
@@ -47,7 +49,7 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return sequence_.load(); }
   c10d::ErrorType getError() override;
-  void abort() override { communicator().abort(); }
+  void abort() override;
   void shutdown() override;
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -118,6 +120,8 @@ class Backend final : public c10d::Backend {
   Handle run(Plan& plan, c10d::OpType type, bool async);
   Handle submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
                 c10d::OpType type, bool async);
+  // Adds it to the coalescing block, if there is one.
+  Handle noted(c10::intrusive_ptr<TaskWork> work);
   // Shows the call that `start` makes to the profiler.
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   detail::Communicator& communicator();
@@ -131,6 +135,7 @@ class Backend final : public c10d::Backend {
   std::atomic<std::uint64_t> sequence_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::string asked_as_ = "stretto";
+  std::unique_ptr<CudaCalls> cuda_;
   bool recorded_ = communicator_->recorded();
   std::mutex mutex_;
   std::atomic<bool> coalescing_ = false;

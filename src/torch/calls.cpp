@@ -307,6 +307,7 @@ void Backend::fused_all_reduce(const at::Tensor& input, const at::Tensor* residu
     if (residual != nullptr) {
       check_like_input("residual", *residual);
       call.residual = plan.single(*residual, kRead).data;
+      plan.set_residual(*residual);
     }
     // dist.all_reduce sees complex numbers as pairs, and a rank may call either.
     if (input.is_complex()) {

@@ -72,7 +72,8 @@ class GlooFabric final : public detail::Fabric {
     const std::scoped_lock lock(mutex_);
     if (stopping_.load()) return;
     Line& line = lines_[{sends, peer, tag}];
-    if (!line.thread.joinable()) line.thread = detail::start_thread("stretto-gloo", [this, &line] { serve(line); });
+    if (!line.thread.joinable())
+      line.thread = detail::start_thread("stretto-gloo", [this, &line] { serve(line); });
     Posted posted = {std::move(done)};
     try {
       posted.work = sends ? gloo_->send(tensors, peer, tag) : gloo_->recv(tensors, peer, tag);
@@ -111,7 +112,8 @@ class GlooFabric final : public detail::Fabric {
 
 }  // namespace
 
-std::unique_ptr<detail::Fabric> gloo_fabric(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
+std::unique_ptr<detail::Fabric> gloo_fabric(
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
   return std::make_unique<GlooFabric>(connect);
 }
 

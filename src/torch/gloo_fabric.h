@@ -9,6 +9,7 @@
 namespace stretto::adapter {
 
 // `connect` makes a ProcessGroupGloo that nobody else uses.
-std::unique_ptr<detail::Fabric> gloo_fabric(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect);
+std::unique_ptr<detail::Fabric> gloo_fabric(
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect);
 
 }  // namespace stretto::adapter

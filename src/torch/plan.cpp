@@ -83,11 +83,30 @@ void Plan::Packing::copy(bool into_temporary) const {
     if (!conjugate && !negative && c10::elementSize(integer) == temporary.itemsize())
       type = integer;
   }
-  const at::Tensor packed = at::from_blob(temporary.data_ptr(), temporary.sizes(), type);
-  const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, type);
+  const at::Tensor packed =
+      at::from_blob(temporary.data_ptr(), temporary.sizes(), temporary.options().dtype(type));
+  const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, packed.options());
   strided._set_conj(conjugate);
   strided._set_neg(negative);
   (into_temporary ? packed : strided).copy_(into_temporary ? strided : packed);
+}
+
+std::vector<at::Tensor> Plan::temporaries() const {
+  std::vector<at::Tensor> found(packings_.size());
+  std::ranges::transform(packings_, found.begin(), &Packing::temporary);
+  return found;
+}
+
+void Plan::pack() const {
+  for (const Packing& packing : packings_) {
+    if (packing.use != Use::kWrite) packing.copy(true);
+  }
+}
+
+void Plan::unpack() const {
+  for (const Packing& packing : packings_) {
+    if (packing.use != Use::kRead) packing.copy(false);
+  }
 }
 
 Call& Plan::add(const at::Tensor& like) {
@@ -97,10 +116,15 @@ Call& Plan::add(const at::Tensor& like) {
 }
 
 Piece Plan::piece(const at::Tensor& tensor, Use use) {
-  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
-      tensor.is_nested()) {
-    reject(name_of(op_), ": needs dense tensors on the CPU, not ",
+  if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided ||
+      tensor.is_quantized() || tensor.is_nested()) {
+    reject(name_of(op_), ": needs dense tensors on the CPU or a GPU, not ",
            tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", tensor.device());
+  }
+  if (!device_) device_ = tensor.device();
+  if (tensor.device() != *device_) {
+    reject(name_of(op_), ": the tensors must be on one device, but there are ", *device_, " and ",
+           tensor.device());
   }
   if (tensor.scalar_type() != type_) {
     reject(name_of(op_), ": the tensors must have one dtype, but there are ",
@@ -124,7 +148,7 @@ Piece Plan::piece(const at::Tensor& tensor, Use use) {
            tensor.sizes(), ", strides ", tensor.strides(), "); clone it first");
   }
   const BareDispatch bare;
-  packings_.push_back({at::empty(tensor.sizes(), type_), data, tensor.strides().vec(),
+  packings_.push_back({at::empty(tensor.sizes(), tensor.options()), data, tensor.strides().vec(),
                        tensor.is_conj(), tensor.is_neg(), use});
   return {static_cast<std::byte*>(packings_.back().temporary.data_ptr()), count};
 }

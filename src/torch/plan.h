@@ -31,6 +31,8 @@ class Plan {
   explicit Plan(detail::Op op) : op_(op) {}
 
   detail::Op op() const { return op_; }
+  // Of all its tensors.
+  c10::Device device() const { return device_.value_or(c10::kCPU); }
 
   // Starts the next Call, on tensors of this one's dtype.
   detail::Call& add(const at::Tensor& like);
@@ -68,6 +70,13 @@ class Plan {
 
   std::unique_ptr<detail::Job> into_job() &&;
 
+  // For a GPU, where the current stream fills and empties the temporaries.
+  void set_residual(const at::Tensor& residual) { residual_ = &residual; }
+  const at::Tensor* residual() const { return residual_; }
+  std::vector<at::Tensor> temporaries() const;
+  void pack() const;
+  void unpack() const;
+
  private:
   class TensorJob;
 
@@ -86,6 +95,8 @@ class Plan {
   detail::Piece piece(const at::Tensor& tensor, Use use);
 
   detail::Op op_;
+  std::optional<c10::Device> device_;
+  const at::Tensor* residual_ = nullptr;
   at::ScalarType type_ = at::ScalarType::Undefined;
   c10::SmallVector<detail::Call, 1> calls_;
   c10::SmallVector<std::pair<const at::Tensor*, Use>, 4> tensors_;

@@ -76,18 +76,23 @@ std::array<PyMethodDef, 2> fast_functions = {
 BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                             std::string name, std::chrono::milliseconds timeout,
                             std::vector<int> global_ranks, std::vector<BackendPointer> others,
-                            std::string asked_as) {
+                            bool takes_cuda, std::string asked_as) {
   const auto connect = [&](const std::string& key) {
     const py::gil_scoped_acquire acquired;
-    const py::object gloo = py::module_::import("stretto._hosts").attr("connect")(store, key, rank, size, timeout);
+    const py::object gloo =
+        py::module_::import("stretto._hosts").attr("connect")(store, key, rank, size, timeout);
     return gloo.cast<c10::intrusive_ptr<c10d::Backend>>();
   };
-  const Backend::Request request = {store, rank,
+  const Backend::Request request = {store,
+                                    rank,
                                     size,
                                     std::move(name),
                                     timeout,
                                     std::move(global_ranks),
-                                    std::move(others), connect, std::move(asked_as)};
+                                    std::move(others),
+                                    connect,
+                                    takes_cuda,
+                                    std::move(asked_as)};
   const py::gil_scoped_release released;
   return c10::make_intrusive<Backend>(request);
 }
@@ -147,8 +152,9 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       }))
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   module.def("serve_python", &serve_python);
-  module.def("expect_end", [](bool clean) { stretto::detail::expect_end(life_after(clean)); },
-             py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "expect_end", [](bool clean) { stretto::detail::expect_end(life_after(clean)); },
+      py::call_guard<py::gil_scoped_release>());
   module.def(
       "leave",
       [](bool clean) {

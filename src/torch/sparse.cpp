@@ -136,6 +136,8 @@ class SparseJob final : public detail::Job {
 
 std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceOp op,
                                                std::vector<int> global_ranks) {
+  if (!tensor.is_cpu())
+    detail::reject("all_reduce: a sparse tensor must be on the CPU, not on ", tensor.device());
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
   if ((op != ReduceOp::kSum && (op != ReduceOp::kAvg || !fractional)) ||
       !detail::can_reduce(dtype_of(tensor), op)) {

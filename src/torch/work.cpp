@@ -39,11 +39,14 @@ struct Countdown {
 void TaskWork::set_profile(std::shared_ptr<Profile> profile) {
   profile_ = std::move(profile);
   const auto end = [profile = profile_] { profile->end_span(); };
-  if (tasks_[0]->kind() == detail::TaskKind::kCollective && !tasks_[0]->on_done(end)) end();
+  if (tasks_.empty() ||
+      (tasks_[0]->kind() == detail::TaskKind::kCollective && !tasks_[0]->on_done(end)))
+    end();
 }
 
 bool TaskWork::isCompleted() {
-  return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); });
+  return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); }) &&
+         std::ranges::all_of(on_device_, [](const OnDevice& call) { return call.work->is_done(); });
 }
 
 std::exception_ptr TaskWork::exception() const { return first_error(tasks_); }
@@ -57,6 +60,7 @@ int TaskWork::sourceRank() const {
 bool TaskWork::wait(std::chrono::milliseconds timeout) {
   const auto wait_for_tasks = [&] {
     for (const auto& task : tasks_) task->wait(detail::limit_from(timeout));
+    for (const auto& [work, device] : on_device_) work->wait(current_stream_on(device));
   };
   guarded([&] {
     if (!profile_) return wait_for_tasks();
@@ -66,12 +70,18 @@ bool TaskWork::wait(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   const auto future = future_;
   lock.unlock();
-  if (future) future->wait();
+  if (future && on_device_.empty()) future->wait();
   synchronize();
   return true;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
+  if (!on_device_.empty()) {
+    guarded([&] {
+      for (const auto& task : tasks_) task->wait();
+    });
+    return future_after(on_device_, outputs_);
+  }
   // Made before the lock is taken, because copying a tensor may need the GIL.
   const auto countdown = std::make_shared<Countdown>();
   countdown->tasks = tasks_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/task.h"
+#include "torch/on_device.h"
 #include "torch/profile.h"
 
 namespace stretto::adapter {
@@ -17,13 +18,15 @@ class TaskWork final : public c10d::Work {
   using Tasks = std::vector<std::shared_ptr<detail::Task>>;
 
   TaskWork(int rank, c10d::OpType type, std::uint64_t sequence, Tasks tasks,
-           std::vector<at::Tensor> outputs)
+           std::vector<at::Tensor> outputs, std::vector<OnDevice> on_device = {})
       : Work(rank, type),
         sequence_(sequence),
         tasks_(std::move(tasks)),
-        outputs_(std::move(outputs)) {}
+        outputs_(std::move(outputs)),
+        on_device_(std::move(on_device)) {}
 
   const Tasks& tasks() const { return tasks_; }
+  const std::vector<OnDevice>& on_device() const { return on_device_; }
   // Before anybody else has it.
   void set_profile(std::shared_ptr<Profile> profile);
 
@@ -40,6 +43,7 @@ class TaskWork final : public c10d::Work {
   std::uint64_t sequence_;
   Tasks tasks_;
   std::vector<at::Tensor> outputs_;
+  std::vector<OnDevice> on_device_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::shared_ptr<Profile> profile_;
 };

@@ -90,8 +90,9 @@ class Doctor {
       const Entry* entry = party.entry;
       const int rank = party.rank->rank;
       if (entry == nullptr) {
-        const bool forgotten = party.rank->wrapped && !reached_.contains({rank, any.channel}) &&
- (party.rank->calls.empty() || party.rank->calls[0].issued > any.issued);
+        const bool forgotten =
+            party.rank->wrapped && !reached_.contains({rank, any.channel}) &&
+            (party.rank->calls.empty() || party.rank->calls[0].issued > any.issued);
         (party.rank->cut || forgotten ? still.unknown : still.absent).push_back(rank);
       } else if (entry->issued > gave_up ||
                  (any_started && entry->started == 0 && entry->state != State::kDone)) {
@@ -99,6 +100,17 @@ class Doctor {
       } else if (is_stuck(party)) {
         still.waiting.push_back(party);
       }
+    }
+    // Gloo retires a call a moment after it has finished.
+    const auto has_moved_on = [&](Party party) {
+      return party.rank->calls.back().issued > party.entry->issued;
+    };
+    const auto is_done = [](Party party) {
+      return party.entry != nullptr && party.entry->state == State::kDone;
+    };
+    if (trace_.format == Format::kFlightRecorder && still.absent.empty() &&
+        std::ranges::any_of(parties, is_done) && std::ranges::all_of(still.waiting, has_moved_on)) {
+      return true;
     }
     // Gloo retires a call that has timed out like one that has finished.
     if (still.waiting.empty() && !still.absent.empty() &&
@@ -183,13 +195,15 @@ class Doctor {
       if (victims.contains(number) || !rank.first_error.empty() || !mismatches_.empty()) continue;
       if (rank.life == Life::kDied) killed.push_back(number);
       if (rank.life != Life::kCrashed) continue;
-      add({"death", {number}, cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
+      add({"death",
+           {number},
+           cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
     }
     if (killed.empty()) return;
     add({"death", killed,
          cat("R", rank_list(killed).substr(1), killed.size() > 1 ? " were" : " was",
-             " killed or crashed, unless this is a copy of a running job's record. Rank ", killed[0], " ",
-             last_call(trace_.ranks.at(killed[0])), ".")});
+             " killed or crashed, unless this is a copy of a running job's record. Rank ",
+             killed[0], " ", last_call(trace_.ranks.at(killed[0])), ".")});
   }
 
   struct Edge {
@@ -266,16 +280,19 @@ class Doctor {
   }
 
   void tell_standstills() {
-    
     for (const auto& [waiting, absent, unknown] : standstills_) {
       const Entry& entry = *waiting[0].entry;
-      if (absent.empty() && unknown.empty() && (told_.contains("death") || !mismatches_.empty())) continue;
+      if (absent.empty() && unknown.empty() && (told_.contains("death") || !mismatches_.empty()))
+        continue;
       if (in_cycle_.contains(waiting[0].rank->rank) && waiting.size() == 1) continue;
       if (!mismatches_.empty() && entry.state == State::kFailed) continue;
       std::vector<int> present;
       present.reserve(waiting.size());
       for (const Party& party : waiting) present.push_back(party.rank->rank);
-      std::string text = cat(rank_list(present), entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ", call_of(waiting[0]));
+      std::string text =
+          cat(rank_list(present),
+              entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ",
+              call_of(waiting[0]));
       text[0] = 'R';
       if (waiting[0].rank->life == Life::kAlive && entry.finished == 0) {
         text +=
@@ -291,11 +308,16 @@ class Doctor {
       } else if (trace_.group_of(entry.channel).guessed) {
         text += ". The trace does not list the group's ranks" + strangers_to(entry.channel);
       } else {
-        const bool partly_known = (entry.flags & (Entry::kNoRoot | Entry::kNoReduction | Entry::kNoSplits)) != 0;
-        text += cat(". All its ranks arrived, so ", partly_known ? "they disagree on a root, reduction or split, which this trace lacks, or " : "",
+        const bool partly_known =
+            (entry.flags & (Entry::kNoRoot | Entry::kNoReduction | Entry::kNoSplits)) != 0;
+        text += cat(". All its ranks arrived, so ",
+                    partly_known
+                        ? "they disagree on a root, reduction or split, which this trace lacks, or "
+                        : "",
                     "a rank is stopped or the network is at fault.");
       }
-      for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && in_cycle_.empty(); ++i) {
+      for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && in_cycle_.empty();
+           ++i) {
         text += account(absent[i], entry.finished != 0 ? entry.finished : kLatest);
       }
       add({"absence", absent.empty() ? unknown : absent, text});

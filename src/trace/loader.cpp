@@ -113,8 +113,7 @@ const Trace& Loader::trace() {
     const auto telling = std::ranges::find_if(
         refusals_, [](const std::string& text) { return !text.ends_with(kForeign); });
     reject(telling != refusals_.end() ? *telling : refusals_[0],
-           refusals_.size() > 1
-               ? " (nor can any other file be used)" : "");
+           refusals_.size() > 1 ? " (nor can any other file be used)" : "");
   }
   Trace& trace = trace_.emplace(std::move(builder_for(totals_.begin()->first)).finish());
   for (const auto& [format, ranks] : totals_) {

@@ -85,8 +85,10 @@ class FlightRecorderReader final : public ForeignReader {
       rank_.rank = 0;
     }
     std::vector<std::string>& notes = builder_.trace().notes;
-    if (unknown_ > 0) notes.push_back(cat(file, ": entries of unknown operations are left out: ", unknown_, "."));
-    constexpr const char* kGlooLacks = "Gloo's dumps hold no send or receive, so a hang in those does not show.";
+    if (unknown_ > 0)
+      notes.push_back(cat(file, ": entries of unknown operations are left out: ", unknown_, "."));
+    constexpr const char* kGlooLacks =
+        "Gloo's dumps hold no send or receive, so a hang in those does not show.";
     if (on_gloo_ && std::ranges::count(notes, kGlooLacks) == 0) notes.emplace_back(kGlooLacks);
     std::map<std::string, std::uint32_t> channels;
     for (const auto& [name, description] : descriptions_) {

@@ -57,9 +57,14 @@ std::optional<Finding> find_straggler(const Trace& trace) {
   if (!trace.timed() || by_rank.size() < 2) return std::nullopt;
   std::set<std::uint32_t> begun;
   for_each_collective(trace, [&](std::uint32_t channel, std::span<const Party> parties) {
-    const auto lacks = [&](Party party) { return party.entry == nullptr || party.entry->started == 0 || !by_rank.contains(party.rank->rank); };
-    if (parties.size() < 2 || std::ranges::any_of(parties, lacks) || begun.insert(channel).second) return true;
-    const Party last = std::ranges::max(parties, {}, [](Party party) { return party.entry->started; });
+    const auto lacks = [&](Party party) {
+      return party.entry == nullptr || party.entry->started == 0 ||
+             !by_rank.contains(party.rank->rank);
+    };
+    if (parties.size() < 2 || std::ranges::any_of(parties, lacks) || begun.insert(channel).second)
+      return true;
+    const Party last =
+        std::ranges::max(parties, {}, [](Party party) { return party.entry->started; });
     ++by_rank[last.rank->rank].came_last;
     for (const auto& [rank, entry] : parties) {
       ++by_rank[rank->rank].collectives;
@@ -74,11 +79,15 @@ std::optional<Finding> find_straggler(const Trace& trace) {
   std::ranges::sort(order, {}, [](const auto& pair) { return pair.second.usual(); });
   const auto& [rank, own] = order[0];
   const double span = to_seconds(std::max<Time>(window.end - window.begin, 1));
-  if (order[1].second.usual() - own.usual() < std::max(kLeastSeconds, kLeastShare * span)) return std::nullopt;
-  const double cost = std::max(order[1].second.seconds - own.seconds, order[1].second.usual() - own.usual());
-  std::string text = cat("Rank ", rank, " is a straggler: every other rank waited about ", std::round(cost * 1e3) / 1e3,
-                         " s longer than it did, or more, which is ", std::round(100 * cost / span), "% of the time recorded.");
-  if (own.collectives > 0) text += cat(" It came last to ", own.came_last, " of its ", own.collectives, " collectives.");
+  if (order[1].second.usual() - own.usual() < std::max(kLeastSeconds, kLeastShare * span))
+    return std::nullopt;
+  const double cost =
+      std::max(order[1].second.seconds - own.seconds, order[1].second.usual() - own.usual());
+  std::string text = cat("Rank ", rank, " is a straggler: every other rank waited about ",
+                         std::round(cost * 1e3) / 1e3, " s longer than it did, or more, which is ",
+                         std::round(100 * cost / span), "% of the time recorded.");
+  if (own.collectives > 0)
+    text += cat(" It came last to ", own.came_last, " of its ", own.collectives, " collectives.");
   return Finding{"straggler", {rank}, text};
 }
 

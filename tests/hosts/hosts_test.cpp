@@ -49,7 +49,8 @@ TEST(Hosts, AllRanksGetTheSameBits) {
     std::vector<Floats> results(6, Floats(count));
     run_ranks({.size = 6, .tiny = true, .hosts = "a,b,c,d,e,a"}, [&](Rank& rank) {
       Floats data(count);
-      for (std::size_t i = 0; i < count; ++i) data[i] = 1 / static_cast<float>(i + 7 * rank.rank + 3);
+      for (std::size_t i = 0; i < count; ++i)
+        data[i] = 1 / static_cast<float>(i + 7 * rank.rank + 3);
       rank.group.all_reduce(data, results[rank.rank], ReduceOp::kAvg);
     });
     EXPECT_THAT(results, Each(results[0]));
@@ -73,7 +74,8 @@ TEST(Hosts, ACutLinkNamesTheHosts) {
     cut.arrive_and_wait();
     for (const int other : {0, 1}) rank.wires->cut(other, 2);
     EXPECT_THAT(message_of(ErrorKind::kTimeout, [&] { rank.group.barrier(); }),
-                AllOf(HasSubstr("host \"a\" (ranks 0-1)"), HasSubstr("host \"b\" (rank 2)"), HasSubstr("the link is cut")));
+                AllOf(HasSubstr("host \"a\" (ranks 0-1)"), HasSubstr("host \"b\" (rank 2)"),
+                      HasSubstr("the link is cut")));
   });
 }
 
@@ -85,10 +87,25 @@ TEST(Hosts, ALostRankIsNamedAndOtherGroupsGoOn) {
     if (rank.rank == 3) {
       rank.wires->drop(3);
     } else {
-      EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.barrier(); }), HasSubstr("rank 3 died"));
+      EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.barrier(); }),
+                  HasSubstr("rank 3 died"));
       Group survivors = rank.subgroup({2, 0, 1}, "survivors");
       EXPECT_EQ(count_ranks(survivors), 3);
     }
+    over.arrive_and_wait();
+  });
+}
+
+TEST(Hosts, ARankThatIsLostAfterItsPartFailsNobody) {
+  std::latch over(3);
+  run_ranks({.size = 3, .hosts = "a,b,c"}, [&](Rank& rank) {
+    std::vector<std::size_t> counts(3);
+    if (rank.rank < 2) counts[1 - rank.rank] = 20'000'000;
+    const Floats in(counts[0] + counts[1], static_cast<float>(rank.rank));
+    Floats out(in.size());
+    rank.group.all_to_all(in, counts, out, counts);
+    if (rank.rank == 2) rank.wires->drop(2);
+    EXPECT_EQ(std::ranges::count(out, 1 - rank.rank), out.size());
     over.arrive_and_wait();
   });
 }
@@ -100,7 +117,8 @@ TEST(Hosts, ASendOutlivesItsSenderWhoseLeavingIsNamed) {
     std::this_thread::sleep_for(100ms);
     rank.group.recv(data, 1);
     EXPECT_THAT(data, Each(1));
-    EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.recv(data, 1); }), HasSubstr("rank 1 exited"));
+    EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.recv(data, 1); }),
+                HasSubstr("rank 1 exited"));
   });
 }
 

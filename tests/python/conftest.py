@@ -17,6 +17,7 @@ def pytest_sessionstart():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Ranks are forked from this process, and inherit it.
     import torch._dynamo  # noqa: F401
+
     from stretto import _adapter
 
     _adapter.load()

@@ -1,10 +1,10 @@
 """Batches for the embedding tests, and what one process computes from them with nn.EmbeddingBag."""
 
+import torch
 import torch.distributed as dist
-from stretto import embedding
 from torch.nn import functional
 
-import torch
+from stretto import embedding
 
 SHARDINGS = ["table", "row", "column", "replicated"]
 RULES = [

@@ -2,12 +2,12 @@
 
 import random
 
+import torch
 import torch.distributed as dist
-from stretto import pipeline
+from torch import nn
 from torch.nn import functional
 
-import torch
-from torch import nn
+from stretto import pipeline
 
 WIDTH = 6
 

@@ -5,12 +5,13 @@ import os
 import time
 
 import pytest
-import stretto
+import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 from ranks import on_ranks
+from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,8 +20,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parall
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-import torch
-from torch import nn
+import stretto
 
 
 def network(width=16):

@@ -6,11 +6,11 @@ import os
 import sys
 
 import pytest
+import torch
 from ranks import LOOPBACK, ROOT, run
-from stretto import _cli, _cpus
 from text_file import read_text
 
-import torch
+from stretto import _cli, _cpus
 
 STRETTO = (sys.executable, "-m", "stretto")
 UNEDITED = """

@@ -4,6 +4,7 @@ import sys
 
 import criteo
 import pytest
+import torch
 import torch.distributed as dist
 from dlrm import area_under_curve
 from embedding_model import (
@@ -18,10 +19,9 @@ from embedding_model import (
     make_tables,
 )
 from ranks import LOOPBACK, ROOT, on_ranks, run, run_ranks
-from stretto import embedding
-
-import torch
 from torch import nn
+
+from stretto import embedding
 
 
 @pytest.mark.parametrize(("size", "backend"), [(1, "stretto"), (2, "gloo"), (3, "stretto")])

@@ -5,6 +5,7 @@ import random
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from embedding_model import (
@@ -18,11 +19,10 @@ from embedding_model import (
     make_tables,
 )
 from ranks import on_ranks, run_ranks
-from stretto import embedding
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
-import torch
-from torch import nn
+from stretto import embedding
 
 TABLES = make_tables("mixed")
 

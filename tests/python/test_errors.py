@@ -8,12 +8,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import stretto
+import torch
 import torch.distributed as dist
 from ranks import finish, on_ranks, scripts
 from torch.distributed import DistBackendError
 
-import torch
+import stretto
 
 
 def wait_for(file):

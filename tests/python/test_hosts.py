@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,13 +14,16 @@ from pathlib import Path
 
 import namespaces
 import pytest
+import torch
 import torch.distributed as dist
-from ranks import ROOT, finish, run_ranks
-from stretto import _launchers
+from manual import commands, shell_settings
+from ranks import ROOT, finish, run_ranks, scripts
 from test_trace import counts_for, json_of
 
-import torch
+from stretto import _launchers
 
+TORCHRUN, MPIRUN, SRUN = commands("hosts")
+BUILT = ROOT / "build/core/tests"
 PROGRAM = f"""
     import sys, torch, torch.distributed as dist
     sys.path += {[str(ROOT / folder) for folder in ("tests/python", "examples", "tools")]}
@@ -38,6 +42,7 @@ PROGRAM = f"""
 def cluster(monkeypatch, tmp_path):
     """Gives a function that makes hosts, and one that starts Python on one."""
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    programs = shell_settings(tmp_path)
 
     def make(count):
         try:
@@ -48,7 +53,8 @@ def cluster(monkeypatch, tmp_path):
     def start(host, *words, **environment):
         process = subprocess.Popen(
             [*host.enter, *map(str, words)],
-            env=os.environ | environment,
+            env=os.environ | programs | environment,
+            cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -62,7 +68,7 @@ def cluster(monkeypatch, tmp_path):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
-    (tmp_path / "program.py").write_text(textwrap.dedent(PROGRAM))
+    (tmp_path / "train.py").write_text(textwrap.dedent(PROGRAM))
     with contextlib.ExitStack() as stack:
         yield make, start
 
@@ -71,13 +77,16 @@ def cluster(monkeypatch, tmp_path):
 def test_torchrun_spans_hosts_with_no_interface_named(cluster, tmp_path, layout):
     make, start = cluster
     hosts = make(len(layout))
+    settings = {"STRETTO_TRACE": str(tmp_path / "t"), "STRETTO_TRACE_MIB": "1"}
     agents = []
     for number, (host, ranks) in enumerate(zip(hosts, layout, strict=True)):
+        command = TORCHRUN.replace("nnodes 2", f"nnodes {len(layout)}")
+        command = command.replace("per-node 2", f"per-node {ranks}")
         # On the store's own host its name means loopback, as on many a Debian machine.
-        options = [f"--master-addr={hosts[0].address if number else '127.0.1.1'}"]
-        options += [f"--nnodes={len(layout)}", f"--node-rank={number}", f"--nproc-per-node={ranks}"]
-        command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "program.py"]
-        agents.append(start(host, *command, STRETTO_TRACE=str(tmp_path / "t"), STRETTO_TRACE_MIB="1"))
+        first = hosts[0].address if number else "127.0.1.1"
+        agents.append(
+            start(host, "sh", "-c", command, NUMBER=str(number), FIRST_HOST=first, **settings)
+        )
     for agent, ranks in zip(agents, layout, strict=True):
         status, output = finish(agent)
         assert (status, output.count("is right")) == (0, ranks), output
@@ -87,28 +96,72 @@ def test_torchrun_spans_hosts_with_no_interface_named(cluster, tmp_path, layout)
     assert {f["kind"] for f in json_of("doctor", tmp_path / "t")["findings"]} <= {"straggler"}
 
 
-@pytest.mark.parametrize("language", ["Python", "C++"])
-def test_mpirun_spans_hosts(cluster, tmp_path, language):
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("python train.py", {"of 4 is right": 4}),
+        ("across_hosts", {"has 10 to 10": 4}),
+        ("mpi_program", {"sum 64": 4, "rank 1 exited, so barrier() cannot finish": 3}),
+    ],
+)
+def test_mpirun_spans_hosts(cluster, tmp_path, program, expected):
     make, start = cluster
-    native = ROOT / "build/core/tests/across_hosts"
-    if not shutil.which("ompi_info") or not native.exists():
+    if not shutil.which("ompi_info") or not (BUILT / "across_hosts").exists():
         pytest.skip("it needs Open MPI, and `make core`")
     hosts = make(2)
     # In place of ssh. Open MPI tells hosts apart by their names.
-    (agent := tmp_path / "agent").write_text(
-        f'#!/bin/sh\nshift\nexec {" ".join(hosts[1].enter)} unshare -u sh -c "hostname second; $*"\n'
-    )
+    enter = " ".join(hosts[1].enter)
+    agent = tmp_path / "agent"
+    agent.write_text(f'#!/bin/sh\nshift\nexec {enter} unshare -u sh -c "hostname second; $*"\n')
     agent.chmod(0o755)
-    program = [native] if language == "C++" else [sys.executable, tmp_path / "program.py"]
-    options = ["--allow-run-as-root", "--bind-to", "none", "--map-by", "node", "--mca", "plm_rsh_agent", agent]
-    options += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "orte_tmpdir_base", tmp_path]
-    options += ["-H", ",".join(f"{host.address}:2" for host in hosts), "-x", f"MASTER_ADDR={hosts[0].address}"]
-    status, output = finish(start(hosts[0], "mpirun", *options, *program))
-    assert (status, output.count("has 10 to 10" if language == "C++" else "of 4 is right")) == (0, 4), output
+    options = {
+        "plm_rsh_agent": agent,
+        "pml": "ob1",
+        "btl": "tcp,self",
+        "orte_tmpdir_base": tmp_path,
+    }
+    options |= {"hwloc_base_binding_policy": "none", "rmaps_base_mapping_policy": "node"}
+    settings = {f"OMPI_MCA_{name}": str(value) for name, value in options.items()}
+    settings |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    settings |= {"FIRST_HOST": hosts[0].address, "SECOND_HOST": hosts[1].address}
+    command = MPIRUN if " " in program else MPIRUN.replace("python train.py", str(BUILT / program))
+    status, output = finish(start(hosts[0], "sh", "-c", command, **settings))
+    assert status == 0 and {words: output.count(words) for words in expected} == expected, output
+
+
+def test_ranks_meet_through_slurms_variables_alone(cluster):
+    make, start = cluster
+    hosts = make(2)
+    nodes, each, program = re.fullmatch(
+        r"srun --nodes (.) --ntasks-per-node (.) (.*)", SRUN
+    ).groups()
+    size = int(nodes) * int(each)
+    step = {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_STEP_NODELIST": "10.77.0.[1-2]"}
+    ranks = [
+        start(hosts[rank // int(each)], "sh", "-c", program, SLURM_PROCID=str(rank), **step)
+        for rank in range(size)
+    ]
+    for status, output in map(finish, ranks):
+        assert status == 0 and "of 4 is right" in output, output
+
+
+def test_a_rank_that_cannot_connect_is_named_on_all(tmp_path):
+    code = """
+        os.environ["GLOO_SOCKET_IFNAME"] = ["lo", "missing0"][rank]
+        join()
+    """
+    with scripts(tmp_path, code, STRETTO_PRETEND_HOSTS="a,b") as ranks:
+        for status, output in map(finish, ranks):
+            assert status == 1 and "rank 1 could not connect" in output and "missing0" in output
 
 
 def test_slurms_variables_are_understood():
-    given = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "10007"}
+    given = {
+        "SLURM_PROCID": "5",
+        "SLURM_STEP_NUM_TASKS": "8",
+        "SLURM_LOCALID": "1",
+        "SLURM_JOB_ID": "10007",
+    }
     assert _launchers.translate(given | {"SLURM_STEP_NODELIST": "r[1-2]gpu[07,09-12],login"}) == {
         "RANK": "5",
         "WORLD_SIZE": "8",
@@ -137,7 +190,10 @@ def failing_job(cluster, folder, timeout):
     make, start = cluster
     hosts = make(2)
     common = {"WORLD_SIZE": "3", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
-    ranks = [start(hosts[r // 2], sys.executable, "-c", textwrap.dedent(code), RANK=str(r), **common) for r in range(3)]
+    ranks = [
+        start(hosts[r // 2], sys.executable, "-c", textwrap.dedent(code), RANK=str(r), **common)
+        for r in range(3)
+    ]
     while len([*folder.glob("ready*")]) < 3:
         assert all(rank.poll() is None for rank in ranks), [finish(rank) for rank in ranks]
         time.sleep(0.05)
@@ -156,7 +212,9 @@ def test_a_cut_link_names_the_hosts(cluster, tmp_path):
     hosts[1].cut_link()
     for status, output in map(finish, ranks):
         assert status == 0 and "timed out after 3 s" in output, output
-        assert all(words in output for words in ("the link is cut", '" (ranks 0-1)', '" (rank 2)')), output
+        assert all(
+            words in output for words in ("the link is cut", '" (ranks 0-1)', '" (rank 2)')
+        ), output
 
 
 def test_a_group_on_one_host_opens_no_connection(monkeypatch, tmp_path):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import layers
 import pytest
-import stretto
 from ranks import ROOT, run
+
+import stretto
 from stretto import _adapter
 
 USE = """

@@ -4,6 +4,7 @@ import copy
 import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from pipeline_model import (
@@ -16,13 +17,12 @@ from pipeline_model import (
     unsplit,
 )
 from ranks import on_ranks, run_ranks
-from stretto import _adapter, pipeline
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-import torch
-from torch import nn
+from stretto import _adapter, pipeline
 
 KINDS = {"gpipe": 1, "1f1b": 1, "zb-h1": 1, "zb-h2": 1, "auto": 1}
 KINDS |= {"interleaved": 2, "zbv": 2, "dualpipev": 2}

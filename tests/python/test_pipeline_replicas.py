@@ -5,6 +5,7 @@ import copy
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from pipeline_model import (
     assert_same_gradients,
@@ -16,13 +17,13 @@ from pipeline_model import (
     unsplit,
 )
 from ranks import on_ranks
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-import torch
-from torch import nn
+from stretto import pipeline
 
 WRAPPERS = ["plain", "ddp", "ddp with views", "fsdp"]
 

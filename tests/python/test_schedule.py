@@ -6,14 +6,14 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 import torch.distributed as dist
 from pipeline_model import batch, layers, piped, unsplit
 from ranks import LOOPBACK, ROOT, on_ranks, run
-from stretto import _core, pipeline
 from torch.distributed.pipelining import PipelineStage, schedules
 from torch.nn import functional
 
-import torch
+from stretto import _core, pipeline
 
 
 def schedule(*words, **options):

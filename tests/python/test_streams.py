@@ -6,13 +6,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import stretto
+import torch
 import torch.distributed as dist
 from ranks import all_gather_single, on_ranks, reduce_scatter_single, run_ranks
 from test_calls import FLOATS, same, values
 from test_clients import is_shared
 
-import torch
+import stretto
 
 
 def test_streams_nest_belong_to_one_thread_and_need_a_name():

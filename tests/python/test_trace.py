@@ -13,14 +13,16 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from chakra.schema.protobuf import et_def_pb2 as chakra
+from chakra.src.third_party.utils import protolib
 from embedding_model import loss_of, make_batch, make_tables
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2
 from ranks import all_gather_single, finish, reduce_scatter_single, run, run_ranks, scripts
-from stretto import Stream, _cli, embedding, pipeline
-
-import torch
 from torch import nn
+
+from stretto import Stream, _cli, embedding, pipeline
 
 SAMPLE = Path(__file__).parents[1] / "data/record-v1.tar.gz"
 HOSTILE = '</script><img src=x onerror="document.title=1">'
@@ -256,6 +258,21 @@ def test_exports_hold_every_call(tmp_path):
         if e["comms"] == "all_to_allv"
     )
     assert (uneven["in_split"], uneven["out_split"], uneven["dtype"]) == ([1, 2], [2, 2], "long")
+
+
+def test_chakras_own_reader_loads_the_export(tmp_path):
+    assert stretto("trace", "export", SAMPLE, "--format", "chakra", "-o", tmp_path)[0] == 0
+    nodes = []
+    with (tmp_path / "trace.1.et").open("rb") as file:
+        assert protolib.decodeMessage(file, head := chakra.GlobalMetadata()) and head.version
+        while protolib.decodeMessage(file, node := chakra.Node()):
+            assert set(node.data_deps) <= {earlier.id for earlier in nodes}
+            nodes.append(node)
+    calls = [node for node in nodes if node.type != chakra.COMP_NODE]
+    assert 2 * len(calls) == sum(counts_for(2).values())
+    (reduced,) = ({a.name: a for a in node.attr} for node in calls if node.name == "all_reduce")
+    assert reduced["comm_type"].int64_val == chakra.ALL_REDUCE
+    assert reduced["comm_size"].int64_val > 0
 
 
 def test_names_stay_text_in_the_report(tmp_path):

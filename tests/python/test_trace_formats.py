@@ -10,11 +10,10 @@ import time
 import zipfile
 
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import run, run_ranks
 from test_trace import counts_for, every_call, json_of, stretto
-
-import torch
 from torch import profiler
 
 

@@ -42,7 +42,8 @@ struct World {
 // A rank with a runtime of its own.
 class Rank {
  public:
-  Rank(detail::Runtime& runtime, Store& store, int rank, const World& world, Wires* wires = nullptr);
+  Rank(detail::Runtime& runtime, Store& store, int rank, const World& world,
+       Wires* wires = nullptr);
 
   Group join(const std::string& name, int rank, int size);
   Group subgroup(const std::vector<int>& ranks, const std::string& name) const;

@@ -7,7 +7,8 @@ namespace stretto::test {
 
 class Wires::End final : public detail::Fabric {
  public:
-  End(Wires& wires, Name name) : wires_(wires), name_(std::move(name)), thread_([this] { report(); }) {}
+  End(Wires& wires, Name name)
+      : wires_(wires), name_(std::move(name)), thread_([this] { report(); }) {}
   ~End() override { End::stop(); }
   End(const End&) = delete;
   End& operator=(const End&) = delete;
@@ -21,7 +22,8 @@ class Wires::End final : public detail::Fabric {
 
   void receive(int peer, int tag, std::span<std::byte> bytes, Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
-    wires_.wires_[{name_.first, peer, name_.second, tag}].receives.push_back({bytes, std::move(done)});
+    wires_.wires_[{name_.first, peer, name_.second, tag}].receives.push_back(
+        {bytes, std::move(done)});
     wires_.settle();
   }
 
@@ -70,7 +72,8 @@ void Wires::settle() {
       reports_[{key, rank}].emplace_back([done = std::move(queue.front().done), ok] { done(ok); });
       queue.pop_front();
     };
-    const bool lost = closed_.contains({key, from}) || closed_.contains({key, to}) || dropped_.contains(from) || dropped_.contains(to);
+    const bool lost = closed_.contains({key, from}) || closed_.contains({key, to}) ||
+                      dropped_.contains(from) || dropped_.contains(to);
     while (lost && !wire.sends.empty()) finish(wire.sends, from, false);
     while (lost && !wire.receives.empty()) finish(wire.receives, to, false);
     while (!wire.sends.empty() && !wire.receives.empty()) {

@@ -42,7 +42,8 @@ class Wires {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::tuple<std::string, int, int, int>, Wire> wires_;  // By key, sender, receiver and tag.
+  std::map<std::tuple<std::string, int, int, int>, Wire>
+      wires_;  // By key, sender, receiver and tag.
   std::map<Name, std::deque<std::function<void()>>> reports_;
   std::set<Name> closed_;
   std::set<int> dropped_;

@@ -11,9 +11,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 
 from .. import _adapter, _core
 from .._parser import WrongCallError
@@ -67,7 +66,9 @@ def _be_a_rank(
                 calls[index].take(kind)
             except (RuntimeError, ValueError, TypeError) as error:
                 errand = calls[index].errand
-                raise RuntimeError(f"call {errand.number}, {errand.operation} of {errand.dtype}: {error}") from None
+                raise RuntimeError(
+                    f"call {errand.number}, {errand.operation} of {errand.dtype}: {error}"
+                ) from None
         elapsed += time.monotonic() - start
         parent.send(None)
         parent.recv()

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn, Self
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _backend, _core
@@ -59,7 +58,7 @@ def _communicator(group: dist.ProcessGroup, name: str) -> object:
         ranks = dist.get_process_group_ranks(group)
         timeout = timedelta(minutes=30)
         backend = adapter.make_backend(
-            store, group.rank(), group.size(), name, timeout, ranks, [], "stretto"
+            store, group.rank(), group.size(), name, timeout, ranks, [], False, "stretto"
         )
     return backend.communicator()
 

@@ -84,8 +84,12 @@ class Features:
                     f"the lengths of {given.keys()} add up to {sum(given.length_per_key())}, "
                     f"but there are {len(given.values())} ids"
                 )
-            if (weights := given.weights_or_none()) is not None and len(weights) != len(given.values()):
-                raise ValueError(f"{given.keys()} have {len(weights)} weights, but {len(given.values())} ids")
+            if (weights := given.weights_or_none()) is not None and len(weights) != len(
+                given.values()
+            ):
+                raise ValueError(
+                    f"{given.keys()} have {len(weights)} weights, but {len(given.values())} ids"
+                )
             if inverse := given.inverse_indices_or_none():
                 self._repeats = dict(zip(*inverse, strict=True))
             given = given.to_dict()

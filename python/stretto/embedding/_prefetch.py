@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 
 from .. import _core
 from .._groups import gathered

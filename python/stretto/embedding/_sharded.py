@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed._shard import sharded_tensor as shards
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._shard import sharded_tensor as shards
 
 from ._tables import Table
 

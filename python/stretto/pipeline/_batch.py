@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 
 def bounds(samples: int, microbatches: int, index: int) -> tuple[int, int]:

@@ -7,9 +7,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _core

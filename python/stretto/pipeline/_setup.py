@@ -5,9 +5,8 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .._groups import gathered

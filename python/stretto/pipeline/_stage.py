@@ -7,11 +7,10 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 # Waits until a reduction that has been started is done.
 Finish = Callable[[], object]

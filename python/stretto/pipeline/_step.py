@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from .. import _adapter
 from . import _batch
@@ -244,7 +243,9 @@ class Step:
 def _tensors_of(output: Any, number: int) -> list[Tensor | None]:
     tensors = list(output) if isinstance(output, tuple | list) else [output]
     for tensor in tensors:
-        dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        dense = (
+            isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        )
         if tensor is not None and (not dense or hasattr(tensor, "to_local")):
             raise TypeError(
                 f"stage {number} must return a dense local tensor, or a tuple of them, but gave "

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._stage import Stage, bare

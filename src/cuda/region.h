@@ -1,0 +1,56 @@
+#pragma once
+
+// What the host and the all-reduce kernel share. Plain data, for either side.
+
+#include <cstddef>
+#include <cstdint>
+
+namespace stretto::detail::cuda {
+
+inline constexpr int kMostPeers = 8;
+inline constexpr int kMostBlocks = 16;
+inline constexpr int kBlockThreads = 512;
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's methods.
+struct alignas(16) Vector {
+  std::uint32_t words[4];
+};
+
+// A rank's device memory for one stream, which its peers map. It starts as zeros. Each block has a
+// lane of two halves, and those follow it.
+struct alignas(256) Region {
+  static constexpr std::uint64_t kDead = ~std::uint64_t{0};
+
+  static constexpr std::size_t bytes(std::size_t lane_vectors) {
+    return sizeof(Region) + std::size_t{2} * kMostBlocks * lane_vectors * sizeof(Vector);
+  }
+
+  std::uint64_t flags[kMostBlocks][kMostPeers];      // Written by that peer.
+  std::uint64_t claims[2][kMostBlocks][kMostPeers];  // Likewise.
+  std::uint64_t epochs[kMostBlocks];
+};
+
+// The low byte of a group's status word, in host memory. The next byte is a peer's rank.
+enum class Status : std::uint8_t { kFine, kAborted, kTimedOut, kMismatch };
+
+enum class Element : std::uint8_t { kFloat32, kFloat16, kBFloat16 };
+
+// Nothing in it changes from call to call but with the call's own arguments, so graphs can replay
+// it.
+struct AllReduceArgs {
+  Region* regions[kMostPeers];
+  const std::byte* in;
+  const std::byte* residual;
+  std::byte* out;
+  std::uint64_t* status;
+  std::uint64_t count;
+  std::uint64_t timeout_nanoseconds;
+  std::uint32_t lane_vectors;
+  std::int32_t rank;
+  std::int32_t size;
+  Element element;
+  bool two_shot;
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+}  // namespace stretto::detail::cuda

@@ -1,0 +1,9 @@
+import os
+import sys
+from pathlib import Path
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("STRETTO_")]:
+    del os.environ[name]
+sys.path.append(str(Path(__file__).parents[1] / "python"))

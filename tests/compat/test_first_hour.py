@@ -1,0 +1,77 @@
+"""The commands of the docs that build Stretto, in a fresh copy of the repository."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from manual import ON_LOOPBACK, commands, shell_settings, snippets
+from ranks import ROOT, run
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for name in run("git", "ls-files", "-z", cwd=ROOT).stdout.split("\0")[:-1]:
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(ROOT / name, tmp_path / "clone" / name)
+    return tmp_path / "clone"
+
+
+def shell(command, folder, settings=None, status=0):
+    done = run("sh", "-c", command, cwd=folder, env=settings, timeout=1800)
+    assert done.returncode == status, f"{command}\n{done.stdout}{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def test_the_demo(clone):
+    demo, test = (command for command in commands("README") if command.startswith("make"))
+    assert test == "make test"  # It would run for as long again, and CI runs it.
+    assert "The losses agree" in shell(demo, clone, {"MAKEFLAGS": None})
+
+
+def test_an_installed_package(clone, tmp_path):
+    shell(f"{sys.executable} -m venv environment", tmp_path)
+    packages = next(tmp_path.glob("environment/lib/*/site-packages"))
+    (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    settings = shell_settings(tmp_path, str(tmp_path / "environment/bin/python")) | ON_LOOPBACK
+    old, new = (line[1:] for line in snippets("README", "diff")[0].splitlines())
+    (clone / "train.py").write_text(
+        f"import torch, torch.distributed as dist\n{old}\n"
+        "print(type(dist.group.WORLD._get_backend(torch.device('cpu'))).__module__)"
+    )
+    for command in dict.fromkeys(commands("pytorch") + commands("README")):
+        if not command.startswith("make"):
+            output = shell(command, clone, settings | {"XDG_CACHE_HOME": str(tmp_path / "cache")})
+            assert output.count("_stretto_adapter") == 2 * ("train.py" in command), output
+    assert (packages / "stretto/py.typed").exists() and [*packages.glob("stretto/adapter-*")]
+    (tmp_path / "train.py").write_text((clone / "train.py").read_text().replace(old, new))
+    shutil.rmtree(clone)
+    assert "_stretto_adapter" in shell("torchrun train.py", tmp_path, settings)
+
+
+def test_the_cpp_library(clone, tmp_path):
+    for command in commands("cpp"):
+        shell(command, clone, {"HOME": str(tmp_path), "CMAKE_BUILD_PARALLEL_LEVEL": "2"})
+    (project := tmp_path / "project").mkdir()
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(p CXX)\nadd_executable(program main.cpp)\n"
+        + snippets("cpp", "cmake")[0]
+    )
+    (project / "main.cpp").write_text(
+        "#include <stretto/stretto.h>\n#include <vector>\nint main(int, char** words) {\n"
+        "const char* folder = \"store\"; int rank = words[1][0] - '0', size = 2;\n"
+        f"{snippets('cpp', 'cpp')[0]} return values[999] == 2 ? 0 : 1; }}"
+    )
+    shell(f"cmake . -DCMAKE_PREFIX_PATH={tmp_path}/.local && cmake --build .", project)
+    shell("./program 1 & ./program 0 && wait $!", project)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="run `make gpu-check` itself")
+def test_the_gpu_check_says_when_there_is_no_gpu(clone):
+    offline, check = commands("cuda")
+    shell(offline, clone)
+    assert (clone / "build/offline/hwy/highway.h").exists()
+    assert "PyTorch sees no GPU" in shell(f"{check} PYTHON={sys.executable}", clone, status=2)

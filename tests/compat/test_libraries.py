@@ -1,0 +1,61 @@
+"""Transformers, Accelerate and TorchRec, unmodified."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import LOOPBACK, ROOT, run
+
+HERE = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", *LOOPBACK]
+STRETTO_RUN = [sys.executable, "-m", "stretto", "run", *LOOPBACK]
+pytestmark = pytest.mark.timeout(900)
+
+
+def output_of(*command):
+    done = run(*command, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks"),
+    [("openai-community/gpt2", 2), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3)],
+)
+def test_transformers_gives_the_tokens_of_one_process(model, ranks):
+    def generate(*launcher):
+        example = [ROOT / "examples/generate.py", f"--model={model}", "--backend=gloo", "--json"]
+        return json.loads(output_of(*launcher, *example).splitlines()[-1])
+
+    alone = generate(sys.executable)
+    ours = generate(*STRETTO_RUN, f"--nproc-per-node={ranks}")
+    assert len(set(alone["tokens"])) > 10
+    assert ours["tokens"] == alone["tokens"]
+
+
+def test_accelerate_trains_as_on_gloo(tmp_path):
+    def train(launcher):
+        output_of(*launcher, "--nproc-per-node=2", HERE / "accelerate_client.py", tmp_path)
+        return torch.load(tmp_path / "result.pt")
+
+    gloo, ours = train(TORCHRUN), train(STRETTO_RUN)
+    assert (gloo.pop("backend"), ours.pop("backend")) == ("ProcessGroupGloo", "Backend")
+    assert len(ours["outputs"]) == 203
+    assert ours["losses"][-1] < ours["losses"][0] / 2
+    torch.testing.assert_close(ours, gloo, rtol=0, atol=0)
+
+
+def test_torchrec_gives_the_losses_of_gloo(tmp_path):
+    def train(launcher, backend):
+        output_of(*launcher, "--nproc-per-node=2", HERE / "torchrec_client.py", tmp_path, backend)
+        return [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+
+    on_gloo = train(TORCHRUN, "gloo")
+    for launcher, backend in [(TORCHRUN, "stretto"), (STRETTO_RUN, "gloo")]:
+        for gloo, ours in zip(on_gloo, train(launcher, backend), strict=True):
+            assert (gloo["backend"], ours["backend"]) == ("ProcessGroupGloo", "Backend")
+            assert ours["losses"] == gloo["losses"]
+            for sharding in ("table_wise", "column_wise"):
+                assert ours["losses"][sharding, "equal"][0] == pytest.approx(ours["unsharded"])

@@ -56,8 +56,8 @@ def stretto_step(
     staleness: int | None,
     pause: Callable[[], object] = lambda: None,
 ) -> Step:
-    """No `dense` leaves only the sparse part, no `bags` only the dense, and no `staleness` means the
-    plain loop. `pause` is called before the lookup and after it."""
+    """No `dense` leaves only the sparse part, no `bags` only the dense, and no `staleness` means
+    the plain loop. `pause` is called before the lookup and after it."""
     batches: Any = itertools.cycle(make_batches())
     if bags is not None and staleness is not None:
         batches = embedding.prefetch(batches, {bags: lambda pair: pair[1]}, staleness=staleness)

@@ -43,9 +43,9 @@ class TorchRecModel(nn.Module):
         return loss, loss.detach()
 
 
-def torchrec_step(group: Any, dense: dlrm.Dense | None) -> dlrm.Step:
+def torchrec_step(group: Any, dense: Any) -> dlrm.Step:
     import torchrec
-    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
     from torchrec import distributed
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import statistics
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -28,12 +29,23 @@ def collectives() -> None:
         }
         if not all(case.verify() for case in cases.values()):
             raise RuntimeError("wrong result")
-        gloo, ours = _timing.compare(
-            {name: case.contender for name, case in cases.items()}, rounds=5
-        ).values()
-        print(
-            f"{operation:<16}{_units.size_text(size):>8}{gloo * 1e3:>10.3f}{ours * 1e3:>10.3f}{gloo / ours:>7.2f}x"
-        )
+        contenders = {name: case.contender for name, case in cases.items()}
+        gloo, ours = (time * 1e3 for time in _timing.compare(contenders, rounds=5).values())
+        case = f"{operation:<16}{_units.size_text(size):>8}"
+        print(f"{case}{gloo:>10.3f}{ours:>10.3f}{gloo / ours:>7.2f}x")
+
+
+def death() -> None:
+    """The last rank ends without a word in the middle of a call. All hosts here have one clock."""
+    x, moment = torch.ones(1 << 22), torch.tensor(time.time() + 1, dtype=torch.float64)
+    dist.broadcast(moment, 0)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        threading.Timer(moment.item() - time.time(), os._exit, [0]).start()
+    try:
+        while True:
+            dist.all_reduce(x, dist.ReduceOp.MAX)
+    except dist.DistBackendError as error:
+        print(f"after {(time.time() - moment.item()) * 1e3:.0f} ms: {error}")
 
 
 def embeddings() -> None:
@@ -58,35 +70,39 @@ def launch(part: str, count: int, each: int, rate: str | None = "1gbit") -> list
         return [line.rstrip() for line in lines if not line.startswith("[Gloo]")]
 
 
-def main() -> None:
-    for count, each in ((2, 2), (2, 1), (3, 1)) if sys.argv[1:] != ["dlrm"] else ():
-        print(
-            f"\n{count} hosts x {each} (ms){'Gloo':>16}{'Stretto':>10}",
-            *launch("collectives", count, each),
-            sep="\n",
-            flush=True,
-        )
-    if sys.argv[1:] == ["collectives"]:
-        return
-    # The same step with no limit on the link has the same work to do, and nothing to wait for.
+def show_collectives() -> None:
+    for count, each in ((2, 2), (2, 1), (3, 1)):
+        print(f"\n{count} hosts x {each} (ms){'Gloo':>18}{'Stretto':>10}")
+        print(*launch("collectives", count, each), sep="\n", flush=True)
+
+
+def show_dlrm() -> None:
+    """The same step with no limit on the link has the same work to do, and nothing to wait for."""
     limited, free = (
         dict(line.rsplit(" ", 1) for line in launch("embeddings", 2, 1, rate))
         for rate in ("1gbit", None)
     )
-    print(
-        f"\n{'DLRM, 2 hosts x 1 (ms)':<24}{'1 Gbit/s':>10}{'no limit':>10}{'exposed':>10}{'hidden':>8}"
-    )
     exposed = {name: float(limited[name]) - float(free[name]) for name in limited}
     exposed = {name: lost - exposed["no tables"] for name, lost in exposed.items()}  # DDP's share.
+    print("\nDLRM, 2 hosts x 1 (ms)    1 Gbit/s  no limit   exposed  hidden")
     for name, lost in exposed.items():
-        print(
-            f"{name:<24}{limited[name]:>10}{free[name]:>10}{lost:>10.1f}{1 - lost / exposed['plain loop']:>8.0%}"
-        )
+        hidden = 1 - lost / exposed["plain loop"]
+        print(f"{name:<24}{limited[name]:>10}{free[name]:>10}{lost:>10.1f}{hidden:>8.0%}")
+
+
+def main() -> None:
+    parts = sys.argv[1:] or ["collectives", "death", "dlrm"]
+    if "collectives" in parts:
+        show_collectives()
+    if "death" in parts:
+        print("\nA rank dies on another host; on rank 0,", *launch("death", 2, 2))
+    if "dlrm" in parts:
+        show_dlrm()
 
 
 if __name__ == "__main__" and "MEETING_FILE" in os.environ:
     _timing.join()
-    {"collectives": collectives, "embeddings": embeddings}[sys.argv[1]]()
+    {"collectives": collectives, "death": death, "embeddings": embeddings}[sys.argv[1]]()
 elif __name__ == "__main__":
     try:
         main()

@@ -2,7 +2,7 @@
 
 environment.py python FOLDER       a virtual environment with the tools and PyTorch
 environment.py system PACKAGE...   Debian packages
-environment.py clients             other people's libraries, with the PyTorch that they were made for
+environment.py clients             other people's libraries, with the PyTorch that they need
 """
 
 import importlib.util

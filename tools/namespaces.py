@@ -1,4 +1,4 @@
-"""Hosts on one machine, for tests and benchmarks: network namespaces around a switch of their own."""
+"""Hosts on one machine, for tests and benchmarks: network namespaces around their own switch."""
 
 import contextlib
 import os
@@ -53,9 +53,8 @@ def hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
                 _run(f"ip -n {name} address add {address}/24 dev eth0")
                 _run(f"ip -n {name} link set eth0 up")
                 for where, device in ((name, "eth0"), (switch, f"p{port}")) if rate else ():
-                    _run(
-                        f"tc -n {where} qdisc add dev {device} root tbf rate {rate} burst 256kb latency 50ms"
-                    )
+                    limit = f"tbf rate {rate} burst 256kb latency 50ms"
+                    _run(f"tc -n {where} qdisc add dev {device} root {limit}")
         except subprocess.CalledProcessError as error:
             cause = error.stderr.decode().strip()
             raise NotAllowedError(f"network namespaces cannot be made here: {cause}") from None

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 
 def _address_towards(host: str) -> str:
@@ -26,7 +27,7 @@ def _address_towards(host: str) -> str:
 def _own_address(store: Any, rank: int, size: int) -> str:
     """On the store's own host its name may mean loopback, so there the way to a peer counts."""
     server = store
-    while isinstance(server, dist.PrefixStore):
+    while isinstance(server, PrefixStore):
         server = server.underlying_store
     host = getattr(server, "host", None) or os.environ.get("MASTER_ADDR")
     own = _address_towards(host) if host else ""
@@ -46,7 +47,7 @@ def _device(address: str) -> Any:
     return gloo.create_default_device(lazy_init=False)
 
 
-def _hear_all(store: dist.Store, size: int) -> None:
+def _hear_all(store: Store, size: int) -> None:
     """Gloo would wait out the timeout for a rank that cannot connect, and name nobody."""
     for other in range(size):
         try:
@@ -57,9 +58,9 @@ def _hear_all(store: dist.Store, size: int) -> None:
             raise dist.DistBackendError(trouble)
 
 
-def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> Any:
+def connect(store: Store, key: str, rank: int, size: int, timeout: timedelta) -> Any:
     gloo: Any = dist.ProcessGroupGloo
-    store = dist.PrefixStore(key, store)
+    store = PrefixStore(key, store)
     address = _own_address(store, rank, size)
     source = os.environ.get("GLOO_SOCKET_IFNAME") or address or "its host name"
     failure = f"rank {rank} could not connect to the other hosts from {source}"

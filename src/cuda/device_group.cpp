@@ -268,8 +268,11 @@ class Dispatcher final : public DeviceGroup {
     const auto& buffers = current.capture != 0 ? line.graph_buffers : line.buffers;
     for (const Call& call : calls) {
       work.fused = by_kernel(call);
-      work.fused ? buffers->launch(call, stream)
-                 : device_.with_nccl([&](const Nccl&) { nccl_->enqueue(call, stream); });
+      if (work.fused && buffers) {
+        buffers->launch(call, stream);
+      } else {
+        device_.with_nccl([&](const Nccl&) { nccl_->enqueue(call, stream); });
+      }
     }
     line.last = {stream, current.capture};
     line.last_end = device_.record(stream);

@@ -35,13 +35,14 @@ class Current {
   }
   ~Current() {
     void* popped = nullptr;
-    driver().swap_capture_mode(&mode_);
-    if (pushed_) driver().pop_context(&popped);
+    driver_.swap_capture_mode(&mode_);
+    if (pushed_) driver_.pop_context(&popped);
   }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
 
  private:
+  const Driver& driver_ = driver();
   bool pushed_;
   int mode_ = Driver::kRelaxedCapture;
 };

@@ -28,8 +28,7 @@ class STRETTO_API Fabric {
   virtual void stop() = 0;
   virtual bool stopped() const = 0;
   // For an engine that the program can end: `farewell` runs first.
-  virtual void before_end(std::function<void()> /*farewell*/) {
-  }  // NOLINT(performance-unnecessary-value-param)
+  virtual void before_end(const std::function<void()>& /*farewell*/) {}
 };
 
 }  // namespace stretto::detail

@@ -169,7 +169,7 @@ std::string SpreadOperation::story(const RollCall& roll_call) const {
     if (!answer && !group.is_local(rank)) {
       silent[group.layout.host_of(rank)].push_back(rank);
     } else if (absent.size() <= kMostAccounts) {
-      accounts += " ";
+      accounts += ' ';
       accounts += joined   ? std::string(answer->text_after<std::uint64_t>())
                   : answer ? cat("Rank ", group.global(rank), " has not joined the group.")
                            : account_of(*group.members[group.layout.place_of(rank)].process,

@@ -55,7 +55,7 @@ class MpiFabric final : public detail::Fabric {
   }
 
   bool stopped() const override { return stopping_.load(); }
-  void before_end(std::function<void()> farewell) override { farewell_ = std::move(farewell); }
+  void before_end(const std::function<void()>& farewell) override { farewell_ = farewell; }
 
  private:
   using Line = std::tuple<bool, int, int>;  // Whether it sends, the peer and the tag.

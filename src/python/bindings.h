@@ -8,7 +8,7 @@ namespace stretto::python {
 namespace py = pybind11;
 
 void bind_pipeline(py::module_ module);
-void bind_embedding(py::module_ module);
+void bind_embedding(const py::module_& module);
 void bind_trace(py::module_ module);
 
 }  // namespace stretto::python

@@ -16,8 +16,8 @@ using RawTable = std::tuple<std::string, std::int64_t, std::int64_t, int, std::v
 
 template <class T>
 std::span<const T> span_of(Memory memory) {
-  return {reinterpret_cast<const T*>(memory.first),
-          memory.second};  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<const T*>(memory.first), memory.second};
 }
 
 em::Batch batch_of(const std::vector<RawInput>& inputs, const std::string& fault) {
@@ -42,7 +42,7 @@ em::Plan plan_of(const std::vector<RawTable>& raw, int rule, int ranks) {
 
 }  // namespace
 
-void bind_embedding(py::module_ module) {
+void bind_embedding(const py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
   py::class_<em::Block>(module, "Block", py::buffer_protocol())

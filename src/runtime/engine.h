@@ -50,6 +50,10 @@ class Engine {
   void sweep() {
     if (shelved_.load(std::memory_order_acquire)) clear_shelf();
   }
+  // At exit, when Python would kill any other thread that drops a tensor.
+  void leave_sweeping_to_this_thread();
+  // No thread runs a callback or host work, or sweeps.
+  bool is_quiet();
 
   // Steps every running task once, and says whether any moved.
   bool pass(View& view, Sleepers then_wake);
@@ -130,6 +134,8 @@ class Engine {
   std::list<std::shared_ptr<Task>> unfinished_;
   std::vector<std::shared_ptr<Task>> running_;
   std::vector<std::unique_ptr<Job>> shelf_;
+  std::thread::id only_sweeper_;
+  int sweepers_ = 0;
   bool dormant_ = false;
   bool used_ = false;  // Since try_go_dormant last looked.
 

@@ -122,10 +122,25 @@ void Engine::finish(Task& task, std::optional<Error> error) {
 }
 
 void Engine::clear_shelf() {
-  std::vector<std::unique_ptr<Job>> jobs;  // Destroyed after the lock is gone.
-  const std::scoped_lock lock(mutex_);
-  jobs.swap(shelf_);
+  std::unique_lock lock(mutex_);
+  if (only_sweeper_ != std::thread::id() && only_sweeper_ != std::this_thread::get_id()) return;
+  auto jobs = std::exchange(shelf_, {});
   shelved_.store(false, std::memory_order_release);
+  ++sweepers_;
+  lock.unlock();
+  jobs.clear();
+  lock.lock();
+  --sweepers_;
+}
+
+void Engine::leave_sweeping_to_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  only_sweeper_ = std::this_thread::get_id();
+}
+
+bool Engine::is_quiet() {
+  const std::scoped_lock lock(mutex_);
+  return sweepers_ == 0 && pool_.idle();
 }
 
 void Engine::set_taint(Lane& lane, bool tainted) {

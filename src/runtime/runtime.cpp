@@ -67,6 +67,7 @@ void Runtime::tell_of_end(Life end, bool now) {
 
 void Runtime::leave(Life end) {
   if (in_forked_child()) return;
+  engine_.leave_sweeping_to_this_thread();
   expect_end(end);
   // After a crash the peers should hear at once.
   engine_.drain(nullptr, end == Life::kLeft ? kClosingGrace : Duration(0));
@@ -80,8 +81,8 @@ void Runtime::leave(Life end) {
     if (const auto group = weak.lock()) group->close(Duration(0));
   }
   tell_of_end(end, true);
-  const auto deadline = Clock::now() + kClosingGrace;
-  while (!engine_.pool().idle() && Clock::now() < deadline) {
+  const auto deadline = Clock::now() + 3 * kClosingGrace;
+  while (!engine_.is_quiet() && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }

@@ -94,7 +94,7 @@ std::string disagreement_among(const Trace& trace, std::span<const Party> all) {
     known &= !party.entry->has(Entry::kNoSplits);
   }
   if (parties.size() < 2) return {};
-  const std::string text = different_calls(trace, parties, known && !uneven);
+  std::string text = different_calls(trace, parties, known && !uneven);
   if (!text.empty() || !known || parties[0].entry->has(Entry::kNoRoot)) return text;
   const auto is_lopsided = [](const Party& party) { return party.entry->in != party.entry->out; };
   const bool lopsided =

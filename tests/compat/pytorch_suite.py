@@ -1,4 +1,4 @@
-"""Runs the distributed tests that ship with PyTorch on "gloo": pytorch_suite.py OUT.json [TEST...]"""
+"""Runs PyTorch's own distributed tests on "gloo": pytorch_suite.py OUT.json [TEST...]"""
 
 import json
 import multiprocessing

@@ -16,8 +16,8 @@ NAMES, ROWS, DIM = ["a", "b", "c"], 50, 32
 
 def fill(weight):
     """Rows differ; columns do not, so a column shard starts like its table."""
-    with torch.no_grad():
-        weight.copy_(torch.arange(ROWS).float().sin()[:, None].expand_as(weight))
+    if weight.numel() > 0:  # It is also called for tables on other ranks.
+        weight.detach().copy_(torch.arange(ROWS).float().sin()[:, None])
 
 
 class Model(nn.Module):

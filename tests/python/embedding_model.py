@@ -78,7 +78,7 @@ class Unsharded:
         return pooled
 
     def update(self, batches, read=None, loss=loss_of):
-        """`batches` are those of the ranks that have a gradient; `read` the weights that they saw."""
+        """`batches` are those of the ranks that have a gradient; `read` the weights they saw."""
         leaves = {name: w.clone().requires_grad_() for name, w in (read or self.weights).items()}
         (sum(loss(self(batch, leaves)) for batch in batches) / dist.get_world_size()).backward()
         self.weights = dict(self.weights)

@@ -1,4 +1,4 @@
-"""Groups across hosts that are network namespaces. conftest.py also runs other tests across hosts."""
+"""Groups across hosts that are network namespaces. conftest.py runs other tests across hosts."""
 
 import contextlib
 import json

@@ -133,7 +133,8 @@ def test_one_ranks_trace_replays_only_where_calls_are_symmetric(record):
 
 
 def test_a_replay_notices_a_wrong_result(record):
-    broken = "import sys, torch.distributed as d, stretto._cli as c; d.reduce = lambda *a, **k: None; sys.exit(c.main())"
+    broken = "import sys, torch.distributed as d, stretto._cli as c\n"
+    broken += "d.reduce = lambda *a, **k: None; sys.exit(c.main())"
     done = run(sys.executable, "-c", broken, "replay", record(2, every_call))
     assert done.returncode == 1
     assert "rank 1 failed on stretto: call 3, reduce, gave a wrong result" in done.stderr

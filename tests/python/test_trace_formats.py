@@ -162,7 +162,8 @@ def test_a_hung_gloo_jobs_dumps_name_the_absent_rank(tmp_path):
     )
     assert finding["ranks"] == [1]
     assert finding["text"].startswith(
-        'Ranks 0, 2 waited in group "default_pg", call 2: all_reduce(float32[4]), but rank 1 never arrived.'
+        'Ranks 0, 2 waited in group "default_pg", call 2: all_reduce(float32[4]), '
+        "but rank 1 never arrived."
     )
     torn = tmp_path / "pickle/trace_0"
     torn.write_bytes(torn.read_bytes()[:-60])

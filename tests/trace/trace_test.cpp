@@ -119,7 +119,7 @@ TEST(Doctor, FindsTheAbsentRankInRecordsThatWrappedAtDifferentPoints) {
   const tr::Replay replay = tr::plan_replay(trace);
   EXPECT_NEAR(std::ranges::count(replay.ranks[0].errands, detail::Op::kAllReduce,
                                  [](const auto& e) { return e.entry.op(); }),
-              16384 / 9, 2);
+              16384.0 / 9, 2);
   files.erase(files.begin() + 1);
   EXPECT_THAT(findings_in(files)[0], HasSubstr("All others arrived, so the suspect is rank 1"));
 }

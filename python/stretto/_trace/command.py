@@ -113,9 +113,8 @@ def _summary(arguments: argparse.Namespace) -> int:
     exposed, hidden = summary["exposed_seconds"], summary["hidden_seconds"]
     if exposed + hidden > 0:
         share = hidden / (exposed + hidden)
-        print(
-            f"\nOver all ranks, {exposed:.4f} s are exposed and {hidden:.4f} s ({share:.0%}) hidden."
-        )
+        print(f"\nOver all ranks, {exposed:.4f} s are exposed", end=" ")
+        print(f"and {hidden:.4f} s ({share:.0%}) hidden.")
     else:
         print("\nThis trace does not tell how much time is exposed.")
     return 0

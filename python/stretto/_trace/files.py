@@ -141,7 +141,8 @@ def paths_under(path: Path) -> list[Path]:
 
 def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[str]]:
     """The trace, and notes on how its files were chosen."""
-    trace, files = _core.Trace(totals_only), []
+    trace = _core.Trace(totals_only)
+    files: list[Any] = []
     notes: list[str] = []
 
     @contextlib.contextmanager

@@ -28,7 +28,8 @@ def _unpickle(data: bytes) -> tuple[Any, bool]:
     except Exception as error:
         if stream.tell() < len(data) or "plain data" in str(error):
             raise ValueError(f"this pickle cannot be read: {error}") from None
-    top, *rest = [*unpickler.metastack[1:], unpickler.stack]
+    stacks: list[list[Any]] = [*unpickler.metastack[1:], unpickler.stack]
+    top, *rest = stacks
     dump = {key: value for key, value in zip(top[::2], top[1::2], strict=False) if type(key) is str}
     if isinstance(dump.get("entries"), list) and rest and top[-2] == "entries":
         dump["entries"] = dump.pop("entries") + rest[0]

@@ -103,7 +103,7 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
         while waiting := [pipe for pipe in pipes if pipe not in heard]:
             for pipe in multiprocessing.connection.wait(waiting):
                 try:
-                    heard[pipe] = pipe.recv()  # type: ignore[union-attr]
+                    heard[pipe] = pipe.recv()  # type: ignore[union-attr, call-arg]
                 except EOFError:
                     heard[pipe] = f"rank {pipes.index(pipe)} died on {backend}"
                 if isinstance(heard[pipe], str):

@@ -80,7 +80,7 @@ class Replayed:
         if operation in ("send", "recv"):
             start = dist.isend if operation == "send" else dist.irecv
             peer = {"group_dst" if operation == "send" else "group_src": root}
-            post = call(start, shaped, group=self._channel.mail_group, tag=self.errand.tag, **peer)  # type: ignore[arg-type]
+            post = call(start, shaped, group=self._channel.mail_group, tag=self.errand.tag, **peer)
             return lambda async_op: post()
         is_root, even = root == self._own, len({*given, *taken}) == 1
         inputs = [*x.split(given)] if self._deals else None

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import PrefixStore
 
 from .. import _backend, _core
 from .._groups import gathered, group_or_world
@@ -54,7 +55,7 @@ def _communicator(group: dist.ProcessGroup, name: str) -> object:
     adapter = _backend.load_adapter()
     backend = _backend.backend_of(group)
     if backend is None:
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
+        store = PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
         ranks = dist.get_process_group_ranks(group)
         timeout = timedelta(minutes=30)
         backend = adapter.make_backend(
@@ -113,8 +114,8 @@ class ShardedBags(nn.Module):
         ):
             if other is None:
                 raise TypeError(
-                    f"rank {rank}: ShardedBags takes a list of embedding.Table, and as its optimizer "
-                    "embedding.SGD(...), Adagrad(...) or RowwiseAdagrad(...)"
+                    f"rank {rank}: ShardedBags takes a list of embedding.Table, and as its "
+                    "optimizer embedding.SGD(...), Adagrad(...) or RowwiseAdagrad(...)"
                 )
             for first, own in itertools.zip_longest(claims[0][0], other):
                 if first != own:

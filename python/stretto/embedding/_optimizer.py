@@ -25,7 +25,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return closure and closure()
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Any]:
-        """`prefix` is the module's path in the model, such as "sparse.", which TorchRec's keys have."""
+        """`prefix` is the module's path in the model, such as "sparse.", as in TorchRec's keys."""
         self._flush()
         state = {
             prefix + weight: {name: sharded.for_checkpoint()}

@@ -81,7 +81,7 @@ class Sharded:
         )
 
     def spread(self) -> None:
-        """After loading: a checkpoint gives a box that only some ranks share to the first of them."""
+        """After loading: a checkpoint gives a box that only some ranks share to their first."""
         if len(self._distinct()) < len(self.boxes) < self.group.size():
             whole = self.whole()
             if self.group.rank() in self.boxes:
@@ -123,8 +123,8 @@ def initialise(weights: Sharded, table: Table, seed: int) -> None:
 
 
 class TableModule(nn.Module):
-    """Gives a table its key in `state_dict`. Its weight is neither a parameter nor a buffer, so that
-    DDP, optimizers and `to` leave it alone."""
+    """Gives a table its key in `state_dict`. Its weight is neither a parameter nor a buffer, so
+    that DDP, optimizers and `to` leave it alone."""
 
     def __init__(self, sharded: Sharded, flush: Callable[[], None]) -> None:
         super().__init__()

@@ -92,6 +92,7 @@ gpu-check:  ## The CUDA code on a real GPU. It uses this Python's PyTorch, and d
 	@PYTHONPATH=$(CURDIR)/build/gpu/package timeout 330 $(PYTHON) -m pytest -s tests/gpu
 
 bench: core install clients  ## Every benchmark; the results go to build/bench
+	@$(PYTHON) tools/environment.py system iproute2 nftables
 	@mkdir -p build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg

@@ -21,6 +21,7 @@ from dlrm import Dense
 DIM, BATCH, RATE = 64, 2048, 0.01
 NAMES = criteo.NAMES[-criteo.SPARSE :]
 ROWS = (2 << 30) // (len(NAMES) * DIM * 4)
+LOOPS = {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
 Step = Callable[[int], Tensor]
 
 

@@ -114,10 +114,10 @@ def delayed() -> None:
         delays = random.Random(dist.get_rank())
         return lambda: time.sleep(delays.choice([0, 0.08]))
 
-    bags, loops = dlrm.make_bags(), {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
+    bags = dlrm.make_bags()
     steps = {
         name: dlrm.stretto_step(bags, dlrm.make_dense([64]), staleness, pauses())
-        for name, staleness in loops.items()
+        for name, staleness in dlrm.LOOPS.items()
     }
     steps["no tables"] = dlrm.stretto_step(None, dlrm.make_dense([64]), None, pauses())
     print("\nranks delayed at random (ms)")

@@ -6,6 +6,7 @@ import statistics
 import sys
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import dlrm_steps as dlrm
@@ -49,16 +50,25 @@ def death() -> None:
 
 
 def embeddings() -> None:
-    bags, loops = dlrm.make_bags(), {"plain loop": None, "staleness=0": 0, "staleness=1": 1}
-    steps = {name: dlrm.stretto_step(bags, dlrm.make_dense(), lag) for name, lag in loops.items()}
+    """On a link that is too fast to wait for, the same step has the same work to do."""
+    bags = dlrm.make_bags()
+    steps = {n: dlrm.stretto_step(bags, dlrm.make_dense(), lag) for n, lag in dlrm.LOOPS.items()}
     steps["no tables"] = dlrm.stretto_step(None, dlrm.make_dense(), None)
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _, (name, step), turn in itertools.product(range(3), steps.items(), range(9)):
-        start = time.perf_counter()
-        step(turn)
-        times[name] += [time.perf_counter() - start] * (turn > 1)  # The first two are not steady.
-    for name, seconds in times.items():
-        print(f"{name} {_timing.slowest(statistics.median(seconds)) * 1e3:.1f}")
+    rates = ("1gbit", "100gbit")
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for _, (name, step), rate in itertools.product(range(5), steps.items(), rates):
+        namespaces.limit_own_link(rate)
+        for turn in range(7):
+            start = time.perf_counter()
+            step(turn)
+            times[name, rate] += [time.perf_counter() - start] * (turn > 1)  # Now it is steady.
+    ms = {key: _timing.slowest(statistics.median(some)) * 1e3 for key, some in times.items()}
+    lost = {name: ms[name, rates[0]] - ms[name, rates[1]] for name in steps}
+    exposed = {name: lost[name] - lost["no tables"] for name in steps}  # Less DDP's share.
+    for name in steps:
+        slow, fast = (ms[name, rate] for rate in rates)
+        hidden = 1 - exposed[name] / exposed["plain loop"]
+        print(f"{name:<24}{slow:>10.1f}{fast:>12.1f}{exposed[name]:>10.1f}{hidden:>8.0%}")
 
 
 def launch(part: str, count: int, each: int, rate: str | None = "1gbit") -> list[str]:
@@ -76,20 +86,6 @@ def show_collectives() -> None:
         print(*launch("collectives", count, each), sep="\n", flush=True)
 
 
-def show_dlrm() -> None:
-    """The same step with no limit on the link has the same work to do, and nothing to wait for."""
-    limited, free = (
-        dict(line.rsplit(" ", 1) for line in launch("embeddings", 2, 1, rate))
-        for rate in ("1gbit", None)
-    )
-    exposed = {name: float(limited[name]) - float(free[name]) for name in limited}
-    exposed = {name: lost - exposed["no tables"] for name, lost in exposed.items()}  # DDP's share.
-    print("\nDLRM, 2 hosts x 1 (ms)    1 Gbit/s  no limit   exposed  hidden")
-    for name, lost in exposed.items():
-        hidden = 1 - lost / exposed["plain loop"]
-        print(f"{name:<24}{limited[name]:>10}{free[name]:>10}{lost:>10.1f}{hidden:>8.0%}")
-
-
 def main() -> None:
     parts = sys.argv[1:] or ["collectives", "death", "dlrm"]
     if "collectives" in parts:
@@ -97,7 +93,8 @@ def main() -> None:
     if "death" in parts:
         print("\nA rank dies on another host; on rank 0,", *launch("death", 2, 2))
     if "dlrm" in parts:
-        show_dlrm()
+        print("\nDLRM, 2 hosts x 1 (ms)    1 Gbit/s  100 Gbit/s   exposed  hidden")
+        print(*launch("embeddings", 2, 1, None), sep="\n")
 
 
 if __name__ == "__main__" and "MEETING_FILE" in os.environ:

@@ -18,7 +18,8 @@ install(TARGETS stretto _core LIBRARY DESTINATION stretto)
 install(DIRECTORY include/stretto src/torch DESTINATION stretto/_source)
 foreach(
   header
-  base/clock.h base/dtype.h base/errors.h base/system.h base/text.h cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h
+  base/clock.h base/dtype.h base/errors.h base/numbers.h base/system.h base/text.h
+  cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h
   group/assembly.h hosts/fabric.h runtime/annotation.h runtime/call.h
   runtime/communicator.h runtime/lane.h runtime/operation.h runtime/program.h runtime/streams.h runtime/task.h
   shm/doorbell.h shm/liveness.h)

@@ -22,7 +22,12 @@ SAMPLES_PER_RANK = 2
 
 def train(step: Callable[[Tensor], float], samples: int, seed: int, options: Any) -> None:
     """Gives `step` batches of text, shows its losses, and prints the result as JSON."""
-    text = torch.frombuffer(bytearray(read_text(options.text, CONTEXT + 1)), dtype=torch.uint8)
+    try:
+        if options.steps < 1:
+            raise ValueError(f"--steps is {options.steps}, but must be at least 1")
+        text = torch.frombuffer(bytearray(read_text(options.text, CONTEXT + 1)), dtype=torch.uint8)
+    except ValueError as error:
+        sys.exit(str(error))
     sampler = torch.Generator().manual_seed(seed)
     losses, seconds = [], []
     for number in range(1, options.steps + 1):

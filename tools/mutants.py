@@ -33,10 +33,8 @@ MUTANTS = {
 def tests_pass() -> bool:
     build = ["cmake", "--build", f"{COPY}/build", "--target", "stretto_properties"]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    test = [
-        f"{COPY}/build/tests/stretto_properties",
-        "--gtest_filter=*/2:*/3:*/4:*/5",
-    ]  # 2 and 3 ranks.
+    on_two_and_three_ranks = ":".join(f"Sizes/*/{number}" for number in range(2, 6))
+    test = [f"{COPY}/build/tests/stretto_properties", f"--gtest_filter={on_two_and_three_ranks}"]
     environment = {"TSAN_OPTIONS": "halt_on_error=1"}
     done = subprocess.run(test, capture_output=True, env=environment, timeout=600, check=False)
     return done.returncode == 0 and b"[  PASSED  ] 4 tests" in done.stdout

@@ -16,6 +16,15 @@ def _run(command: str) -> None:
     subprocess.run(command.split(), check=True, capture_output=True)
 
 
+def _limit(rate: str) -> str:
+    return f"tbf rate {rate} burst 256kb latency 50ms"
+
+
+def limit_own_link(rate: str) -> None:
+    """For a process inside a host: how fast that host sends from now on."""
+    _run(f"tc qdisc replace dev eth0 root {_limit(rate)}")
+
+
 @dataclass
 class Host:
     namespace: str
@@ -53,8 +62,7 @@ def hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
                 _run(f"ip -n {name} address add {address}/24 dev eth0")
                 _run(f"ip -n {name} link set eth0 up")
                 for where, device in ((name, "eth0"), (switch, f"p{port}")) if rate else ():
-                    limit = f"tbf rate {rate} burst 256kb latency 50ms"
-                    _run(f"tc -n {where} qdisc add dev {device} root {limit}")
+                    _run(f"tc -n {where} qdisc add dev {device} root {_limit(rate)}")
         except subprocess.CalledProcessError as error:
             cause = error.stderr.decode().strip()
             raise NotAllowedError(f"network namespaces cannot be made here: {cause}") from None

@@ -4,51 +4,13 @@ import argparse
 import json
 import os
 import platform
-import re
 import sys
 from collections.abc import Sequence
 
-from . import _core
+from . import _bench_command, _core
 from ._parser import Parser, WrongCallError, add_json
 from ._trace import command as trace_command
 from .pipeline import _command as schedule_command
-
-OPERATIONS = (
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "send_recv",
-)
-_UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
-
-
-def _sizes(text: str) -> list[int]:
-    sizes = []
-    for word in text.split(","):
-        match = re.fullmatch(r"(\d+) *([kmg]?)(?:i?b)?", word.strip().lower())
-        if match is None or int(match[1]) == 0:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 8, 16K or 4MiB")
-        sizes.append(int(match[1]) << _UNITS[match[2]])
-    return sizes
-
-
-def _operations(text: str) -> list[str]:
-    names = list(OPERATIONS) if text == "all" else [word.strip() for word in text.split(",")]
-    for name in names:
-        if name not in OPERATIONS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(OPERATIONS)}")
-    return names
-
-
-def _ranks(text: str) -> int:
-    if not text.isdecimal() or not 2 <= int(text) <= 1024:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 2 to 1024")
-    return int(text)
 
 
 def make_parser() -> Parser:
@@ -62,33 +24,14 @@ def make_parser() -> Parser:
         "run",
         'torchrun, with "gloo" meaning Stretto and a share of the cores for each rank',
         "--nproc-per-node 2 train.py --epochs 3",
-        _run,
+        _launch,
     )
     run.usage = "stretto run [--bind numa] [torchrun's arguments] script.py [its arguments]"
     run.add_argument("--bind", choices=["numa"], help="keep each rank on one NUMA node")
 
     add_json(parser.command("info", "show versions, instruction set and CPUs", "--json", _info))
     parser.command("build", "compile the PyTorch adapter now, into the package", "", _build)
-    bench = parser.command(
-        "bench", "time collectives beside Gloo", "--ranks 4 --sizes 1K,4M", _bench
-    )
-    bench.add_argument("--ranks", type=_ranks, default=2, help="default: 2")
-    bench.add_argument(
-        "--ops",
-        type=_operations,
-        default=",".join(OPERATIONS[:4]),
-        help=f"all, or some of {', '.join(OPERATIONS)}; default: the first four",
-    )
-    bench.add_argument(
-        "--sizes",
-        type=_sizes,
-        default="8,1K,16K,256K,4M,64M",
-        help="bytes in a rank's larger buffer; default: %(default)s",
-    )
-    bench.add_argument(
-        "--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32"
-    )
-    add_json(bench)
+    _bench_command.add_to(parser)
     schedule_command.add_to(parser)
     trace_command.add_to(parser)
     return parser
@@ -139,18 +82,10 @@ def _build(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    from . import _launch
+def _launch(arguments: argparse.Namespace) -> int:
+    from ._run import run
 
-    return _launch.run(arguments.rest, bind_numa=arguments.bind == "numa")
-
-
-def _bench(arguments: argparse.Namespace) -> int:
-    from ._bench import run
-
-    return run(
-        arguments.ranks, arguments.ops, arguments.sizes, arguments.dtype, as_json=arguments.json
-    )
+    return run(arguments.rest, bind_numa=arguments.bind == "numa")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,3 +17,8 @@ def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
     values: list[Any] = [None] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def first_report(report: Any, group: dist.ProcessGroup) -> Any:
+    """That of the first rank that has one, or None."""
+    return next(filter(None, gathered(report, group)), None)

@@ -37,14 +37,15 @@ def translate(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def install() -> None:
-    """Only where the rendezvous would otherwise fail."""
+    """A program that gives its own ranks, as to workers that it has spawned, keeps them."""
     from torch.distributed.rendezvous import _rendezvous_handlers as handlers
 
     original = handlers["env"]
 
-    def handler(*arguments: Any, **options: Any) -> Any:
+    def handler(url: str, *arguments: Any, **options: Any) -> Any:
         for name, value in translate(os.environ).items():
-            os.environ.setdefault(name, value)
-        return original(*arguments, **options)
+            if name.startswith("MASTER_") or "rank=" not in url:
+                os.environ.setdefault(name, value)
+        return original(url, *arguments, **options)
 
     handlers["env"] = handler

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
+#include <vector>
 
 namespace stretto::detail {
 
@@ -19,6 +21,13 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
 }
 constexpr std::size_t round_down(std::size_t value, std::size_t unit) {
   return value / unit * unit;
+}
+
+// 0, 1, ..., count - 1.
+inline std::vector<int> numbers_below(std::size_t count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
 }
 
 // A bijection in which each input bit flips about half of the output bits.

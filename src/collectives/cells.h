@@ -18,7 +18,7 @@ struct Cells {
     in_header = piece_bytes * (dealt ? channel.size() - 1 : 1) <= Header::kPayloadBytes &&
                 signature.reduction != ReduceOp::kPremulSum;
     std::size_t limit = dealt ? channel.peer_cell : channel.whole_cell;
-    if (from_root(signature.op) || to_root(signature.op)) {
+    if (has_root(signature.op)) {
       limit = channel.members().tuning().step(piece_bytes, limit);
     }
     cell_bytes = in_header ? piece_bytes : std::min(round_up(piece_bytes, kLineBytes), limit);

@@ -19,9 +19,9 @@ constexpr std::size_t kMostClaimedBytes = kKiB;
 template <Op kOp, bool kPair>
 [[gnu::flatten]] Reached one_round(Channel& channel, const Call& call) {
   if (kPair) channel.prefetch_next_headers();
-  const Signature signature = {
-      kOp, call.signature.dtype, reduces(kOp) ? call.signature.reduction : ReduceOp::kSum,
-      call.signature.flags, from_root(kOp) || to_root(kOp) ? call.signature.root : 0};
+  const Signature signature = {kOp, call.signature.dtype,
+                               reduces(kOp) ? call.signature.reduction : ReduceOp::kSum,
+                               call.signature.flags, has_root(kOp) ? call.signature.root : 0};
   const int me = channel.rank();
   const int size = kPair ? 2 : channel.size();
   const std::size_t count = longest_piece(call);

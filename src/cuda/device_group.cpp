@@ -3,11 +3,9 @@
 #include "base/errors.h"
 #include "collectives/overlap.h"
 #include "collectives/route.h"
-#include "cuda/aside.h"
+#include "cuda/links.h"
 #include "cuda/peer_buffers.h"
 #include "runtime/annotation.h"
-#include "runtime/host_work.h"
-#include "runtime/runtime.h"
 
 namespace stretto::detail::cuda {
 namespace {
@@ -44,88 +42,6 @@ class HeaderJob final : public Job {
   std::weak_ptr<Flight> flight_;
 };
 
-// Puts the calling thread's calls on a stream, or on none.
-class OnStream {
- public:
-  explicit OnStream(StreamId stream) : outer_(set_current_stream(stream)) {}
-  ~OnStream() { set_current_stream(outer_); }
-  OnStream(const OnStream&) = delete;
-  OnStream& operator=(const OnStream&) = delete;
-
- private:
-  StreamId outer_;
-};
-
-// What a group and its works share.
-struct Context {
-  Context(std::shared_ptr<Communicator> headers, std::shared_ptr<Device> device)
-      : headers(std::move(headers)),
-        device(std::move(device)),
-        runtime(*this->headers->whole().runtime),
-        watch(*this->headers, this->device) {}
-
-  void check() const {
-    runtime.check_not_forked();
-    if (const auto failure = headers->failure()) throw Error(*failure);
-  }
-
-  // A rank that dies meanwhile would leave NCCL waiting for ever. The watch sees that, and the
-  // time.
-  std::shared_ptr<NcclGroup> connect(const Nccl::Id& id, int rank, int size) {
-    const auto made = std::make_shared<std::shared_ptr<NcclGroup>>();
-    run_aside(
-        [=, device = device] {
-          device->with_nccl(
-              [&](const Nccl& nccl) { *made = std::make_shared<NcclGroup>(nccl, id, rank, size); });
-        },
-        [&] {
-          check();
-          runtime.program().check_interrupt();
-          return true;
-        });
-    return watch.adopt(*made);
-  }
-
-  std::shared_ptr<Communicator> headers;
-  std::shared_ptr<Device> device;
-  Runtime& runtime;
-  Watch watch;
-};
-
-class FlightWork final : public DeviceWork {
- public:
-  explicit FlightWork(std::shared_ptr<Context> context) : context_(std::move(context)) {}
-
-  void order(StreamHandle stream) override {
-    if (launch) launch->wait();
-    std::unique_lock lock(flight->mutex);
-    const Device::Event event = flight->end;
-    lock.unlock();
-    if (event) context_->device->wait(stream, event);
-    context_->check();
-  }
-
-  void wait(StreamHandle stream) override {
-    flight->header->note_wait();
-    // A receive's header then counts as awaited, so that a sender who never comes is named.
-    if (flight->header->kind() == TaskKind::kTransfer) flight->header->on_done([] {});
-    order(stream);
-    std::shared_ptr<const void> owner;  // Dropped after the lock is gone.
-    const std::scoped_lock lock(flight->mutex);
-    owner.swap(flight->owner);
-  }
-
-  bool is_done() override { return flight->landed.load() || context_->headers->failure(); }
-  bool added_residual() const override { return fused; }
-
-  std::shared_ptr<Flight> flight = std::make_shared<Flight>();
-  std::shared_ptr<Task> launch;  // If that had to be put off.
-  bool fused = false;
-
- private:
-  std::shared_ptr<Context> context_;
-};
-
 class Dispatcher final : public DeviceGroup {
  public:
   Dispatcher(std::shared_ptr<Communicator> headers, std::shared_ptr<Device> device,
@@ -159,6 +75,7 @@ class Dispatcher final : public DeviceGroup {
     const auto work = std::make_shared<FlightWork>(context_);
     Flight& flight = *work->flight;
     const std::uint64_t capture = device_.capture_of(current);
+    flight.is_send = first.signature.op == Op::kSend;
     flight.captured = capture != 0;
     flight.owner = std::move(owner);
     flight.text = describe(first.signature, longest_piece(first));
@@ -168,12 +85,12 @@ class Dispatcher final : public DeviceGroup {
     {
       const Annotated annotated({.fallback_label = named != nullptr ? *named : std::string_view()});
       flight.header =
-          headers_.submit(transfers ? TaskKind::kTransfer : TaskKind::kCollective,
+          headers_.submit(kind_of(first.signature.op),
                           std::make_unique<HeaderJob>(calls, headers_.size(), named, work->flight));
     }
     watch_.add(work->flight);
     try {
-      transfers ? transfer(first, current, *work)
+      transfers ? links_.transfer(first, current, *work)
                 : collect(calls, lines_[named], {current, capture}, async, *work);
     } catch (const Error& error) {
       flight.note_launch(nullptr);
@@ -184,10 +101,7 @@ class Dispatcher final : public DeviceGroup {
   }
 
   void flush() override {
-    while (!watch_.is_idle() && !headers_.failure()) {
-      context_->runtime.program().check_interrupt();
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
+    headers_.flush();
     watch_.drain([&] { context_->runtime.program().check_interrupt(); });
     watch_.sweep();
   }
@@ -207,14 +121,6 @@ class Dispatcher final : public DeviceGroup {
     Device::Event last_end;
   };
 
-  // The sends to one rank, or the receives from it. With a stream and a communicator to themselves,
-  // they wait for no others.
-  struct Link {
-    std::shared_ptr<void> stream;
-    std::shared_ptr<NcclGroup> nccl;
-    std::shared_ptr<Task> last_put_off;
-  };
-
   void check_arguments(const Call& call) const {
     const Op op = call.signature.op;
     check_nccl_can(call);
@@ -226,12 +132,6 @@ class Dispatcher final : public DeviceGroup {
       reject(name_of(op),
              ": on a GPU, the output may overlap the input only in the usual in-place form");
     }
-  }
-
-  static void refuse_capture(const Flight& flight) {
-    if (flight.captured)
-      throw Error(ErrorKind::kAborted,
-                  cat(flight.text, " must run once on its stream before a graph captures it"));
   }
 
   // Setting up blocks, so first the ranks must be seen to agree.
@@ -288,50 +188,6 @@ class Dispatcher final : public DeviceGroup {
     });
   }
 
-  // The sender is rank 0 of a link's communicator. Each end waits to hear from the other first, so
-  // that a rank which never comes is named here, and NCCL is not left waiting for it.
-  static void connect_link(Context& context, Link& link, bool sends, int peer) {
-    const Annotated hidden({.hidden = true});
-    context.device->with_nccl([&](const Nccl& nccl) {
-      Nccl::Id id = sends ? NcclGroup::new_id(nccl) : Nccl::Id();
-      for (const bool forth : {true, false}) {
-        const Side side = Side::single(&id, sizeof id);
-        Call call = sends == forth ? Call({.op = Op::kSend, .root = peer}, side)
-                                   : Call({.op = Op::kRecv, .root = peer}, {}, side);
-        call.tag = forth ? kIdTag : kAnswerTag;
-        context.headers->run(call);
-      }
-      link.nccl = context.connect(id, sends ? 0 : 1, 2);
-    });
-  }
-
-  void transfer(Call call, StreamHandle current, FlightWork& work) {
-    const bool sends = call.signature.op == Op::kSend;
-    const int peer = std::exchange(call.signature.root, sends ? 1 : 0);
-    std::shared_ptr<Link>& link = links_[{sends, peer}];
-    const bool ready = link && link->last_put_off->done();
-    if (!ready) refuse_capture(*work.flight);
-    if (!link) link = std::make_shared<Link>(Link{device_.new_stream(), {}, {}});
-    const auto launch = [=, context = context_, link = link, start = device_.record(current),
-                         flight = work.flight] {
-      Device::Event end;
-      try {
-        if (!link->nccl) connect_link(*context, *link, sends, peer);
-        context->device->wait(link->stream.get(), start);
-        context->device->with_nccl(
-            [&](const Nccl&) { link->nccl->enqueue(call, link->stream.get()); });
-        end = context->device->record(link->stream.get());
-      } catch (const Error& error) {
-        context->watch.fail(Error(error.kind(), cat("gave up: ", error.what())));
-      }
-      flight->note_launch(end);
-    };
-    if (ready) return launch();
-    const StreamId queue =
-        intern_stream(cat("CUDA link ", headers_.id(), sends ? " to " : " from ", peer));
-    work.launch = link->last_put_off = run_on_host(context_->runtime, queue, launch);
-  }
-
   std::shared_ptr<Context> context_;
   Communicator& headers_;
   Device& device_;
@@ -340,7 +196,7 @@ class Dispatcher final : public DeviceGroup {
 
   std::mutex mutex_;
   std::map<StreamId, Line> lines_;
-  std::map<std::pair<bool, int>, std::shared_ptr<Link>> links_;
+  Links links_{context_};
   std::shared_ptr<NcclGroup> nccl_;
 };
 

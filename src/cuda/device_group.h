@@ -19,6 +19,8 @@ class STRETTO_API DeviceWork {
   virtual void wait(StreamHandle stream) = 0;
   // Whether the device has finished them, or the group has failed.
   virtual bool is_done() = 0;
+  // What `wait` would throw.
+  virtual std::optional<Error> failure() const = 0;
   // Only the kernels add a residual.
   virtual bool added_residual() const = 0;
 };
@@ -45,7 +47,8 @@ class STRETTO_API DeviceGroup {
   // The calls are valid, and are collectives or one transfer.
   virtual std::shared_ptr<DeviceWork> issue(std::span<const Call> calls, StreamHandle current,
                                             bool async, std::shared_ptr<const void> owner) = 0;
-  // Waits until the device has finished all calls, or the group has failed.
+  // Waits until the device has finished all calls, or the group has failed. A receive that has no
+  // send gets only a moment.
   virtual void flush() = 0;
 };
 

@@ -10,10 +10,10 @@ asm(".pushsection .rodata\n.balign 64\nstretto_image_begin:\n" STRETTO_IMAGE_BYT
     "stretto_image_end:\n.popsection\n");
 
 extern "C" {
-[[gnu::visibility(
-    "hidden")]] extern const std::byte stretto_image_begin[];  // NOLINT(modernize-avoid-c-arrays)
-[[gnu::visibility(
-    "hidden")]] extern const std::byte stretto_image_end[];  // NOLINT(modernize-avoid-c-arrays)
+// NOLINTBEGIN(modernize-avoid-c-arrays)
+[[gnu::visibility("hidden")]] extern const std::byte stretto_image_begin[];
+[[gnu::visibility("hidden")]] extern const std::byte stretto_image_end[];
+// NOLINTEND(modernize-avoid-c-arrays)
 }
 
 std::span<const std::byte> stretto::detail::cuda::kernel_image() {

@@ -135,9 +135,11 @@ void Watch::look(const std::vector<std::shared_ptr<Flight>>& flights, bool faile
     if (!flight->agreed_at) flight->agreed_at = now;
     const Duration waited = now - flight->agreed_at.value_or(now);
     if (!finished && !failed && waited > headers_.timeout()) {
-      throw Error(ErrorKind::kTimeout,
-                  cat("timed out after ", seconds(headers_.timeout()), " in ", flight->text,
-                      ", which all ranks have issued but its GPU has not finished"));
+      throw Error(
+          ErrorKind::kTimeout,
+          cat("timed out after ", seconds(headers_.timeout()), " in ", flight->text,
+              flight->is_send ? ": its receive has not been issued, or its GPU is stuck"
+                              : ", which all ranks have issued but its GPU has not finished"));
     }
     late |= !finished && waited > kLateAfter;
     if (!finished) continue;

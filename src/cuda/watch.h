@@ -22,10 +22,11 @@ struct Flight {
   }
 
   std::string text;              // For messages.
-  std::shared_ptr<Task> header;  // Done when all ranks have posted theirs.
+  std::shared_ptr<Task> header;  // Done when all ranks have posted theirs; a send's at once.
   std::atomic<std::uint64_t> entry = 0;
   std::atomic<bool> landed = false;
   std::optional<Clock::time_point> agreed_at;
+  bool is_send = false;
   bool captured = false;  // Into a graph, so that it does not run now.
 
   std::mutex mutex;

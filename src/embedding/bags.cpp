@@ -6,7 +6,6 @@
 #include "runtime/annotation.h"
 #include "runtime/host_work.h"
 #include "runtime/runtime.h"
-#include "stretto/stream.h"
 
 namespace stretto::detail::embedding {
 namespace {
@@ -45,7 +44,7 @@ std::shared_ptr<Task> Bags::start(const std::shared_ptr<Exchange>& exchange, Str
   constexpr std::array kPhases = {": ids", ": lookups", ": gradients", ": sums"};
   const std::string label = *stream_ + kPhases.at(static_cast<std::size_t>(exchange->note.phase));
   const Annotated annotated({label});
-  const Stream::Scope scope{Stream(*stream)};
+  const OnStream scope(stream);
   return communicator_->submit(
       TaskKind::kCollective,
       exchange_job(exchange, runtime_->node().heap(), communicator_->rank(), global_ranks_));

@@ -50,7 +50,6 @@ class STRETTO_API Bags {
   Bags(std::shared_ptr<Communicator> communicator, Plan plan, const std::string& name,
        float epsilon);
 
-  const Plan& plan() const { return *plan_; }
   // Use them only after `flush`.
   const Block& weights(int table) const { return shards_->weights(table); }
   const Block& state(int table) const { return shards_->state(table); }

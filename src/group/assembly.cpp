@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "collectives/host_communicator.h"
 #include "collectives/rendezvous.h"
 #include "hosts/introduction.h"
@@ -57,8 +58,7 @@ void complete(Setup& setup) {
   }
   setup.known.resize(setup.size);
   if (setup.global_ranks.empty()) {
-    setup.global_ranks.resize(setup.size);
-    std::iota(setup.global_ranks.begin(), setup.global_ranks.end(), 0);
+    setup.global_ranks = numbers_below(setup.size);
   }
 }
 

@@ -23,7 +23,7 @@ STRETTO_API void expect_end(Life end);
 // Closes every group, and tells the peers that this process is gone. Exit does it too.
 STRETTO_API void leave(Life end);
 
-// For tests and benchmarks that make their own communicators.
+// For code that makes its own communicator.
 struct GroupAccess {
   static Group wrap(std::shared_ptr<Communicator> communicator) {
     return Group(std::move(communicator));

@@ -105,11 +105,9 @@ Group Group::subgroup(const std::vector<int>& ranks, const std::string& name) {
 
 Work Group::start(const Call& call, const Launch& launch) {
   validate(call, size());
-  const auto kind =
-      is_transfer(call.signature.op) ? detail::TaskKind::kTransfer : detail::TaskKind::kCollective;
   Work work;
-  work.task_ =
-      communicator().submit(kind, std::make_unique<detail::SingleJob>(call, size(), launch.owner));
+  work.task_ = communicator().submit(
+      kind_of(call.signature.op), std::make_unique<detail::SingleJob>(call, size(), launch.owner));
   return work;
 }
 

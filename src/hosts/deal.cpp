@@ -42,7 +42,8 @@ class Deal {
   Routine run() {
     const std::size_t strangers = group_.size - neighbours_.size();
     const Tuning& tuning = self_.tuning();
-    const std::size_t lag = divide_up(8, strangers);
+    // A named stream's call runs beside others, which must not queue behind much of it.
+    const std::size_t lag = divide_up(self_.is_on_named_stream() ? 1 : 8, strangers);
     std::size_t longest = 0;
     for (int rank = 0; rank < group_.size; ++rank)
       longest = std::max({longest, given(rank).count, taken(rank).count});
@@ -50,6 +51,7 @@ class Deal {
         std::clamp(tuning.in_flight / (2 * group_.size), tuning.least_chunk, tuning.link_chunk);
 
     for (std::size_t round = 0; round < lag; ++round) send_round(round);
+    co_await self_.open();
     co_await deal_locally();
     co_await send_bundles();
     for (std::size_t round = 0; round * chunk_ < longest; ++round) {

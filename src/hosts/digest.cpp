@@ -6,7 +6,7 @@
 
 namespace stretto::detail {
 
-Parcel Digester::own() const {
+Digester::Head Digester::own_head() const {
   const Signature signature = call_.signature;
   const std::size_t item = size_of(signature.dtype);
   const bool gives = !from_root(signature.op) || signature.root == rank_;
@@ -14,26 +14,32 @@ Parcel Digester::own() const {
   for (int piece = 0; piece < pieces() && gives; ++piece) count += call_.in.at(piece).count;
   const std::size_t as_input =
       count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(count * item, alignof(Input));
-  const Stages stages(call_, size_);
 
   Head head = {.claim = {signature, longest_piece(call_)},
                .balance = balance_of(call_, rank_, size_),
                .device_stream = hash_of(device_stream_of(call_))};
-  if (!signature.moves_data()) return Parcel::of(head);
+  if (!signature.moves_data()) return head;
   if (as_input <= (from_root(signature.op) ? room_ : room_ / size_)) {
     head.content = Content::kInputs;
     head.bytes = as_input;
-  } else if (reduces(signature.op) && count * item <= room_ && !stages.needs_all_inputs()) {
+  } else if (reduces(signature.op) && count * item <= room_ &&
+             !Stages(call_, size_).needs_all_inputs()) {
     head.content = Content::kPartialResult;
     head.bytes = count * item;
   }
+  return head;
+}
+
+Parcel Digester::own() const {
+  const Head head = own_head();
+  const Stages stages(call_, size_);
   Parcel digest(sizeof head + head.bytes);
   std::byte* next = std::fill_n(digest.data(), digest.bytes(), std::byte()) - head.bytes;
   digest.put(0, &head, sizeof head);
   if (head.content == Content::kInputs && head.bytes > 0) write_input(next, head.bytes);
   for (int piece = 0; piece < pieces() && head.content == Content::kPartialResult; ++piece) {
     stages.begin(next, call_.in.at(piece).data, call_.in.at(piece).count);
-    next += call_.in.at(piece).count * item;
+    next += call_.in.at(piece).count * size_of(call_.signature.dtype);
   }
   return digest;
 }

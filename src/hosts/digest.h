@@ -17,6 +17,8 @@ class Digester {
   // No digest is longer.
   std::size_t most_bytes() const { return sizeof(Head) + room_; }
 
+  // False if this rank's input is too large for the digests to finish the call.
+  bool may_finish() const { return own_head().content != Content::kNothing; }
   Parcel own() const;
   Parcel merge(std::span<const std::byte* const> digests) const;
 
@@ -46,6 +48,7 @@ class Digester {
   static const Head& head_of(const std::byte* digest) {
     return *reinterpret_cast<const Head*>(digest);
   }
+  Head own_head() const;
   int pieces() const { return deals(call_.signature.op) ? size_ : 1; }
   std::size_t table_bytes() const {
     return round_up((pieces() + 1) * sizeof(std::uint32_t), alignof(Input));

@@ -16,7 +16,6 @@ namespace stretto::detail {
 // fabric's. A receive may be longer than its send, but never shorter. Any thread may post.
 class STRETTO_API Fabric {
  public:
-  static constexpr int kTags = 2;
   // False means that the connection is lost. The fabric keeps the function, and with it the memory,
   // for as long as its engine may touch that.
   using Done = std::function<void(bool ok)>;

@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/host.h"
+#include "base/numbers.h"
 #include "collectives/meeting.h"
 #include "collectives/rendezvous.h"
 #include "hosts/spread.h"
@@ -100,8 +101,7 @@ void introduce(Setup& setup, std::unique_ptr<Fabric> fabric) {
     if (network && now) network->stop();
   });
   setup.store = nullptr;
-  setup.addresses.resize(setup.size);
-  std::iota(setup.addresses.begin(), setup.addresses.end(), 0);
+  setup.addresses = numbers_below(setup.size);
   Introduction introduction(setup);
   introduction.exchange_cards();
   introduction.compare_clocks();

@@ -77,8 +77,6 @@ class Network {
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
-  int address() const { return address_; }
-
   // None of these waits.
   void send(int to, const Topic& topic, const Parcel& parcel,
             const std::shared_ptr<Outbox>& outbox = {});

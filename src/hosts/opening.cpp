@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "base/numbers.h"
 #include "collectives/announcement.h"
 #include "collectives/route.h"
 #include "hosts/digest.h"
@@ -38,8 +39,7 @@ Routine trade(SpreadCollective& self, const Digester& digester, std::span<const 
 Routine merge_over_hosts(SpreadCollective& self, const Digester& digester, Parcel& digest) {
   const Layout& layout = self.group.layout;
   const int own = self.group.host;
-  std::vector<int> hosts(layout.hosts() <= kMostHostsAtOnce ? layout.hosts() : 2);
-  std::iota(hosts.begin(), hosts.end(), 0);
+  std::vector<int> hosts = numbers_below(layout.hosts() <= kMostHostsAtOnce ? layout.hosts() : 2);
   if (layout.hosts() <= kMostHostsAtOnce) {
     co_await trade(self, digester, hosts, 0, digest);
     co_return;
@@ -103,8 +103,7 @@ Routine explain(SpreadCollective& self) {
 
 Routine open_call(SpreadCollective& self, bool& finished) {
   const Spread& group = self.group;
-  const Digester digester(self.call(), group.rank, group.size, self.tuning().digest,
-                          group.loose_dtypes);
+  const Digester digester = self.digester();
   const std::size_t neighbours = group.members.size();
   const bool leads = group.members.rank() == 0;
   // The ranks of a host may disagree, so their slots have one size.

@@ -39,9 +39,11 @@ class Relay {
     const Tuning& tuning = self.tuning();
     const std::size_t longest =
         std::clamp(tuning.in_flight / (2 * lag_), tuning.least_chunk, tuning.link_chunk);
-    const std::size_t share = self.bytes(whole.count) / (deals(op) || collects(op) ? 1 : hosts);
-    const std::size_t step =
-        divide_up(std::clamp(share, tuning.least_chunk, longest), self.bytes(1));
+    // Every owner gets as many chunks as any other.
+    const std::size_t share =
+        divide_up(self.bytes(whole.count), deals(op) || collects(op) ? 1 : hosts);
+    const std::size_t even = divide_up(share, std::max<std::size_t>(divide_up(share, longest), 1));
+    const std::size_t step = divide_up(std::max(even, tuning.least_chunk), self.bytes(1));
     for (std::size_t first = 0; first < whole.count; first += step) {
       if (deals(op) || collects(op)) {
         add_pieces(whole, first, step);
@@ -122,6 +124,7 @@ class Relay {
                  Side::single(input(chunk), chunk.count));
       if (collects_here) local.out = Side::even(chunk.held.data(), chunk.count, raw ? bytes : 0);
       local.factor = first.factor;
+      co_await self_.open();
       co_await self_.locally(local);
     }
     if (collects_here && chunk.owner != group_.rank) {
@@ -132,6 +135,7 @@ class Relay {
   Routine settle(std::size_t index) {
     Chunk& chunk = chunks_[index];
     if (chunk.owner != group_.rank) co_return;
+    if (chunk.giver != group_.rank) co_await self_.open();
     const Topic topic = self_.topic(Phase::kToOwner, index);
     if (chunk.giver == kEveryRank) {
       std::vector<Parcel> parts(layout_.hosts(), chunk.held);
@@ -156,6 +160,7 @@ class Relay {
   }
 
   Routine spread(std::size_t index) {
+    co_await self_.open();
     Chunk& chunk = chunks_[index];
     Parcel held = std::exchange(chunk.held, {});
     const std::size_t bytes = self_.bytes(chunk.count);

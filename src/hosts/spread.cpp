@@ -54,6 +54,7 @@ Spread::Line& Spread::line_of(StreamId stream) {
   if (line.local == nullptr) {
     line.local = &channel;
     line.key = key;
+    line.named = stream != nullptr;
     line.label = label_of(members, stream);
   }
   return line;

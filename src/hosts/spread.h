@@ -14,6 +14,7 @@ class Spread {
   struct Line {
     Channel* local = nullptr;
     std::uint64_t key = 0;
+    bool named = false;
     record::Label label;
     std::atomic<std::uint64_t> calls = 0;
     std::uint64_t parts = 0;

@@ -18,14 +18,19 @@ Routine SpreadCollective::run() {
     }
     if (call_->signature.moves_data() && output_overlaps_input(*call_, group.rank, group.size))
       call_ = &snapshot_.emplace(*call_, group.size).call();
-    bool finished = false;
-    co_await open_call(*this, finished);
-    if (!finished && call_->signature.moves_data()) {
+    opened_ = finished_ = false;
+    if (digester().may_finish()) co_await open();
+    if (!finished_ && call_->signature.moves_data()) {
       Routine rest = counts_vary(call_->signature.op) ? deal(*this) : relay(*this);
       co_await rest;
     }
+    co_await open();
     co_await until_unsent(0);
   }
+}
+
+Routine SpreadCollective::open() {
+  if (!std::exchange(opened_, true)) co_await open_call(*this, finished_);
 }
 
 Pause SpreadCollective::locally(const Call& call) {

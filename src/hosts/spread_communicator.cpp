@@ -30,9 +30,8 @@ class SpreadCommunicator final : public Communicator {
 
   int run(const Call& call) override {
     validate(call, size());
-    const TaskKind kind =
-        is_transfer(call.signature.op) ? TaskKind::kTransfer : TaskKind::kCollective;
-    const auto task = submit(kind, std::make_unique<SingleJob>(call, size(), nullptr));
+    const auto task =
+        submit(kind_of(call.signature.op), std::make_unique<SingleJob>(call, size(), nullptr));
     task->wait();
     return task->source();
   }
@@ -80,7 +79,7 @@ class SpreadCommunicator final : public Communicator {
  private:
   std::shared_ptr<Task> start(TaskKind kind, std::unique_ptr<Job> job, StreamId stream) {
     group_.runtime.check_not_forked();
-    Submission submission = {.kind = kind, .stream = stream, .owner = this};
+    Submission submission = {.kind = kind, .stream = stream, .owner = this, .spans_hosts = true};
     try {
       if (kind == TaskKind::kCollective || group_.members.failed()) group_.members.check();
       if (kind == TaskKind::kTransfer) {

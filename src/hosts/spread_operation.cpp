@@ -1,7 +1,5 @@
 #include "hosts/spread_operation.h"
 
-#include <set>
-
 #include "base/errors.h"
 #include "collectives/route.h"
 

@@ -15,7 +15,8 @@ class Stages {
 
   // The exact mean of integers cannot be had from partial results of their own width.
   bool needs_all_inputs() const {
-    return op() == ReduceOp::kAvg && info(dtype()).category == Category::kInteger;
+    return reduces(call_.signature.op) && op() == ReduceOp::kAvg &&
+           info(dtype()).category == Category::kInteger;
   }
 
   // For the inputs. A mean of float16 is scaled first, because the sum might overflow.

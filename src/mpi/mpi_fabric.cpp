@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "base/system.h"
 #include "group/assembly.h"
 #include "hosts/fabric.h"
@@ -153,8 +154,7 @@ Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
   std::array<MPI_Group, 2> groups{};
   MPI_Comm_group(communicator, groups.data());
   MPI_Comm_group(MPI_COMM_WORLD, &groups[1]);
-  std::vector<int> ranks(setup.size);
-  std::iota(ranks.begin(), ranks.end(), 0);
+  const std::vector<int> ranks = detail::numbers_below(setup.size);
   setup.global_ranks = ranks;
   MPI_Group_translate_ranks(groups[0], setup.size, ranks.data(), groups[1],
                             setup.global_ranks.data());

@@ -1,10 +1,10 @@
 // The proof that a Schedule is complete and free of deadlock.
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "pipeline/schedule.h"
 
 namespace stretto::detail::pipeline {
@@ -190,8 +190,7 @@ Place Schedule::awaited_by(Place place, const std::vector<int>& next) const {
 
 void Schedule::find_order() {
   std::vector<int> next(ranks());
-  std::vector<int> ready(ranks());
-  std::iota(ready.begin(), ready.end(), 0);
+  std::vector<int> ready = numbers_below(ranks());
   std::vector<std::vector<int>> waiting_for(ranks());
   while (!ready.empty()) {
     const int rank = ready.back();

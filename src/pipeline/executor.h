@@ -56,7 +56,7 @@ class STRETTO_API Executor {
   // False if a stage failed here, or if word of a failure arrived.
   bool run(Stages& stages, Wire& wire, bool forward_only);
 
-  // The medians over the last complete steps, for this rank's stages. A whole backward counts half
+  // The medians over the latest timings, for this rank's stages. A whole backward counts half
   // as I and half as W, unless split ones were timed too.
   std::map<int, StageCost> measured() const;
 

@@ -5,12 +5,10 @@
 #include "pipeline/search.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
-#include <numeric>
 
 #include "base/numbers.h"
+#include "pipeline/player.h"
 
 namespace stretto::detail::pipeline {
 namespace {
@@ -18,140 +16,6 @@ namespace {
 // Each phase plays this many actions at most, and this many candidates for each rank.
 constexpr std::int64_t kMostActionsPlayed = 60'000'000;
 constexpr std::int64_t kMostPlaysPerRank = 5000;
-constexpr double kNever = std::numeric_limits<double>::infinity();
-
-// Each stage takes the microbatches in order, so the kinds alone describe a row.
-using Kinds = std::vector<std::vector<Kind>>;
-
-struct Habit {
-  int warm_up = 1;  // Forwards before the first I.
-  int ahead = 1;    // The most forwards whose I is still to come.
-  double idle = 0;  // How long it may idle in gaps too short for a W before it fills those too.
-};
-using Habits = std::vector<Habit>;
-
-// Times candidates without making Schedules of them, which would take twenty times as long.
-class Player {
- public:
-  Player(Shape shape, const Costs& costs, double memory, bool in_step)
-      : ranks_(shape.ranks),
-        microbatches_(shape.microbatches),
-        costs_(costs),
-        memory_(memory + kMemorySlack),
-        in_step_(in_step),
-        states_(ranks_),
-        ends_(2 * static_cast<std::size_t>(ranks_) * microbatches_) {}
-
-  // Lower is better; kNever if it deadlocks or needs too much memory.
-  double score(const Kinds& rows) {
-    return play([&](int rank) {
-      const State& state = states_[rank];
-      const Kind kind = rows[rank][state.done[0] + state.done[1] + state.done[2]];
-      const double ready = arrival(rank, kind);
-      return ready < kNever && (kind != Kind::kForward || has_room(state)) &&
-             run(rank, kind, ready);
-    });
-  }
-
-  double score(const Habits& habits, Kinds* rows = nullptr) {
-    return play([&](int rank) {
-      const State& state = states_[rank];
-      const Habit& habit = habits[rank];
-      const auto [forwards, inputs, weights] = state.done;
-      // After the warm-up the lead grows by one with each I.
-      const int lead = std::min(habit.ahead, habit.warm_up + inputs);
-      Kind kind =
-          forwards < microbatches_ && forwards - inputs < lead ? Kind::kForward : Kind::kInput;
-      double ready = arrival(rank, kind);
-      if (ready == kNever && inputs < microbatches_) return false;
-      const double gap = ready - state.clock;
-      if (weights < inputs &&
-          ((kind == Kind::kForward && !has_room(state)) || gap >= costs_.of(rank).weight ||
-           (gap > 0 && state.idle + gap > habit.idle))) {
-        kind = Kind::kWeight;
-        ready = 0;
-      }
-      if (rows != nullptr) (*rows)[rank].push_back(kind);
-      return run(rank, kind, ready);
-    });
-  }
-
- private:
-  struct State {
-    std::array<int, 3> done{};  // By kind.
-    double first = 0;
-    double clock = 0;
-    double idle = 0;
-  };
-
-  template <class Step>
-  double play(Step step) {
-    std::ranges::fill(states_, State{});
-    ready_.assign(1, 0);
-    while (!ready_.empty()) {
-      const int rank = ready_.back();
-      ready_.pop_back();
-      const auto before = states_[rank].done;
-      while (states_[rank].done[2] < microbatches_ && step(rank)) {
-      }
-      if (states_[rank].done[1] > before[1] && rank > 0) ready_.push_back(rank - 1);
-      if (states_[rank].done[0] > before[0] && rank + 1 < ranks_) ready_.push_back(rank + 1);
-    }
-    double longest = 0;
-    double makespan = 0;
-    double total = 0;
-    for (const State& state : states_) {
-      if (state.done[2] < microbatches_) return kNever;
-      longest = std::max(longest, state.clock - state.first);
-      makespan = std::max(makespan, state.clock);
-      total += state.clock;
-    }
-    // The lesser terms break ties, and lead the search across plateaus.
-    return (in_step_ ? makespan : longest) + 1e-6 * (makespan + total / ranks_);
-  }
-
-  bool has_room(const State& state) const {
-    const auto [forwards, inputs, weights] = state.done;
-    return forwards + 1 - inputs + costs_.weight_memory * (inputs - weights) <= memory_;
-  }
-
-  double& end_of(int rank, int kind, int microbatch) {
-    return ends_[(2 * static_cast<std::size_t>(rank) + kind) * microbatches_ + microbatch];
-  }
-
-  // Of the input of this rank's next action of a kind; kNever if that is not yet known.
-  double arrival(int rank, Kind kind) {
-    const auto& done = states_[rank].done;
-    const int k = static_cast<int>(kind);
-    if (k > 0 && done[k] == done[k - 1]) return kNever;
-    const int giver = kind == Kind::kForward ? rank - 1 : rank + 1;
-    if (kind == Kind::kWeight || giver < 0 || giver == ranks_) return 0;
-    if (states_[giver].done[k] <= done[k]) return kNever;
-    return end_of(giver, k, done[k]) + costs_.of(std::min(rank, giver)).transfer;
-  }
-
-  bool run(int rank, Kind kind, double ready) {
-    State& state = states_[rank];
-    const StageCost& cost = costs_.of(rank);
-    const int k = static_cast<int>(kind);
-    if (state.done[0] == 0) state.first = state.clock = ready;
-    state.idle += std::max(ready - state.clock, 0.0);
-    state.clock =
-        std::max(state.clock, ready) + std::array{cost.forward, cost.input, cost.weight}[k];
-    if (kind != Kind::kWeight) end_of(rank, k, state.done[k]) = state.clock;
-    ++state.done[k];
-    return true;
-  }
-
-  int ranks_;
-  int microbatches_;
-  const Costs& costs_;
-  double memory_;
-  bool in_step_;
-  std::vector<State> states_;
-  std::vector<double> ends_;  // Of each F and I.
-  std::vector<int> ready_;
-};
 
 class Search {
  public:

@@ -11,8 +11,8 @@ struct StageCost {
   double forward = 1;
   double input = 1;
   double weight = 1;
-  double transfer =
-      0;  // To or from the next stage, if that is on another rank. It occupies neither.
+  // To or from the next stage, if that is on another rank. It occupies neither.
+  double transfer = 0;
 };
 
 // Memory is counted in one stage's activations for one microbatch.

@@ -24,11 +24,12 @@ struct Patience {
   Duration spin;
   Duration sleep;
 
-  // A caller has nothing better to do, and waking it takes tens of microseconds.
-  static constexpr Patience of_caller(Crowding crowding) {
+  // A caller has nothing better to do, and waking it takes tens of microseconds. But between
+  // hosts the bytes move on the fabric's threads, which need its core.
+  static constexpr Patience of_caller(Crowding crowding, bool spans_hosts) {
     using namespace std::chrono_literals;
     if (crowding == Crowding::kThrottled) return {5us, 5us};
-    return {crowding == Crowding::kRoomy ? 20us : 0us, 2ms};
+    return {crowding == Crowding::kRoomy ? 20us : 0us, spans_hosts ? 20us : 2000us};
   }
 
   // The progress thread spins on a core that the program wants, for about one chunk's time.

@@ -36,7 +36,7 @@ std::string describe(Signature signature, std::size_t count, int tag) {
   if (op == Op::kBarrier) return "barrier()";
   std::string text = cat(name_of(op), "(", name_of(signature.dtype), "[", count, "]");
   if (reduces(op)) text += cat(", ", name_of(signature.reduction));
-  if (from_root(op) || to_root(op)) text += cat(", root ", signature.root);
+  if (has_root(op)) text += cat(", root ", signature.root);
   if (is_transfer(op)) {
     text += op == Op::kSend ? ", to " : ", from ";
     text += signature.root == kAnySource ? "any rank" : cat("rank ", signature.root);

@@ -37,6 +37,7 @@ constexpr bool reduces(Op op) {
 }
 constexpr bool from_root(Op op) { return op == Op::kBroadcast || op == Op::kScatter; }
 constexpr bool to_root(Op op) { return op == Op::kReduce || op == Op::kGather; }
+constexpr bool has_root(Op op) { return from_root(op) || to_root(op); }
 constexpr bool is_transfer(Op op) { return op == Op::kSend || op == Op::kRecv; }
 // Whether a rank gives each peer a piece of its own, and not the same one to all.
 constexpr bool deals(Op op) {

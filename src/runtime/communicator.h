@@ -2,12 +2,12 @@
 
 #include <functional>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 #include "runtime/call.h"
 #include "runtime/task.h"
 #include "stretto/error.h"
@@ -86,11 +86,7 @@ class STRETTO_API Communicator {
   // Prepares the setting up of the group of these ranks.
   virtual Setup subgroup(const std::vector<int>& ranks) const = 0;
 
-  Setup whole() const {
-    std::vector<int> ranks(size_);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    return subgroup(ranks);
-  }
+  Setup whole() const { return subgroup(numbers_below(size_)); }
 
   // The same on all ranks. Its upper half is the second, since 1970, in which the group was made.
   virtual std::uint64_t id() const = 0;

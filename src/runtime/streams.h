@@ -22,4 +22,16 @@ STRETTO_API StreamId current_stream();
 // Returns the previous one.
 STRETTO_API StreamId set_current_stream(StreamId stream);
 
+// Puts the calling thread's calls on a stream, or on none.
+class OnStream {
+ public:
+  explicit OnStream(StreamId stream) : outer_(set_current_stream(stream)) {}
+  ~OnStream() { set_current_stream(outer_); }
+  OnStream(const OnStream&) = delete;
+  OnStream& operator=(const OnStream&) = delete;
+
+ private:
+  StreamId outer_;
+};
+
 }  // namespace stretto::detail

@@ -25,6 +25,10 @@ enum class TaskKind : std::uint8_t {
   kLocal,     // Host work or an event.
 };
 
+constexpr TaskKind kind_of(Op op) {
+  return is_transfer(op) ? TaskKind::kTransfer : TaskKind::kCollective;
+}
+
 struct Submission {
   TaskKind kind = TaskKind::kLocal;
   std::shared_ptr<Lane> lane = {};  // Null starts it at once.
@@ -32,6 +36,7 @@ struct Submission {
   const void* owner = nullptr;  // For Engine::drain.
   std::unique_ptr<Job> job = {};
   std::unique_ptr<Operation> operation = {};
+  bool spans_hosts = false;
 };
 
 // An operation that the engine runs. A finished task also serves as an event.
@@ -46,6 +51,7 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   bool done() const { return done_.load(); }
 
   TaskKind kind() const { return parts_.kind; }
+  bool spans_hosts() const { return parts_.spans_hosts; }
 
   // As done, for a program that polls instead of waiting.
   bool poll() {

@@ -45,7 +45,7 @@ class Wait {
 
  private:
   void loop() {
-    const Patience patience = Patience::of_caller(runtime_.crowding());
+    const Patience patience = Patience::of_caller(runtime_.crowding(), task_.spans_hosts());
     const auto start = Clock::now();
     auto next_tick = start + kTick;
     Backoff backoff;

@@ -3,11 +3,8 @@
 #include <ATen/Parallel.h>
 #include <torch/csrc/stable/c/shim.h>
 
-#include <numeric>
-
 #include "base/errors.h"
 #include "group/assembly.h"
-#include "runtime/annotation.h"
 #include "torch/errors.h"
 #include "torch/gloo_fabric.h"
 #include "torch/memory.h"
@@ -43,12 +40,6 @@ Parallel intra_op_threads() {
           .run = run};
 }
 
-std::vector<int> all_ranks(int size) {
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
-
 }  // namespace
 
 Backend::Backend(const Request& request)
@@ -75,8 +66,8 @@ detail::Setup Backend::setup_for(const Request& request, Store&& store) {
       .size = request.size,
       .options = {.name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()},
       .store = &store,
-      .global_ranks =
-          request.global_ranks.empty() ? all_ranks(request.size) : request.global_ranks};
+      .global_ranks = request.global_ranks.empty() ? detail::numbers_below(request.size)
+                                                   : request.global_ranks};
   setup.known.resize(request.size);
   setup.connect = [&request](const std::string& key) {
     return gloo_fabric([&] { return request.connect(key); });
@@ -105,7 +96,9 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   detail::Setup setup = guarded([&] { return communicator_->subgroup(ranks); });
   setup.options.name = options->group_name;
   setup.options.timeout = options->timeout;
-  return c10::make_intrusive<Backend>(setup, cuda_ != nullptr);
+  auto part = c10::make_intrusive<Backend>(setup, cuda_ != nullptr);
+  part->asked_as_ = asked_as_;
+  return part;
 }
 
 void Backend::abort() {
@@ -146,97 +139,6 @@ c10d::ErrorType Backend::getError() {
   if (failure->kind() == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind() == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
                                                  : c10d::ErrorType::COMM_ERROR;
-}
-
-Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
-  plan.validate(rank_, size_);
-  if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
-  if (!recorded_ && !at::hasCallbacks()) return run(plan, type, mode.async);
-  using enum Plan::Use;
-  const detail::Annotated annotated({{}, plan.first_shape(kRead), plan.first_shape(kWrite)});
-  if (!at::hasCallbacks() || plan.calls().empty()) return run(plan, type, mode.async);
-  return profiled({type, mode.async, plan.calls(), plan.tensors(kRead), plan.tensors(kWrite)},
-                  [&] { return run(plan, type, mode.async); });
-}
-
-Backend::Handle Backend::profiled(const Parameters& parameters,
-                                  const std::function<Handle()>& start) {
-  const bool transfer = is_transfer(parameters.calls[0].signature.op);
-  const std::string name = getGroupUid().empty() ? options_->group_name : getGroupUid();
-  const auto profile = std::make_shared<Profile>(
-      ProfiledGroup{asked_as_, name, getGroupDesc(), global_ranks_, rank_},
-      (transfer ? transfers_ : sequence_).load() + 1, transfer);
-  Handle work;
-  profile->around_issue(parameters, [&] { work = start(); });
-  if (work) {
-    static_cast<TaskWork&>(*work).set_profile(profile);
-  } else {
-    profile->end_span();
-    profile->around_wait([] {});
-  }
-  return work;
-}
-
-Backend::Handle Backend::run(Plan& plan, c10d::OpType type, bool async) {
-  if (plan.device().is_cuda()) {
-    if (!cuda_)
-      detail::reject(name_of(plan.op()), ": this group takes only tensors on the CPU, not on ",
-                     plan.device());
-    communicator();
-    return noted(
-        cuda_->run(plan, type, ++(is_transfer(plan.op()) ? transfers_ : sequence_), async));
-  }
-  if (const detail::Call* call = plan.plain_call(); call != nullptr && !async) {
-    sequence_.fetch_add(1, std::memory_order_relaxed);
-    communicator().run(*call);
-    return nullptr;
-  }
-  const auto kind =
-      is_transfer(plan.op()) ? detail::TaskKind::kTransfer : detail::TaskKind::kCollective;
-  Tensors results = plan.results();
-  return submit(kind, std::move(plan).into_job(), std::move(results), type, async);
-}
-
-Backend::Handle Backend::submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job,
-                                Tensors results, c10d::OpType type, bool async) {
-  const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
-  auto task = communicator().submit(kind, std::move(job));
-  if (!async) {
-    task->wait();
-    return nullptr;
-  }
-  return noted(c10::make_intrusive<TaskWork>(rank_, type, sequence,
-                                             TaskWork::Tasks{std::move(task)}, std::move(results)));
-}
-
-Backend::Handle Backend::noted(c10::intrusive_ptr<TaskWork> work) {
-  if (work && coalescing_.load()) {
-    const std::scoped_lock lock(mutex_);
-    coalesced_.push_back(work);
-  }
-  return work;
-}
-
-// Calls in a coalescing block start as usual; its Work stands for them all.
-void Backend::startCoalescing() { coalescing_.store(true); }
-
-Backend::Handle Backend::endCoalescing() {
-  std::vector<c10::intrusive_ptr<TaskWork>> works;
-  {
-    const std::scoped_lock lock(mutex_);
-    coalescing_.store(false);
-    works.swap(coalesced_);
-  }
-  TaskWork::Tasks tasks;
-  Tensors results;
-  std::vector<OnDevice> on_device;
-  for (const auto& work : works) {
-    std::ranges::copy(work->on_device(), std::back_inserter(on_device));
-    std::ranges::copy(work->tasks(), std::back_inserter(tasks));
-    std::ranges::copy(work->result(), std::back_inserter(results));
-  }
-  return c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
-                                       std::move(tasks), std::move(results), std::move(on_device));
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {

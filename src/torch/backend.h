@@ -116,6 +116,7 @@ class Backend final : public c10d::Backend {
   // Has `build` fill in a plan, and launches it.
   template <class Build>
   Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
+  // launch.cpp.
   Handle launch(Plan& plan, c10d::OpType type, Mode mode);
   Handle run(Plan& plan, c10d::OpType type, bool async);
   Handle submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,

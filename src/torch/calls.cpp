@@ -103,7 +103,8 @@ Backend::Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOption
 Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() == 1 && tensors[0].is_sparse()) {
     return guarded([&] {
-      auto job = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op, global_ranks_);
+      auto job = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op, global_ranks_,
+                                   std::max(options.timeout, {}));
       constexpr OpType kType = OpType::_ALLREDUCE_SPARSE;
       const auto start = [&] {
         return submit(detail::TaskKind::kCollective, std::move(job), tensors, kType,

@@ -40,7 +40,7 @@ c10::intrusive_ptr<TaskWork> CudaCalls::run(const Plan& plan, c10d::OpType type,
   std::vector<at::Tensor> held = plan.temporaries();
   const detail::Op op = plan.calls().front().signature.op;
   if (async && op == detail::Op::kRecv && !held.empty())
-    detail::reject("irecv: a tensor on a GPU must be contiguous");
+    detail::reject("recv: a tensor on a GPU must be contiguous");
   const bool aside = async && (held.empty() || op == detail::Op::kSend);
   for (const auto& tensors : {plan.tensors(Plan::Use::kRead), results})
     held.insert(held.end(), tensors.begin(), tensors.end());

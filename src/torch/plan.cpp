@@ -207,7 +207,7 @@ Side Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& s
 void Plan::validate(int rank, int size) const {
   for (const Call& call : calls_) {
     detail::validate(call, size);
-    const bool rooted = from_root(op_) || to_root(op_);
+    const bool rooted = has_root(op_);
     if (is_transfer(op_) || (rooted && call.signature.root != rank)) continue;
     const std::size_t given = call.in.at(rank).count;
     const std::size_t taken = call.out.at(rank).count;

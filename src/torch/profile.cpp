@@ -61,8 +61,7 @@ void Profile::around_issue(const Parameters& parameters, const std::function<voi
   const auto& [type, async, calls, inputs, outputs] = parameters;
   const detail::Op op = calls[0].signature.op;
   const int size = static_cast<int>(group_.global_ranks.size());
-  const int rank =
-      from_root(op) || to_root(op) || is_transfer(op) ? calls[0].signature.root : group_.rank;
+  const int rank = has_root(op) || is_transfer(op) ? calls[0].signature.root : group_.rank;
   const auto& any = inputs.empty() ? outputs : inputs;
   const at::ScalarType dtype = any.empty() ? at::kByte : any[0].scalar_type();
   // The macro evaluates its arguments twice.

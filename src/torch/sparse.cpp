@@ -26,7 +26,7 @@ struct SparseShape {
 // Three all-gathers: shapes, indices, values.
 class SparseJob final : public detail::Job {
  public:
-  SparseJob(at::Tensor tensor, ReduceOp op, std::vector<int> global_ranks)
+  SparseJob(at::Tensor tensor, ReduceOp op, std::vector<int> global_ranks, detail::Duration timeout)
       : tensor_(std::move(tensor)),
         op_(op),
         global_ranks_(std::move(global_ranks)),
@@ -35,6 +35,7 @@ class SparseJob final : public detail::Job {
     call_ = detail::Call(signature(DType::kInt64, detail::Signature::kMoreFollow),
                          detail::Side::single(&shape_, kWords),
                          detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape)));
+    call_.timeout = timeout;
   }
 
   const detail::Call* first() const override { return &call_; }
@@ -95,9 +96,11 @@ class SparseJob final : public detail::Job {
       pieces_.push_back({next, shape.entries * row});
       next += pieces_.back().count * all.itemsize();
     }
+    const detail::Duration timeout = call_.timeout;
     call_ = detail::Call(signature(dtype_of(own), flags),
                          detail::Side::single(own.const_data_ptr(), own.numel()),
                          detail::Side::listed(pieces_));
+    call_.timeout = timeout;
     return &call_;
   }
 
@@ -135,7 +138,8 @@ class SparseJob final : public detail::Job {
 }  // namespace
 
 std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceOp op,
-                                               std::vector<int> global_ranks) {
+                                               std::vector<int> global_ranks,
+                                               detail::Duration timeout) {
   if (!tensor.is_cpu())
     detail::reject("all_reduce: a sparse tensor must be on the CPU, not on ", tensor.device());
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
@@ -148,7 +152,7 @@ std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceO
     detail::reject("all_reduce: a sparse tensor may have ", SparseShape::kMostDimensions,
                    " dimensions, not ", tensor.dim());
   }
-  return std::make_unique<SparseJob>(tensor, op, std::move(global_ranks));
+  return std::make_unique<SparseJob>(tensor, op, std::move(global_ranks), timeout);
 }
 
 }  // namespace stretto::adapter

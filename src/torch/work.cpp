@@ -49,7 +49,12 @@ bool TaskWork::isCompleted() {
          std::ranges::all_of(on_device_, [](const OnDevice& call) { return call.work->is_done(); });
 }
 
-std::exception_ptr TaskWork::exception() const { return first_error(tasks_); }
+std::exception_ptr TaskWork::exception() const {
+  for (const OnDevice& call : on_device_) {
+    if (const auto failure = call.work->failure()) return to_torch(*failure);
+  }
+  return first_error(tasks_);
+}
 
 int TaskWork::sourceRank() const {
   TORCH_CHECK(tasks_.size() == 1 && tasks_[0]->done() && tasks_[0]->source() >= 0,

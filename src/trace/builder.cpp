@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "trace/json.h"
 
 namespace stretto::detail::trace {
@@ -81,8 +82,7 @@ void Builder::settle_groups() {
     group.guessed = !worlds_.contains(index);
     group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
     if (group.guessed) continue;
-    group.ranks.resize(world);
-    std::iota(group.ranks.begin(), group.ranks.end(), 0);
+    group.ranks = numbers_below(world);
   }
 }
 

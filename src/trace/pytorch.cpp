@@ -55,7 +55,7 @@ std::optional<Entry> entry_named(std::string_view operation, std::string_view dt
     if (std::max(in, out) > kMostElements) return std::nullopt;
     const auto type = dtype_named(dtype);
     const int flags = (type ? 0 : Entry::kNoDType) | (reduces(op) ? Entry::kNoReduction : 0) |
-                      (from_root(op) || to_root(op) || is_transfer(op) ? Entry::kNoRoot : 0);
+                      (has_root(op) || is_transfer(op) ? Entry::kNoRoot : 0);
     return Entry{.signature = {op, type.value_or(DType::kUInt8)},
                  .in = op == kRecv ? 0 : in,
                  .out = op == kSend ? 0 : out,
@@ -127,6 +127,14 @@ void number_in_order(RankTrace& rank) {
     if (entry.number == 0) entry.number = before != nullptr ? before->number + 1 : 1;
     if (before != nullptr && before->number == entry.number) entry.part = before->part + 1;
   }
+}
+
+// Disjoint groups that were made together may share a name.
+std::uint32_t channel_for(Builder& builder, const std::string& name, const std::string& description,
+                          const std::vector<int>& ranks) {
+  const bool described = !description.empty() && description != "undefined";
+  return builder.channel(cat(name, "/", ranks.empty() ? 0 : ranks[0]),
+                         described ? description : name, ranks);
 }
 
 }  // namespace stretto::detail::trace

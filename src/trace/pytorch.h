@@ -26,6 +26,10 @@ std::unique_ptr<ForeignReader> flight_recorder_reader(Builder& builder);
 std::optional<Entry> entry_named(std::string_view operation, std::string_view dtype,
                                  std::uint64_t in, std::uint64_t out);
 
+// The channel of a group, from its name, which is a number, and its description.
+std::uint32_t channel_for(Builder& builder, const std::string& name, const std::string& description,
+                          const std::vector<int>& ranks);
+
 // From a list, or from its text. Empty if it has been shortened, or is not one of counts.
 std::optional<std::vector<std::uint64_t>> counts_in(Json list);
 std::vector<int> ranks_in(Json list);

@@ -124,9 +124,7 @@ class ExecutionTraceReader final : public ForeignReader {
   std::uint32_t channel_of(const std::string& name, Group& group) {
     if (group.channel) return *group.channel;
     const std::string key = name.starts_with('@') ? cat(unnamed_++) : name;
-    const std::uint32_t channel = builder_.channel(
-        cat(key, "/", group.ranks.empty() ? 0 : group.ranks[0]),
-        group.name.empty() || group.name == "undefined" ? key : group.name, group.ranks);
+    const std::uint32_t channel = channel_for(builder_, key, group.name, group.ranks);
     if (group.ranks.empty()) {
       builder_.suggest(channel, spaced_ranks(0, 1, static_cast<std::int64_t>(group.least_size)));
     }

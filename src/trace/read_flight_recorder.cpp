@@ -94,9 +94,8 @@ class FlightRecorderReader final : public ForeignReader {
     for (const auto& [name, description] : descriptions_) {
       const std::vector<int> ranks =
           name.empty() ? std::vector<int>() : ranks_in(top["pg_config"][name]["ranks"]);
-      const bool described = !description.empty() && description != "undefined";
-      const std::uint32_t channel = channels[name] = builder_.channel(
-          cat(name, "/", ranks.empty() ? 0 : ranks[0]), described ? description : name, ranks);
+      const std::uint32_t channel = channels[name] =
+          channel_for(builder_, name, description, ranks);
       if (description != "default_pg") continue;
       builder_.suggest_world(channel);
       builder_.suggest(channel, ranks_in(top["pg_config"][""]["ranks"]));

@@ -59,9 +59,7 @@ class KinetoReader final : public ForeignReader {
         group->second.ranks = ranks_in(config["ranks"]);
     }
     for (auto& [name, group] : groups_) {
-      // Disjoint groups that were made together may share a name.
-      const std::string key = cat(name, "/", group.ranks.empty() ? 0 : group.ranks[0]);
-      group.channel = builder_.channel(key, group.description, group.ranks);
+      group.channel = channel_for(builder_, name, group.description, group.ranks);
     }
     std::ranges::stable_sort(calls_, {}, [](const Seen& seen) { return seen.time.begin; });
     std::ranges::sort(spans_, {}, &Interval::begin);
@@ -114,10 +112,8 @@ class KinetoReader final : public ForeignReader {
     const auto [place, is_new] = groups_.try_emplace(seen.group);
     Group& group = place->second;
     if (is_new) {
-      const std::string_view description = args["Process Group Description"].text();
-      group = {
-          description.empty() || description == "undefined" ? seen.group : std::string(description),
-          ranks_in(args["Process Group Ranks"])};
+      group = {std::string(args["Process Group Description"].text()),
+               ranks_in(args["Process Group Ranks"])};
     }
     if (group.ranks.empty()) {
       group.ranks = spaced_ranks(args["Global rank start"].integer().value_or(-1),
@@ -161,7 +157,8 @@ class KinetoReader final : public ForeignReader {
       if (entry.waited != 0 && seen.number == 0) return;
       if (group != groups_.end() && group->second.channel != entry.channel) continue;
       if (seen.number != 0 && seen.number != entry.number) continue;
-      if (entry.waited == 0) entry.waited = seen.time.begin;
+      if (entry.waited != 0) continue;  // A transfer and a collective may have one number.
+      entry.waited = seen.time.begin;
       return;
     }
   }

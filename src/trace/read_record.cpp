@@ -153,8 +153,7 @@ class RecordReader {
          .channel = channels_[issue.channel],
          .part = static_cast<std::uint16_t>(std::min<std::uint32_t>(issue.part, UINT16_MAX)),
          .state = State::kQueued,
-         .flags = static_cast<std::uint8_t>((issue.blocking != 0 ? Entry::kBlocking : 0) |
-                                            (root == kAnySource ? Entry::kFromAnybody : 0))});
+         .flags = static_cast<std::uint8_t>(issue.blocking != 0 ? Entry::kBlocking : 0)});
     issue_ = issue;
     more_.clear();
     words_wanted_ = divide_up(issue.label_bytes, sizeof(std::uint64_t));

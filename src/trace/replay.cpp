@@ -50,10 +50,7 @@ class Matcher {
 
  private:
   std::vector<int> missing_from(const Entry& entry) const {
-    std::vector<int> ranks;
-    std::ranges::copy_if(trace_.group_of(entry.channel).ranks, std::back_inserter(ranks),
-                         [&](int rank) { return !trace_.ranks.contains(rank); });
-    return ranks;
+    return trace_.missing_from(trace_.group_of(entry.channel));
   }
 
   [[noreturn]] void refuse(const Entry& entry, const std::string& cause) const {
@@ -64,8 +61,7 @@ class Matcher {
   bool take_collective(std::span<const Party> parties) {
     const auto present =
         std::ranges::count_if(parties, [](Party party) { return party.entry != nullptr; });
-    const Entry& any =
-        *std::ranges::find_if(parties, [](Party party) { return party.entry != nullptr; })->entry;
+    const Entry& any = any_entry(parties);
     if (const std::string text = disagreement_among(trace_, parties); !text.empty())
       refuse(any, text);
     if (present < std::ssize(parties)) {

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/errors.h"
-#include "trace/export.h"
 #include "trace/replay.h"
 
 namespace stretto::detail::trace {

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "trace/json.h"
+#include "trace/json_out.h"
 
 namespace stretto::detail::trace {
 namespace {

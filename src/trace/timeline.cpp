@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "trace/disagreement.h"
 #include "trace/export.h"
-#include "trace/json.h"
+#include "trace/json_out.h"
 #include "trace/protobuf.h"
 
 namespace stretto::detail::trace {
@@ -26,8 +26,7 @@ std::map<int, double> bytes_sent(const Trace& trace, const RankTrace& rank) {
     const auto item = static_cast<double>(size_of(entry.signature.dtype));
     const Op op = entry.op();
     if (entry.has(Entry::kNoRoot) || op == Op::kRecv) continue;
-    if (op == Op::kSend || from_root(op) || to_root(op) ||
-        !rank.lists_of(entry).in_splits.empty()) {
+    if (op == Op::kSend || has_root(op) || !rank.lists_of(entry).in_splits.empty()) {
       for (int place = 0; place < std::ssize(members); ++place) {
         sent[members[place]] += item * static_cast<double>(given_to(trace, {&rank, &entry}, place));
       }
@@ -45,8 +44,19 @@ std::map<int, double> bytes_sent(const Trace& trace, const RankTrace& rank) {
   return sent;
 }
 
-}  // namespace
+// A call's place in a picture. Calls of one stream that overlap lie in different lanes.
+struct Bar {
+  const Entry* entry;
+  std::size_t row;
+  Interval time;
+};
 
+struct Layout {
+  std::vector<std::string> rows;
+  std::vector<Bar> bars;
+};
+
+// Of the last `most` calls. One that never ended lasts until `end`.
 Layout lay_out(const Trace& trace, const RankTrace& rank, Time end, std::size_t most) {
   Layout layout;
   for (std::size_t i = rank.calls.size() - std::min(most, rank.calls.size()); i < rank.calls.size();
@@ -72,6 +82,8 @@ Layout lay_out(const Trace& trace, const RankTrace& rank, Time end, std::size_t 
   }
   return layout;
 }
+
+}  // namespace
 
 // The field numbers are those of perfetto_trace.proto.
 std::string to_perfetto(const Trace& trace) {

@@ -56,14 +56,27 @@ Interval Trace::span() const {
   return span.end == 0 ? Interval{} : span;
 }
 
+std::string Trace::where(const Entry& entry) const {
+  return cat(name_of(entry.channel), is_transfer(entry.op()) ? ", point-to-point call " : ", call ",
+             entry.number);
+}
+
+std::vector<int> Trace::missing_from(const GroupInfo& group) const {
+  std::vector<int> missing;
+  std::ranges::copy_if(group.ranks, std::back_inserter(missing),
+                       [&](int rank) { return !ranks.contains(rank); });
+  return missing;
+}
+
 std::vector<int> Trace::missing_ranks() const {
   std::set<int> missing;
-  for (const GroupInfo& group : groups) {
-    for (const int rank : group.ranks) {
-      if (!ranks.contains(rank)) missing.insert(rank);
-    }
-  }
+  for (const GroupInfo& group : groups)
+    std::ranges::copy(missing_from(group), std::inserter(missing, missing.end()));
   return {missing.begin(), missing.end()};
+}
+
+const Entry& any_entry(std::span<const Party> parties) {
+  return *std::ranges::find_if(parties, [](Party party) { return party.entry != nullptr; })->entry;
 }
 
 void for_each_collective(const Trace& trace,
@@ -100,6 +113,18 @@ void for_each_collective(const Trace& trace,
       if (!visit(channel, parties)) break;
     }
   }
+}
+
+std::vector<Moment> moments_of(const std::deque<Entry>& calls) {
+  std::vector<Moment> moments;
+  Time latest = 0;
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    latest = std::max(latest, calls[i].issued);
+    moments.push_back({latest, false, i});
+    if (calls[i].waited != 0) moments.push_back({std::max(latest, calls[i].waited), true, i});
+  }
+  std::ranges::stable_sort(moments, {}, &Moment::time);
+  return moments;
 }
 
 }  // namespace stretto::detail::trace

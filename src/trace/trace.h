@@ -53,12 +53,11 @@ struct Lists {
 struct Entry {
   enum Flags : std::uint8_t {
     kBlocking = 1,
-    kFromAnybody = 2,
     // What its format does not tell.
-    kNoRoot = 4,
-    kNoReduction = 8,
-    kNoSplits = 16,
-    kNoDType = 32,
+    kNoRoot = 2,
+    kNoReduction = 4,
+    kNoSplits = 8,
+    kNoDType = 16,
   };
 
   Op op() const { return signature.op; }
@@ -116,6 +115,8 @@ struct Trace {
   const GroupInfo& group_of(std::uint32_t channel) const { return groups[channels[channel].group]; }
   // `group "dp", stream "tables"`.
   std::string name_of(std::uint32_t channel) const;
+  // `group "dp", call 412`.
+  std::string where(const Entry& entry) const;
   // "all_reduce(float32[300], sum)", with what is known.
   std::string describe(const Entry& entry) const;
   // An execution trace's times only give the order of its calls.
@@ -124,6 +125,7 @@ struct Trace {
   Interval span() const;
   // Members of groups that have no file.
   std::vector<int> missing_ranks() const;
+  std::vector<int> missing_from(const GroupInfo& group) const;
 
   Format format = Format::kRecord;
   std::vector<GroupInfo> groups = {};
@@ -141,9 +143,20 @@ struct Party {
   const Entry* entry = nullptr;  // Null if it has none.
 };
 
+// Of the first party that has one.
+const Entry& any_entry(std::span<const Party> parties);
+
 // Calls `visit` for each collective call of a channel, in order, with a party for each member that
 // has a file. It stops when `visit` returns false.
 void for_each_collective(const Trace& trace,
                          const std::function<bool(std::uint32_t, std::span<const Party>)>& visit);
+
+// A rank's issues and waits, in order.
+struct Moment {
+  Time time;
+  bool is_wait;
+  std::size_t call;
+};
+std::vector<Moment> moments_of(const std::deque<Entry>& calls);
 
 }  // namespace stretto::detail::trace

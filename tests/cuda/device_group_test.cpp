@@ -281,6 +281,23 @@ TEST(DeviceGroup, APeerMayLeaveWhileThisGpuIsStillBusy) {
   });
 }
 
+TEST(DeviceGroup, AReceiveThatNobodySendsDoesNotHoldUpTheEnd) {
+  run_ranks({}, [](Rank& rank) {
+    Floats data(3, static_cast<float>(rank.rank));
+    GpuRank gpu(rank);
+    const Side side = Side::single(data.data(), 3);
+    const Call receive({.op = Op::kRecv, .dtype = DType::kFloat32, .root = 1}, {}, side);
+    gpu.issue(rank.rank == 1 ? Call({Op::kSend, DType::kFloat32}, side) : receive);
+    const auto unmatched = rank.rank == 0 ? gpu.issue(receive, true) : nullptr;
+    gpu.group->flush();
+    EXPECT_THAT(data, Each(1));
+    EXPECT_FALSE(unmatched && unmatched->is_done());
+    rank.group.barrier();
+    gpu.headers->abort();
+    EXPECT_TRUE(!unmatched || unmatched->failure());
+  });
+}
+
 TEST(DeviceGroup, ConnectingNcclHasADeadline) {
   run_ranks({.timeout = 500ms}, [](Rank& rank) {
     Floats data(3);

@@ -10,7 +10,7 @@ import torch
 from ranks import LOOPBACK, ROOT, run
 from text_file import read_text
 
-from stretto import _cli, _cpus
+from stretto import _bench_command, _cli, _cpus
 
 STRETTO = (sys.executable, "-m", "stretto")
 UNEDITED = """
@@ -39,6 +39,13 @@ def test_run_gives_an_unedited_program_stretto_and_its_share_of_threads(tmp_path
 def test_run_fails_when_a_rank_does(tmp_path):
     (script := tmp_path / "bad.py").write_text("raise SystemExit(3)")
     assert run(*STRETTO, "run", *LOOPBACK, script).returncode == 1
+
+
+def test_run_ends_quietly_on_ctrl_c(tmp_path):
+    code = "import os, time; time.sleep(1); os.kill(os.getppid(), 2); time.sleep(60)"
+    (script := tmp_path / "interrupted.py").write_text(code)
+    done = run(*STRETTO, "run", *LOOPBACK, script)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
 
 
 def test_ranks_get_neighbouring_nodes_and_whole_cores(tmp_path):
@@ -70,7 +77,7 @@ def test_bench_verifies_every_operation_beside_gloo():
     done = run(*STRETTO, "bench", "--ranks=3", "--ops=all", "--sizes=12KiB", "--json")
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["results"]
-    assert [row["operation"] for row in rows] == list(_cli.OPERATIONS)
+    assert [row["operation"] for row in rows] == list(_bench_command.OPERATIONS)
     assert all(
         row["bytes"] == 12288 and row["stretto"]["verified"] and "gloo" in row for row in rows
     )
@@ -86,6 +93,9 @@ def test_bench_verifies_every_operation_beside_gloo():
         (["run", "--bind", "core", "x.py"], "'core'"),
         (["run", "missing.py"], "'missing.py'"),
         (["run"], "script"),
+        (["run", "--nnodes", "0", __file__], "--nnodes is 0"),
+        (["run", "--nnodes", "x", __file__], "'x'"),
+        (["run", "--max-restarts=-1", __file__], "--max-restarts is -1"),
     ],
 )
 def test_a_wrong_call_gets_one_line(capsys, words, quoted):

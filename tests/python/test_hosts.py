@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from manual import commands, shell_settings
-from ranks import ROOT, finish, run_ranks, scripts
+from ranks import ROOT, finish, run, run_ranks, scripts
 from test_trace import counts_for, json_of
 
 from stretto import _launchers
@@ -153,6 +153,18 @@ def test_a_rank_that_cannot_connect_is_named_on_all(tmp_path):
     with scripts(tmp_path, code, STRETTO_PRETEND_HOSTS="a,b") as ranks:
         for status, output in map(finish, ranks):
             assert status == 1 and "rank 1 could not connect" in output and "missing0" in output
+
+
+def test_a_program_that_gives_its_own_ranks_gets_none_from_slurm():
+    code = (
+        "import os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', rank=0, world_size=1)\n"
+        "print(sorted({'RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'MASTER_ADDR'} & {*os.environ}))"
+    )
+    step = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "3"}
+    place = {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    done = run(sys.executable, "-c", code, env=step | place)
+    assert done.stdout.splitlines()[-1] == "['MASTER_ADDR']", done.stderr
 
 
 def test_slurms_variables_are_understood():

@@ -175,6 +175,7 @@ def _replay(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{arguments.path} cannot be replayed: {error}") from None
     if arguments.paced and summary["format"] == "execution trace":
         raise WrongCallError("an execution trace has no times, so it cannot be --paced")
+    os.environ["STRETTO_REPLACE_GLOO"] = "0"  # Before PyTorch is imported: "gloo" is to be Gloo.
     from . import replay
 
     notes = summary["notes"] + plan.notes

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 
 from .. import _backend, _core
-from .._groups import gathered, group_or_world
+from .._groups import first_report, gathered, group_or_world
 from ._features import Features, Pooled, tensor_of
+from ._initial import initialise, seed_of
 from ._optimizer import FusedOptimizer
-from ._sharded import Sharded, TableModule, initialise, seed_of
+from ._sharded import Sharded, TableModule
 from ._tables import SGD, Adagrad, RowwiseAdagrad, Rule, Table
 
 _modules_made = itertools.count(1)
@@ -57,7 +58,8 @@ def _communicator(group: dist.ProcessGroup, name: str) -> object:
     if backend is None:
         store = PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
         ranks = dist.get_process_group_ranks(group)
-        timeout = timedelta(minutes=30)
+        theirs: Any = group._get_backend(group._device_types[0])
+        timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
         backend = adapter.make_backend(
             store, group.rank(), group.size(), name, timeout, ranks, [], False, "stretto"
         )
@@ -97,11 +99,9 @@ class ShardedBags(nn.Module):
             self._make_tables(tables, rule, plan, seed)
         except Exception as error:
             failure = error
-        reports = gathered(
-            failure and f"rank {dist.get_rank()} could not make its tables: {failure}", group
-        )
-        if any(reports):
-            raise failure or dist.DistBackendError(next(filter(None, reports)))
+        report = failure and f"rank {dist.get_rank()} could not make its tables: {failure}"
+        if report := first_report(report, group):
+            raise failure or dist.DistBackendError(report)
 
     def _agree_on(self, tables: list[Table], rule: Rule) -> tuple[int, int]:
         """Returns a number for its streams, and the first rank's seed."""

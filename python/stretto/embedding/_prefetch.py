@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
-from .._groups import gathered
+from .._groups import first_report
 from ._bags import Prefetched, ShardedBags
 from ._features import Features
 
@@ -120,7 +120,7 @@ class prefetch(Generic[T]):
                 f"rank {rank}'s loader ended after {self.yielded} batches, but other ranks have "
                 "more; pass prefetch an `empty` batch for it to go on with"
             )
-        report = next(filter(None, gathered(report, group)), None)
+        report = first_report(report, group)
         if report or len(absent) == group.size():
             self._next = None
             for module in self._modules:

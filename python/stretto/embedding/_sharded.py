@@ -1,6 +1,5 @@
 """A table's weights or state as a checkpoint sees them."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,11 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._shard import sharded_tensor as shards
-
-from ._tables import Table
-
-# An `init` function fills this many numbers at a time, in whole rows.
-_BLOCK = 1 << 18
 
 Box = tuple[slice, ...]
 
@@ -94,32 +88,6 @@ class Sharded:
             dist.broadcast(part, group=self.group, group_src=rank)
             result[box] = part
         return result
-
-
-def seed_of(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
-
-
-@torch.no_grad()
-def initialise(weights: Sharded, table: Table, seed: int) -> None:
-    """From `table.init`. A function sees the same blocks and random numbers under any sharding."""
-    if (box := weights.boxes.get(weights.group.rank())) is None or table.init is None:
-        return
-    if isinstance(table.init, Tensor):
-        weights.local.copy_(table.init[box])
-        return
-    rows, step = box[0], max(_BLOCK // table.dim, 1)
-    buffer = torch.empty(min(step, table.rows), table.dim, dtype=torch.float32)
-    for first in range(rows.start // step * step, rows.stop, step):
-        block = buffer[: table.rows - first].zero_()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed_of(seed, first))
-            result = table.init(block)
-        if isinstance(result, Tensor):
-            block.copy_(result)
-        start, stop = max(first, rows.start), min(first + step, rows.stop)
-        part = block[start - first : stop - first, box[1]]
-        weights.local[start - rows.start : stop - rows.start] = part
 
 
 class TableModule(nn.Module):

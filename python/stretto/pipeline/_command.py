@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from ._schedule import UNIT_COSTS, Schedule, native_costs, read_file
 
 def _costs(text: str) -> list[list[float]]:
     try:
-        sets = [[float(word) for word in part.split(",")] for part in re.split("[;/]", text)]
+        sets = [[float(word) for word in part.split(",")] for part in text.split("/")]
     except ValueError:
         sets = [[]]
     if any(len(times) not in (3, 4) for times in sets):

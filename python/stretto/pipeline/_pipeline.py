@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _core
-from .._groups import gathered, group_or_world
+from .._groups import first_report, group_or_world
 from . import _setup
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
-from ._stage import make_stage
 from ._step import LOSS_DTYPES, Batch, Step
 from ._tied import local, make_ties
 from ._wire import Wire
+from ._wrapped import make_stage
 
 ScheduleLike = str | os.PathLike[str] | Schedule
 
@@ -192,7 +192,7 @@ class Pipeline(nn.Module):
             error and f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
         )
         for group in self._all_groups():
-            report = next(filter(None, gathered(report, group)), None)
+            report = first_report(report, group)
         if error is None:
             raise dist.DistBackendError(f"pipeline: {report}")
         error.add_note(f"The pipeline's rank {dist.get_rank()} failed{step.where}.")

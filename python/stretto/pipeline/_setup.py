@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._groups import gathered
+from .._groups import first_report, gathered
 from ._schedule import Schedule
-from ._stage import DdpStage, Stage
+from ._stage import Stage
 from ._tied import find_parameter, local
+from ._wrapped import DdpStage
 
 
 @dataclass
@@ -90,7 +91,7 @@ def agreeing(group: dist.ProcessGroup, replicas: dist.ProcessGroup | None) -> It
     claims = gathered(claim, group)
     fault = _fault_among(claims, are_replicas=False)
     if replicas is not None:
-        fault = next(filter(None, gathered(fault, replicas)), None)
+        fault = first_report(fault, replicas)
     if own or fault:
         raise own or ValueError(fault)
     claim.keywords = set().union(*(other.keywords for other in claims))

@@ -41,6 +41,7 @@ def _bind_first(arguments: argparse.Namespace) -> None:
 
 def run(words: list[str], *, bind_numa: bool) -> int:
     from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from . import _adapter
@@ -48,8 +49,13 @@ def run(words: list[str], *, bind_numa: bool) -> int:
     arguments = _parse(words)
     try:
         ranks = torchrun.determine_local_world_size(arguments.nproc_per_node)
-    except ValueError as error:
+        fewest, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
+    except (ValueError, RuntimeError) as error:
         _wrong_call(str(error))
+    if not 0 < fewest <= most:
+        _wrong_call(f"--nnodes is {arguments.nnodes}, but must be N or MIN:MAX, from 1")
+    if arguments.max_restarts < 0:
+        _wrong_call(f"--max-restarts is {arguments.max_restarts}, but must be at least 0")
     if ranks < 1:
         _wrong_call(f"--nproc-per-node is {ranks}, but must be at least 1")
     if bind_numa:
@@ -64,4 +70,6 @@ def run(words: list[str], *, bind_numa: bool) -> int:
     except ChildFailedError as error:
         print(error, file=sys.stderr)
         return 1
+    except SignalException as error:
+        return 128 + int(error.sigval)
     return 0

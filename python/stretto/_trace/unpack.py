@@ -1,0 +1,79 @@
+"""Unpacks one file for the readers."""
+
+import codecs
+import contextlib
+import fcntl
+import gzip
+import io
+import lzma
+import os
+import sys
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+from .. import _core
+from . import pickles
+
+MOST_BYTES = 64 << 30
+# Beyond this size, text that is packed more tightly than any trace is refused.
+SUSPECT_BYTES, MOST_RATIO = 128 << 20, 200
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+
+
+@dataclass
+class File:
+    name: str
+    open: Callable[[], Any]
+    size: int  # On disk; for a member of an archive, the archive's.
+    time: float
+
+
+class _Reader:
+    """Gives what precedes any damage to the packing, and then ends."""
+
+    def __init__(self, stream: IO[bytes], most: int) -> None:
+        self._stream, self._most = stream, most
+
+    def __call__(self, offset: int, size: int) -> bytes:
+        if offset > self._most:
+            raise ValueError(f"it unpacks to more than {self._most >> 20} MiB, its limit")
+        if offset % (16 << 20) < size and offset > 0 and sys.stderr.isatty():
+            print(f"reading: {offset >> 20} MiB\x1b[K", end="\r", file=sys.stderr)
+        parts = []
+        with contextlib.suppress(*DAMAGE):
+            self._stream.seek(offset)
+            while size > 0 and (part := self._stream.read1(size)):  # type: ignore[attr-defined]
+                parts.append(part)
+                size -= len(part)
+        return b"".join(parts)
+
+
+def _is_locked(stream: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (OSError, AttributeError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def add(trace: _core.Trace, file: File) -> None:
+    with file.open() as stream:
+        running = _is_locked(stream)
+        if _Reader(stream, 2)(0, 2) == b"\x1f\x8b":
+            stream.seek(0)
+            stream = gzip.GzipFile(fileobj=stream, mode="rb")
+        start = _Reader(stream, 8)(0, 8)
+        # A record's unused slots are zeros, which pack very well.
+        most = MOST_BYTES if start == b"STRETTO\n" else max(SUSPECT_BYTES, MOST_RATIO * file.size)
+        read = _Reader(stream, min(most, MOST_BYTES))
+        if start.startswith((b"\x80", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            whole = read(0, pickles.MOST_BYTES + 1)
+            if len(whole) > pickles.MOST_BYTES:
+                raise ValueError(f"a pickle or UTF-16 text may have {pickles.MOST_BYTES >> 20} MiB")
+            text = pickles.to_json(whole) if start[0] == 0x80 else whole.decode("utf-16", "replace")
+            read = _Reader(io.BytesIO(text.encode()), MOST_BYTES)
+        trace.add(os.fsencode(file.name), read, running)

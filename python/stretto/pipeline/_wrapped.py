@@ -1,0 +1,148 @@
+"""Stages in DDP or FSDP2, which do the reduction. This leans on their private parts."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._stage import Finish, Stage
+
+
+class _Touch(torch.autograd.Function):
+    """Its backward runs the parameters' accumulation hooks, and adds nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class DdpStage(Stage):
+    is_wrapped = True
+
+    def __init__(self, module: nn.Module, ddp: Any, device: torch.device) -> None:
+        super().__init__(module, [ddp.process_group], device)
+        if ddp.static_graph:
+            raise ValueError(
+                "a stage's DDP cannot have static_graph, which needs one backward a step"
+            )
+        self._ddp = ddp
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # DDP would do these two in the first forward, which a failed replica might never reach.
+        if self._ddp._check_sync_bufs_pre_fwd():
+            self._ddp._sync_buffers()
+        if torch.is_grad_enabled() and self._ddp.reducer._rebuild_buckets():
+            self._ddp._has_rebuilt_buckets = True
+        for parameter in self._ddp.parameters() if self._ddp.gradient_as_bucket_view else ():
+            if parameter.grad is not None:  # The next reduction overwrites the bucket.
+                parameter.grad = parameter.grad.clone()
+        self._ddp.require_forward_param_sync = False
+        self._ddp.require_backward_grad_sync = False
+        try:
+            yield
+        finally:
+            self._ddp.require_backward_grad_sync = True
+
+    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> Finish:
+        def reduce() -> None:
+            self._ddp.require_backward_grad_sync = True
+            self._ddp._pre_forward()
+            self._ddp._post_forward(_Touch.apply(*accumulators)).backward()
+
+        for tensor in accumulators:
+            if tensor.grad is None and not self._ddp.find_unused_parameters:
+                tensor.grad = torch.zeros_like(tensor)
+        # DDP's backward returns only when its all-reduces are done.
+        return worker.submit(reduce).result
+
+
+class FsdpStage(Stage):
+    """Its weights stay gathered for the whole step."""
+
+    is_wrapped = True
+
+    def __init__(self, module: nn.Module, parts: list[Any], device: torch.device) -> None:
+        self._parts = parts
+        self._param_groups: list[Any] = []
+        for part in parts:
+            state = part._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None)  # Older releases have only one.
+            for group in [state._fsdp_param_group] if groups is None else groups:
+                if group is not None and group not in self._param_groups:
+                    self._param_groups.append(group)
+        self._params = {p.sharded_param: p for g in self._param_groups for p in g.fsdp_params}
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad and parameter not in self._params:
+                raise ValueError(f"fully_shard covers a part of a stage, but not its {name}")
+        mesh = self._param_groups[0].mesh_info.mesh
+        super().__init__(module, mesh.get_all_groups(), device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._parts[0]._get_fsdp_state()._lazy_init()
+        self._params = {p.sharded_param: p for g in self._param_groups for p in g.fsdp_params}
+        settings = [
+            (g.post_forward_mesh_info, g.reshard_after_backward) for g in self._param_groups
+        ]
+        for part in self._parts:
+            part.unshard()
+        for group in self._param_groups:
+            group.post_forward_mesh_info = None
+            group.reshard_after_backward = group.reduce_grads = False
+        try:
+            yield
+        finally:
+            for group, setting in zip(self._param_groups, settings, strict=True):
+                group.post_forward_mesh_info, group.reshard_after_backward = setting
+                group.reduce_grads = True
+                group._training_state = type(group._training_state).IDLE
+                group.reshard()
+
+    def accumulator(self, parameter: nn.Parameter) -> Tensor:
+        param = self._params[parameter]
+        unsharded: Tensor = param._unsharded_param
+        # Under mixed precision, older releases keep the sum of earlier backwards apart.
+        if (wide := vars(param).get("unsharded_accumulated_grad")) is not None:
+            param.unsharded_accumulated_grad = None
+            unsharded.grad_dtype = None
+            unsharded.grad = wide if unsharded.grad is None else wide.add_(unsharded.grad)
+        return unsharded
+
+    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> Finish:
+        for tensor in accumulators:  # Every replica must reduce the same ones.
+            if tensor.grad is None:
+                tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype or tensor.dtype)
+        for group in reversed(self._param_groups):
+            group.reduce_grads = True
+            group.post_backward()
+        root = self._parts[0]._get_fsdp_state()
+        root._state_ctx.manual_backward_finalization_active = False  # From 2.15; as in a backward.
+        root._root_post_backward_final_callback()
+        return lambda: None
+
+
+def make_stage(
+    module: nn.Module, replicas: dist.ProcessGroup | None, device: torch.device
+) -> Stage:
+    outer = getattr(module, "_orig_mod", module)
+    if isinstance(outer, DistributedDataParallel):
+        return DdpStage(module, outer, device)
+    if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()):
+        raise ValueError("DDP must wrap a whole stage, not a part of one")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and (parts := [m for m in module.modules() if isinstance(m, fsdp.FSDPModule)]):
+        if parts[0] is not outer:
+            raise ValueError("fully_shard must be applied to a whole stage too, not only its parts")
+        return FsdpStage(module, parts, device)
+    return Stage(module, [replicas] if replicas else [], device)

@@ -1,0 +1,97 @@
+// The export for PARAM's replayer.
+
+#include "base/text.h"
+#include "trace/disagreement.h"
+#include "trace/export.h"
+#include "trace/json_out.h"
+
+namespace stretto::detail::trace {
+namespace {
+
+// PARAM knows few dtypes; the others become one of the same size, or bytes.
+std::pair<const char*, std::size_t> param_dtype(DType dtype) {
+  using enum DType;
+  for (const auto& [known, name] : {std::pair(kInt8, "int8"),
+                                    {kUInt8, "uint8"},
+                                    {kInt16, "short"},
+                                    {kInt32, "int32"},
+                                    {kInt64, "long"},
+                                    {kBool, "bool"},
+                                    {kFloat16, "float16"},
+                                    {kBFloat16, "bfloat16"},
+                                    {kFloat32, "float32"},
+                                    {kFloat64, "float64"}}) {
+    if (known == dtype) return {name, 1};
+  }
+  return {"uint8", size_of(dtype)};
+}
+
+void describe_to_param(JsonOut& out, const Trace& trace, Party party) {
+  const Entry& entry = *party.entry;
+  const GroupInfo& group = trace.group_of(entry.channel);
+  const Lists& lists = party.rank->lists_of(entry);
+  const Op op = entry.op();
+  const bool uneven = op == Op::kAllToAll && (!lists.in_splits.empty() ||
+                                              !lists.out_splits.empty() || entry.in != entry.out);
+  const bool blocks = entry.has(Entry::kBlocking);
+  out.members("comms",
+              uneven ? "all_to_allv" : cat(is_transfer(op) && !blocks ? "i" : "", name_of(op)),
+              "markers", std::vector(lists.label.empty() ? 0 : 1, lists.label));
+  if (op == Op::kBarrier) return;
+  const auto [dtype, scale] = param_dtype(entry.signature.dtype);
+  const std::uint64_t piece = entry.piece(group.ranks.size()) * scale;
+  const std::uint64_t whole = piece * group.ranks.size();
+  const bool rooted = has_root(op) || is_transfer(op);
+  out.members("dtype", dtype, "in_msg_size",
+              !rooted     ? entry.in * scale
+              : deals(op) ? whole
+                          : piece,
+              "out_msg_size",
+              !rooted        ? entry.out * scale
+              : collects(op) ? whole
+                             : piece);
+  const int other = group.ranks[std::max(entry.signature.root, 0)];
+  const int own = party.rank->rank;
+  if (is_transfer(op)) {
+    out.members("src_rank", op == Op::kSend ? own : other, "dst_rank",
+                op == Op::kSend ? other : own, "use_batch", false);
+  } else if (rooted) {
+    out.members("root", other);
+  }
+  if (!uneven) return;
+  std::vector<std::uint64_t> given;
+  std::vector<std::uint64_t> taken;
+  for (int place = 0; place < std::ssize(group.ranks); ++place) {
+    given.push_back(given_to(trace, party, place) * scale);
+    taken.push_back(taken_from(trace, party, place) * scale);
+  }
+  out.members("in_split", given, "out_split", taken);
+}
+
+}  // namespace
+
+std::string to_param(const Trace& trace, int rank) {
+  const RankTrace& own = trace.ranks.at(rank);
+  const Time origin = trace.span().begin;
+  JsonOut out;
+  out.array([&] {
+    // PARAM makes every group on every rank.
+    for (std::size_t id = 0; id < trace.groups.size(); ++id) {
+      out.object("comms", "init", "pg_id", id, "global_ranks", trace.groups[id].ranks, "world_size",
+                 trace.groups[id].ranks.size());
+    }
+    for (const auto& [time, is_wait, index] : moments_of(own.calls)) {
+      const Entry& entry = own.calls[index];
+      out.object(
+          [&, is_wait = is_wait] {
+            is_wait ? out.members("comms", "wait") : describe_to_param(out, trace, {&own, &entry});
+          },
+          "req", index, "pg_id", trace.channels[entry.channel].group, "world_size",
+          trace.group_of(entry.channel).ranks.size(), "startTime_ns",
+          trace.timed() ? time - origin : 0);
+    }
+  });
+  return out.text();
+}
+
+}  // namespace stretto::detail::trace

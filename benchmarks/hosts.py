@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import statistics
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import dlrm_steps as dlrm
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from stretto import _timing, _units
 from stretto._bench_cases import make_case
@@ -49,26 +49,40 @@ def death() -> None:
         print(f"after {(time.time() - moment.item()) * 1e3:.0f} ms: {error}")
 
 
+def clocks() -> Tensor:
+    """The time, and that for which this thread has neither run nor been ready to."""
+    ready = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    now = time.perf_counter()
+    return torch.tensor([now, now - time.thread_time() - ready], dtype=torch.float64)
+
+
 def embeddings() -> None:
     """On a link that is too fast to wait for, the same step has the same work to do."""
     bags = dlrm.make_bags()
     steps = {n: dlrm.stretto_step(bags, dlrm.make_dense(), lag) for n, lag in dlrm.LOOPS.items()}
     steps["no tables"] = dlrm.stretto_step(None, dlrm.make_dense(), None)
-    rates = ("1gbit", "100gbit")
-    times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for _, (name, step), rate in itertools.product(range(5), steps.items(), rates):
+    samples: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    for _, (name, step), rate in itertools.product(range(10), steps.items(), ("1gbit", "100gbit")):
         namespaces.limit_own_link(rate)
-        for turn in range(7):
-            start = time.perf_counter()
+        for turn in range(6):
+            start = clocks()
             step(turn)
-            times[name, rate] += [time.perf_counter() - start] * (turn > 1)  # Now it is steady.
-    ms = {key: _timing.slowest(statistics.median(some)) * 1e3 for key, some in times.items()}
-    lost = {name: ms[name, rates[0]] - ms[name, rates[1]] for name in steps}
-    exposed = {name: lost[name] - lost["no tables"] for name in steps}  # Less DDP's share.
+            samples[name, rate] += [clocks() - start] * (turn > 1)  # Now it is steady.
+    ms = {key: torch.stack(some).median(0).values * 1e3 for key, some in samples.items()}
+    for medians in ms.values():
+        dist.all_reduce(medians, dist.ReduceOp.MAX)
+
+    def hidden(costs: dict[str, Tensor], name: str) -> float:
+        """DDP's share is what the step without tables has."""
+        return float(
+            (costs["plain loop"] - costs[name]) / (costs["plain loop"] - costs["no tables"])
+        )
+
+    lost = {name: ms[name, "1gbit"][0] - ms[name, "100gbit"][0] for name in steps}
+    asleep = {name: ms[name, "1gbit"][1] for name in steps}
     for name in steps:
-        slow, fast = (ms[name, rate] for rate in rates)
-        hidden = 1 - exposed[name] / exposed["plain loop"]
-        print(f"{name:<24}{slow:>10.1f}{fast:>12.1f}{exposed[name]:>10.1f}{hidden:>8.0%}")
+        times = f"{ms[name, '1gbit'][0]:>10.1f}{lost[name]:>14.1f}{hidden(lost, name):>8.0%}"
+        print(f"{name:<24}{times}{asleep[name]:>8.1f}{hidden(asleep, name):>8.0%}")
 
 
 def launch(part: str, count: int, each: int, rate: str | None = "1gbit") -> list[str]:
@@ -93,7 +107,7 @@ def main() -> None:
     if "death" in parts:
         print("\nA rank dies on another host; on rank 0,", *launch("death", 2, 2))
     if "dlrm" in parts:
-        print("\nDLRM, 2 hosts x 1 (ms)    1 Gbit/s  100 Gbit/s   exposed  hidden")
+        print("\nDLRM, 2 hosts x 1 (ms)        step  lost to link  hidden  asleep  hidden")
         print(*launch("embeddings", 2, 1, None), sep="\n")
 
 

@@ -1,6 +1,7 @@
 #include "cuda/device_group.h"
 
 #include <cmath>
+#include <latch>
 
 #include "cuda/thread_device.h"
 #include "group/assembly.h"
@@ -282,7 +283,8 @@ TEST(DeviceGroup, APeerMayLeaveWhileThisGpuIsStillBusy) {
 }
 
 TEST(DeviceGroup, AReceiveThatNobodySendsDoesNotHoldUpTheEnd) {
-  run_ranks({}, [](Rank& rank) {
+  std::latch flushed(2);
+  run_ranks({}, [&](Rank& rank) {
     Floats data(3, static_cast<float>(rank.rank));
     GpuRank gpu(rank);
     const Side side = Side::single(data.data(), 3);
@@ -292,7 +294,7 @@ TEST(DeviceGroup, AReceiveThatNobodySendsDoesNotHoldUpTheEnd) {
     gpu.group->flush();
     EXPECT_THAT(data, Each(1));
     EXPECT_FALSE(unmatched && unmatched->is_done());
-    rank.group.barrier();
+    flushed.arrive_and_wait();
     gpu.headers->abort();
     EXPECT_TRUE(!unmatched || unmatched->failure());
   });

@@ -12,6 +12,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr int kEveryRank = -1;
+constexpr std::size_t kMostSplits = 16;  // Of the least chunk. Smaller messages are mostly overhead.
 
 struct Chunk {
   int giver;  // kEveryRank: their inputs are reduced.
@@ -43,7 +44,9 @@ class Relay {
     const std::size_t share =
         divide_up(self.bytes(whole.count), deals(op) || collects(op) ? 1 : hosts);
     const std::size_t even = divide_up(share, std::max<std::size_t>(divide_up(share, longest), 1));
-    const std::size_t step = divide_up(std::max(even, tuning.least_chunk), self.bytes(1));
+    // An owner's link carries its chunk once for each other host, so more hosts want more owners.
+    const std::size_t least = divide_up(tuning.least_chunk, std::min(hosts - 1, kMostSplits));
+    const std::size_t step = divide_up(std::max(even, least), self.bytes(1));
     for (std::size_t first = 0; first < whole.count; first += step) {
       if (deals(op) || collects(op)) {
         add_pieces(whole, first, step);

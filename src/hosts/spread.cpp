@@ -36,15 +36,15 @@ Spread::Spread(const Setup& setup)
       size(setup.size),
       layout(layout_of(setup)),
       host(layout.host_of(rank)),
+      group_key(network.next_key(setup.options.name, setup.addresses)),
       local(HostCommunicator::join(local_part(setup, layout))),
       members(local->members()),
-      key_(network.next_key(setup.options.name, setup.addresses)),
       closed_(size) {
   for (int other = 0; other < size; ++other) rank_at_[setup.addresses[other]] = other;
-  network.listen(key_, [this](const Network::Message& notice) { hear(notice); });
+  network.listen(group_key, [this](const Network::Message& notice) { hear(notice); });
 }
 
-Spread::~Spread() { network.forget(key_); }
+Spread::~Spread() { network.forget(group_key); }
 
 Spread::Line& Spread::line_of(StreamId stream) {
   Channel& channel = local->channel_of(stream);
@@ -73,17 +73,17 @@ std::string Spread::name_of_host(int number) const {
 
 void Spread::send(int to, Topic topic, const Parcel& parcel,
                   const std::shared_ptr<Outbox>& outbox) const {
-  topic.group = key_;
+  topic.group = group_key;
   network.send(setup.addresses[to], topic, parcel, outbox);
 }
 
 std::optional<Parcel> Spread::take(int from, Topic topic) const {
-  topic.group = key_;
+  topic.group = group_key;
   return network.take(setup.addresses[from], topic);
 }
 
 std::deque<Network::Message> Spread::take_mail() const {
-  auto messages = network.take_mail(key_);
+  auto messages = network.take_mail(group_key);
   for (Network::Message& message : messages) message.from = rank_at_.at(message.from);
   return messages;
 }

@@ -62,6 +62,8 @@ class Spread {
   const int size;
   const Layout layout;
   const int host;
+  // Drawn before the ranks meet, so that a failed attempt uses one up on every host.
+  const std::uint64_t group_key;
   const std::shared_ptr<HostCommunicator> local;
   Members& members;
   // Both are set before the program's first call.
@@ -72,7 +74,6 @@ class Spread {
   void hear(const Network::Message& notice);
   void tell_remote_ranks(Notice notice, const Parcel& parcel) const;
 
-  std::uint64_t key_;
   std::map<int, int> rank_at_;  // By address.
   std::vector<std::atomic<bool>> closed_;
   std::atomic<bool> told_ = false;  // The other hosts know that it has failed, or is closed here.

@@ -96,6 +96,19 @@ TEST(Hosts, ALostRankIsNamedAndOtherGroupsGoOn) {
   });
 }
 
+TEST(Hosts, ASetUpThatTimedOutCanBeTriedAgain) {
+  std::latch given_up(2);
+  std::latch failed(3);
+  run_ranks({.size = 3, .timeout = 500ms, .hosts = "a,a,b"}, [&](Rank& rank) {
+    if (rank.rank == 1) given_up.wait();
+    EXPECT_THROW(rank.subgroup({0, 1, 2}, "again"), Error);
+    if (rank.rank != 1) given_up.count_down();
+    failed.arrive_and_wait();
+    Group second = rank.subgroup({0, 1, 2}, "again");
+    EXPECT_EQ(count_ranks(second), 3);
+  });
+}
+
 TEST(Hosts, ARankThatIsLostAfterItsPartFailsNobody) {
   std::latch over(3);
   run_ranks({.size = 3, .hosts = "a,b,c"}, [&](Rank& rank) {

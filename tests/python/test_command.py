@@ -42,7 +42,8 @@ def test_run_fails_when_a_rank_does(tmp_path):
 
 
 def test_run_ends_quietly_on_ctrl_c(tmp_path):
-    code = "import os, time; time.sleep(1); os.kill(os.getppid(), 2); time.sleep(60)"
+    code = "import os, signal, time; signal.signal(2, signal.SIG_DFL)\n"  # No traceback of its own.
+    code += "time.sleep(1); os.kill(os.getppid(), 2); time.sleep(60)"
     (script := tmp_path / "interrupted.py").write_text(code)
     done = run(*STRETTO, "run", *LOOPBACK, script)
     assert done.returncode == 130 and "Traceback" not in done.stderr

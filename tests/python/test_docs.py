@@ -75,7 +75,8 @@ def test_links_lead_somewhere():
             target = page.parent / (path or page.name)
             assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-            assert anchor in [title.lower().replace(" ", "-") for title in titles], (path, anchor)
+            anchors = [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
+            assert anchor in anchors, (path, anchor)
 
 
 def test_the_reference_has_the_whole_public_surface():

@@ -48,7 +48,8 @@ foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "cuda" "pipeline" 
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
   target_sources(stretto_core PRIVATE ${sources})
 endforeach()
-target_sources(stretto_core PRIVATE src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/splitter.cpp)
+target_sources(stretto_core PRIVATE
+  src/kernels/bypass.cpp src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/splitter.cpp)
 if("address" IN_LIST STRETTO_SANITIZE)
   # The same checks as calls: inlined into every vector loop, they take minutes to compile.
   set_source_files_properties(src/kernels/reduce.cpp PROPERTIES COMPILE_OPTIONS

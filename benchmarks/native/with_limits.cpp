@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <vector>
+#include <utility>
 
 #include "library.h"
 
@@ -32,8 +32,9 @@ class Limits final : public Library {
   void run(const Args& args) override {
     auto* data = static_cast<float*>(args.in);
     if (copies_) {
-      if (target_.size() < args.count) target_.resize(args.count);
-      std::copy_n(data, args.count, target_.data());
+      if (std::exchange(count_, args.count) != args.count)
+        target_ = allocate(args.count * sizeof(float));
+      std::copy_n(data, args.count, static_cast<float*>(target_.get()));
       return;
     }
     const std::size_t count = sums_ ? std::min(args.count, Line().values.size()) : 0;
@@ -53,7 +54,8 @@ class Limits final : public Library {
   bool copies_;
   bool sums_;
   std::uint64_t round_ = 0;
-  std::vector<float> target_;
+  std::size_t count_ = 0;
+  std::shared_ptr<void> target_;
 };
 
 }  // namespace

@@ -61,6 +61,11 @@ class Algorithm {
     channel_.members().splitter().copy(to, from, bytes, cached);
   }
 
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) {
+    channel_.tally.bytes_read += bytes;
+    channel_.members().splitter().copy(to, from, bytes, bypass);
+  }
+
   void reduce(ReduceOp op, const ReduceArgs& args, std::size_t bytes) {
     channel_.tally.bytes_read += bytes * args.source_count;
     const std::size_t count = bytes >> std::countr_zero(element_bytes_);
@@ -68,9 +73,11 @@ class Algorithm {
   }
 
   // Reduces the channel's operands.
-  void reduce_operands(std::byte* out, const std::byte* residual, std::size_t bytes) {
+  void reduce_operands(std::byte* out, const std::byte* residual, std::size_t bytes,
+                       std::size_t ahead = 0) {
     reduce(call_.signature.reduction,
-           {out, channel_.operands.data(), channel_.size(), channel_.factors.data(), residual},
+           {out, channel_.operands.data(), channel_.size(), channel_.factors.data(), residual, 0,
+            ahead},
            bytes);
   }
 

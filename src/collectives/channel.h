@@ -144,6 +144,10 @@ class Channel {
   std::vector<const std::byte*> operands;
   std::vector<double> factors;
 
+  // For one-way staging, and for large outputs: from this rank's own input, and from its peers.
+  Bypass staging;
+  std::array<Bypass, 2> collecting;
+
   std::uint64_t calls = 0;
   Tally tally;
 

@@ -118,6 +118,7 @@ class Mailbox {
   std::vector<Letter*> posted_;  // Receives without a match, the oldest first.
   std::list<Early> early_;
   int any_source_ = 0;  // How many of the posted take any source.
+  Bypass filling_;      // For large receives.
   int first_to_serve_ = 0;
   std::uint64_t letters_ = 0;
   bool broken_ = false;

@@ -113,7 +113,11 @@ void Mailbox::match(Letter& letter, const Early& message) {
 
 // Returns whether the letter is now complete.
 bool Mailbox::fill(Letter& letter, const std::byte* piece, std::size_t bytes) {
-  members_.splitter().copy(letter.data + letter.moved, piece, bytes);
+  if (letter.bytes >= members_.tuning().uncached) {
+    members_.splitter().copy(letter.data + letter.moved, piece, bytes, filling_);
+  } else {
+    members_.splitter().copy(letter.data + letter.moved, piece, bytes);
+  }
   letter.moved += bytes;
   if (letter.moved == letter.bytes) finish(letter);
   return letter.done;

@@ -4,7 +4,8 @@ namespace stretto::detail {
 
 bool Move::collect(std::size_t round) {
   if (round == 0) read_headers();
-  const bool cached = cells_.piece_bytes * channel_.size() <= channel_.members().tuning().cached;
+  const Tuning& tuning = channel_.members().tuning();
+  const std::size_t touched_bytes = cells_.piece_bytes * channel_.size();
   bool last = true;
   // Each rank starts with its own piece, which staging has just pulled into its cache, and so goes
   // on to another peer than the others do.
@@ -17,7 +18,13 @@ bool Move::collect(std::size_t round) {
     const std::size_t bytes = part(piece.count * element_bytes_, offset, cells.cell_bytes);
     if (bytes == 0) continue;
     const std::byte* cell = cell_from(rank, cells, round);
-    if (cell != piece.data + offset) copy(piece.data + offset, cell, bytes, cached);
+    std::byte* const out = piece.data + offset;
+    if (cell == out) continue;
+    if (touched_bytes >= tuning.uncached) {
+      copy(out, cell, bytes, channel_.collecting.at(i == 0 ? 0 : 1));
+    } else {
+      copy(out, cell, bytes, touched_bytes <= tuning.cached);
+    }
   }
   return last;
 }

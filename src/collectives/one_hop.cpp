@@ -11,12 +11,19 @@ void OneHop::stage(std::size_t round) {
     if (has_factor()) header.details.factor = call_.factor;
   }
   if (in_place_) return;
+  // From its third round on, a one-way call writes over lines that only its takers have read.
+  const bool refills = round >= 2 && has_root(call_.signature.op);
   const std::size_t offset = round * cells_.cell_bytes;
   for (int rank = 0; rank < channel_.size(); ++rank) {
     if (rank == channel_.rank() || !route_.gives_to(rank)) continue;
     const Piece piece = call_.in.at(rank);
     if (const std::size_t bytes = part(piece.count * element_bytes_, offset, cells_.cell_bytes)) {
-      copy(cells_.to(channel_, rank, bytes), piece.data + offset, bytes);
+      std::byte* const cell = cells_.to(channel_, rank, bytes);
+      if (refills) {
+        copy(cell, piece.data + offset, bytes, channel_.staging);
+      } else {
+        copy(cell, piece.data + offset, bytes);
+      }
     }
     if (!cells_.dealt) break;
   }

@@ -22,7 +22,11 @@ bool OneShot::collect(std::size_t round) {
       channel_.operands[rank] = cell_from(rank, cells_, round);
     }
     const std::byte* residual = call_.residual != nullptr ? call_.residual + offset : nullptr;
-    reduce_operands(out.data + offset, residual, bytes);
+    // In place, the next cell of the output is also the next to be staged.
+    const std::size_t total = out.count * element_bytes_;
+    const bool cold = total * channel_.size() >= channel_.members().tuning().uncached;
+    const std::size_t ahead = cold ? part(total, offset + bytes, bytes) : 0;
+    reduce_operands(out.data + offset, residual, bytes, ahead);
   }
   return offset + cells_.cell_bytes >= cells_.piece_bytes;
 }

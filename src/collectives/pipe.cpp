@@ -47,7 +47,12 @@ bool Outlet::try_send(Envelope::Face face, const void* data) {
   face.at = start & (ring_bytes - 1);
   Envelope& envelope = block_->envelopes[(sent_ + 1) % PipeBlock::kEnvelopes];
   std::byte* piece = inside ? envelope.payload.data() : ring_.for_writing(face.at + room) + face.at;
-  members_.splitter().copy(piece, static_cast<const std::byte*>(data), face.bytes);
+  const auto* const from = static_cast<const std::byte*>(data);
+  if (face.kind == Envelope::Kind::kData) {
+    members_.splitter().copy(piece, from, face.bytes, bypass_);
+  } else {
+    members_.splitter().copy(piece, from, face.bytes);
+  }
   envelope.face = face;
   envelope.number.store(++sent_, std::memory_order_release);
   ends_[sent_ % PipeBlock::kEnvelopes] = head_ = start + room;

@@ -81,6 +81,7 @@ class Outlet {
   std::uint64_t head_ = 0;
   std::uint64_t tail_ = 0;
   std::vector<std::uint64_t> ends_;  // The head after each envelope.
+  Bypass bypass_;
 };
 
 // The receiver's end.

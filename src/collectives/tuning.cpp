@@ -48,6 +48,7 @@ Tuning Tuning::derive(std::span<const Means> ranks) {
   const std::size_t cached = std::clamp(std::bit_floor(l2 / 8), 32 * kKiB, 256 * kKiB);
   table.chunk = std::min(roomy ? cached * threads : 4 * cached, kLargestBuffer);
   table.cached = l2 / 4;
+  table.uncached = 32 * l2;
   table.grain = cached / 2;
   // A round reads a header from every peer, so each peer must bring enough data to pay for it.
   table.smallest_cell = 32 * kKiB;

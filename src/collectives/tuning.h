@@ -28,7 +28,8 @@ struct Tuning {
   std::size_t long_step = 0;      // Of work that needs no buffer. It bounds how long others wait.
   std::size_t one_shot = 0;       // The largest all-reduce in which every rank sums everything.
   std::size_t in_place = 0;       // The smallest piece that is worth reading where it lies.
-  std::size_t cached = 0;         // The largest output that is likely to be in the cache still.
+  std::size_t cached = 0;         // The most data, over all ranks, that is likely to be cached.
+  std::size_t uncached = 0;       // The least that is likely not to be.
   std::size_t grain = 0;          // The least work for which a thread is borrowed.
 
   std::size_t ring = 0;   // From one sender to one receiver.

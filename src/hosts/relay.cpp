@@ -12,7 +12,8 @@ namespace stretto::detail {
 namespace {
 
 constexpr int kEveryRank = -1;
-constexpr std::size_t kMostSplits = 16;  // Of the least chunk. Smaller messages are mostly overhead.
+constexpr std::size_t kMostSplits =
+    16;  // Of the least chunk. Smaller messages are mostly overhead.
 
 struct Chunk {
   int giver;  // kEveryRank: their inputs are reduced.

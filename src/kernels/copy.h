@@ -1,12 +1,24 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 #include "base/numbers.h"
 #include "kernels/reduce.h"
 
 namespace stretto::detail {
+
+// A reduction of one source is a loop of vectors. Returns how many bytes it has copied.
+inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t bytes) {
+  const std::size_t looped = round_down(bytes, kLineBytes);
+  reduce_kernel(DType::kUInt8, ReduceOp::kBitOr)({.out = to, .sources = &from, .source_count = 1},
+                                                 0, looped);
+  return looped;
+}
+
+// From here on, memcpy may use a string instruction.
+constexpr std::size_t kStringBytes = 2 * kKiB;
 
 // memcpy that accepts null with zero bytes, and spares tiny copies the call.
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -15,7 +27,13 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) 
     std::memcpy(to + bytes - kBytes, from + bytes - kBytes, kBytes);
   };
   if (bytes > 32) {
-    std::memcpy(to, from, bytes);
+    // On Zen 3 that instruction is 20 times slower when the target is a few bytes further into its
+    // page than the source, as malloc's large blocks are beside a buffer of ours.
+    const std::uintptr_t lead =
+        (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
+    const bool crawls = bytes >= kStringBytes && lead > 0 && lead < 32;
+    const std::size_t looped = crawls ? copy_lines(to, from, bytes) : 0;
+    std::memcpy(to + looped, from + looped, bytes - looped);
   } else if (bytes >= 16) {
     both_ends.operator()<16>();
   } else if (bytes >= 8) {
@@ -29,14 +47,10 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) 
   }
 }
 
-// For more than a few lines, memcpy uses a string instruction that overwrites lines without reading
-// them. Where they are cached already, a loop of vectors (a reduction of one source) is faster.
+// The string instruction overwrites lines without reading them. Where they are cached already, the
+// loop is faster.
 inline void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
-  const std::size_t looped = bytes < 2 * kKiB ? 0 : round_down(bytes, kLineBytes);
-  if (looped > 0) {
-    reduce_kernel(DType::kUInt8, ReduceOp::kBitOr)({.out = to, .sources = &from, .source_count = 1},
-                                                   0, looped);
-  }
+  const std::size_t looped = bytes < kStringBytes ? 0 : copy_lines(to, from, bytes);
   copy_bytes(to + looped, from + looped, bytes - looped);
 }
 

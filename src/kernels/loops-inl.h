@@ -11,6 +11,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "base/numbers.h"
 #include "kernels/float_mode.h"
 #include "kernels/formats-inl.h"
 #include "kernels/reduce.h"
@@ -59,6 +60,10 @@ HWY_INLINE std::size_t reduce_vectors(D d, const ReduceArgs args, std::size_t i,
     }
   };
   for (; i + kUnroll * lanes <= end; i += kUnroll * lanes) {
+    if (kUnroll > 1 && args.ahead != 0) {
+      for (std::size_t at = 0; at < kUnroll * lanes * sizeof(Stored); at += kLineBytes)
+        __builtin_prefetch(args.out + args.ahead + i * sizeof(Stored) + at, 0, 2);
+    }
     hn::Vec<D> totals[kUnroll];
 #pragma GCC unroll 4
     for (int u = 0; u < kUnroll; ++u) totals[u] = load(0, i + u * lanes);

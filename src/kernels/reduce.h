@@ -19,7 +19,8 @@ struct ReduceArgs {
   int source_count = 0;
   const double* factors = nullptr;      // For kPremulSum: one for each source.
   const std::byte* residual = nullptr;  // For kSum: added after the sum has been rounded.
-  int divisor = 0;  // For kAvg, where the sources are partial sums. Zero means their number.
+  int divisor = 0;        // For kAvg, where the sources are partial sums. Zero means their number.
+  std::size_t ahead = 0;  // If not zero, `out` is prefetched this many bytes further on.
 };
 
 // Works on the elements from `begin` up to `end`.

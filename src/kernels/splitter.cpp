@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "base/numbers.h"
 
 namespace stretto::detail {
@@ -12,6 +13,23 @@ thread_local bool may_split = true;
 }  // namespace
 
 void Splitter::never_split_on_this_thread() { may_split = false; }
+
+void Splitter::copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) const {
+  if (bytes < grain_bytes_ / 4) return copy_bytes(to, from, bytes);
+  const bool bypasses = bypass.wanted();
+  const Clock::time_point start = Clock::now();
+  if (!bypasses) {
+    copy(to, from, bytes);
+  } else if (const int parts = parts_for(bytes); parts <= 1) {
+    copy_past_cache(to, from, bytes);
+  } else {
+    split(parts, bytes, [&](std::size_t begin, std::size_t end) {
+      copy_past_cache(to + begin, from + begin, end - begin);
+    });
+  }
+  const std::chrono::duration<double> spent = Clock::now() - start;
+  bypass.learn(bypasses, spent.count() / static_cast<double>(bytes));
+}
 
 int Splitter::parts_for(std::size_t bytes) const {
   if (cores_ == 1 || !parallel_.threads || !parallel_.run || !may_split) return 1;

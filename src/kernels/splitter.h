@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "kernels/bypass.h"
 #include "kernels/copy.h"
 #include "kernels/reduce.h"
 #include "stretto/group.h"
@@ -30,6 +31,9 @@ class Splitter {
       copy_bytes(to + begin, from + begin, end - begin);
     });
   }
+
+  // For a target that this core will not read soon. Copies too short to time are ordinary.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) const;
 
   void reduce(DType dtype, ReduceOp op, const ReduceArgs& args, std::size_t count) const {
     const ReduceKernel kernel = reduce_kernel(dtype, op);

@@ -45,6 +45,7 @@ detail::Tuning tiny_limits(int size) {
   limits.long_step = limits.ring = 512;
   limits.one_shot = 400;
   limits.in_place = 100;
+  limits.uncached = 1000;
   limits.eager = limits.link_chunk = 200;
   limits.digest = 512;
   limits.bundled = limits.least_chunk = 64;

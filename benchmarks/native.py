@@ -169,9 +169,11 @@ def main() -> int:
                 dataclasses.replace(c, environment=c.environment | {"WANTED_LINE": line})
                 for c in contenders
             ]
+            failures: dict[str, str] = {}
             results += [
-                row | {"placement": name} for row in measure(placed, ranks, options, problems)
+                row | {"placement": name} for row in measure(placed, ranks, options, failures)
             ]
+            problems |= {f"{who}, {name}": why for who, why in failures.items()}
     if options.json:
         record = {"versions": roster.versions(), "not_measured": problems, "results": results}
         options.json.write_text(json.dumps(record, indent=1))

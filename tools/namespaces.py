@@ -61,8 +61,9 @@ def hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
                 _run(f"ip -n {switch} link set p{port} master switch up")
                 _run(f"ip -n {name} address add {address}/24 dev eth0")
                 _run(f"ip -n {name} link set eth0 up")
-                for where, device in ((name, "eth0"), (switch, f"p{port}")) if rate else ():
-                    _run(f"tc -n {where} qdisc add dev {device} root {_limit(rate)}")
+                if rate:
+                    _run(f"tc -n {name} qdisc add dev eth0 root {_limit(rate)}")
+                    _run(f"tc -n {switch} qdisc add dev p{port} root {_limit(rate)}")
         except subprocess.CalledProcessError as error:
             cause = error.stderr.decode().strip()
             raise NotAllowedError(f"network namespaces cannot be made here: {cause}") from None

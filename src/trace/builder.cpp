@@ -90,6 +90,7 @@ Trace Builder::finish() && {
   settle_groups();
   for (auto& [number, rank] : trace_.ranks) {
     std::vector<bool> is_member;
+    is_member.reserve(trace_.channels.size());
     for (const ChannelInfo& channel : trace_.channels) {
       is_member.push_back(trace_.groups[channel.group].place_of(number) >= 0);
     }

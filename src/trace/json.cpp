@@ -69,44 +69,44 @@ class Splitter {
 
   // NOLINTBEGIN(readability-identifier-naming)
   bool Null() {
-    return scalar([&] { document_->Null(); });
+    return scalar([&] { document().Null(); });
   }
   bool Bool(bool value) {
-    return scalar([&] { document_->Bool(value); });
+    return scalar([&] { document().Bool(value); });
   }
   bool Int(int value) { return Int64(value); }
   bool Uint(unsigned value) { return Int64(value); }
   bool Int64(std::int64_t value) {
-    return scalar([&] { document_->Int64(value); });
+    return scalar([&] { document().Int64(value); });
   }
   bool Uint64(std::uint64_t value) {
-    return scalar([&] { document_->Uint64(value); });
+    return scalar([&] { document().Uint64(value); });
   }
   bool Double(double value) {
-    return scalar([&] { document_->Double(value); });
+    return scalar([&] { document().Double(value); });
   }
   static bool RawNumber(const char* /*text*/, unsigned /*length*/, bool /*copy*/) { return false; }
 
   bool String(const char* text, unsigned length, bool /*copy*/) {
     if (in_list_ && !dropped_ && depth_ == base_ + 1)
       dropped_ = !visitor_.keeps(key_, {text, length});
-    return scalar([&] { document_->String(text, length, true); });
+    return scalar([&] { document().String(text, length, true); });
   }
 
   bool Key(const char* text, unsigned length, bool /*copy*/) {
     if (dropped_) return true;
     if (depth_ == base_ || (in_list_ && depth_ == base_ + 1)) key_.assign(text, length);
-    return depth_ == base_ || document_->Key(text, length, true);
+    return depth_ == base_ || document().Key(text, length, true);
   }
 
   bool StartObject() {
     if (depth_ == 0) return descend();
-    return open([&] { document_->StartObject(); });
+    return open([&] { document().StartObject(); });
   }
 
   bool StartArray() {
     if (in_list_ || depth_ > base_ || (depth_ > 0 && !visitor_.opens(key_))) {
-      return open([&] { document_->StartArray(); });
+      return open([&] { document().StartArray(); });
     }
     if (depth_ == 0) visitor_.opens("");
     in_list_ = true;
@@ -114,14 +114,17 @@ class Splitter {
   }
 
   bool EndObject(unsigned count) {
-    return close([&] { document_->EndObject(count); });
+    return close([&] { document().EndObject(count); });
   }
   bool EndArray(unsigned count) {
-    return close([&] { document_->EndArray(count); });
+    return close([&] { document().EndArray(count); });
   }
   // NOLINTEND(readability-identifier-naming)
 
  private:
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is empty only within deliver().
+  rapidjson::Document& document() { return *document_; }
+
   bool descend() {
     base_ = ++depth_;
     return true;
@@ -152,8 +155,8 @@ class Splitter {
   void deliver() {
     if (!std::exchange(dropped_, false)) {
       auto built = [](auto& /*handler*/) { return true; };
-      document_->Populate(built);
-      in_list_ ? visitor_.item(*document_) : visitor_.member(key_, *document_);
+      document().Populate(built);
+      in_list_ ? visitor_.item(document()) : visitor_.member(key_, document());
     }
     document_.reset();
     pool_.Clear();

@@ -63,6 +63,7 @@ Totals totals_of(const RankTrace& rank, Format format) {
     totals.sums[{entry.op(), entry.channel, size_class}].add(
         {1, static_cast<double>(entry.bytes()),
          timed ? to_seconds(entry.finished - entry.started) : 0});
+    if (entry.state != State::kDone && entry.finished == 0) ++totals.unfinished;
     if (!timed) continue;
     totals.timed = true;
     floor = std::max(floor, entry.issued);
@@ -96,7 +97,10 @@ std::string summary_json(const Trace& trace, const std::map<int, Totals>& by_ran
       by_channel[std::get<1>(key)].add(sum);
       by_size[std::get<2>(key)].add(sum);
     }
-    all = {{}, all.timed || totals.timed, all.exposed + totals.exposed, all.hidden + totals.hidden};
+    all.timed |= totals.timed;
+    all.exposed += totals.exposed;
+    all.hidden += totals.hidden;
+    all.unfinished += totals.unfinished;
   }
   JsonOut out;
   const auto table = [&](const auto& sums, auto name) {
@@ -125,9 +129,9 @@ std::string summary_json(const Trace& trace, const std::map<int, Totals>& by_ran
   const auto size = [&](int power) { out.members("most_bytes", std::int64_t{1} << 4 * power); };
   out.object(
       "format", name_of(trace.format), "timed", all.timed, "calls", [&] { out.object(counts); },
-      "exposed_seconds", all.exposed, "hidden_seconds", all.hidden, "by_operation",
-      table(by_operation, operation), "by_group", table(by_channel, group), "by_size",
-      table(by_size, size), "by_rank", [&] { out.array(ranks); }, "notes", trace.notes);
+      "exposed_seconds", all.exposed, "hidden_seconds", all.hidden, "unfinished", all.unfinished,
+      "by_operation", table(by_operation, operation), "by_group", table(by_channel, group),
+      "by_size", table(by_size, size), "by_rank", [&] { out.array(ranks); }, "notes", trace.notes);
   return out.text();
 }
 

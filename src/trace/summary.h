@@ -25,6 +25,7 @@ struct Totals {
   // computed, and the rest.
   double exposed = 0;
   double hidden = 0;
+  std::uint64_t unfinished = 0;
 };
 
 Totals totals_of(const RankTrace& rank, Format format);

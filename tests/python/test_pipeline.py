@@ -247,10 +247,17 @@ def test_a_mistake_in_one_ranks_set_up_is_raised_on_all():
         "stage 1 has no parameter 'nope'": {"tied": [{0: "0.weight", 1: "nope"}]},
         r"0.weight of stage 0 is float64\[9, 6\], but": {"tied": [{0: "0.weight", 1: "3.weight"}]},
         "not a kind of schedule": {"schedule": "zb"},
+        "pass a file as a pathlib.Path": {"schedule": "plan.csv", "microbatches": None},
     }
     for message, mistake in mistakes.items():
         with pytest.raises(ValueError, match=message):
             pipeline.Pipeline(**{"stages": {rank: modules[rank]}, "microbatches": 2} | mistake)
+
+
+@on_ranks(1)
+def test_a_forgotten_target_is_named():
+    with pytest.raises(ValueError, match="given no target"):
+        piped(layers(1), "gpipe").step(batch(8)[0])
 
 
 @on_ranks(2)

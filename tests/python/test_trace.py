@@ -190,6 +190,7 @@ def test_the_doctor_reads_a_live_job_and_a_killed_one(tmp_path):
             in finding["text"]
         )
         assert "still runs, and last called" in finding["text"]
+        assert "time is left out: 1." in stretto("trace", "summary", tmp_path / "t")[1]
         ranks[1].send_signal(signal.SIGKILL)
         death = findings_once(lambda found: found[0]["kind"] == "death")[0]
         assert death["text"].startswith("Rank 1 was killed or crashed")

@@ -117,6 +117,8 @@ def _summary(arguments: argparse.Namespace) -> int:
         print(f"and {hidden:.4f} s ({share:.0%}) hidden.")
     else:
         print("\nThis trace does not tell how much time is exposed.")
+    if count := summary["unfinished"]:
+        print(f"Unfinished calls, whose time is left out: {count:,}. See stretto doctor.")
     return 0
 
 
@@ -139,8 +141,13 @@ def _write(outputs: dict[Path, Any], source: Path) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     trace, summary = _load(arguments.path)
     _print_notes(summary["notes"])
-    data = {"title": str(arguments.path), "headline": _headline(summary), "summary": summary}
-    data |= {"findings": trace.findings(), "timeline": json.loads(trace.timeline())}
+    data = {
+        "title": str(arguments.path),
+        "headline": _headline(summary),
+        "summary": summary,
+        "findings": trace.findings(),
+        "timeline": json.loads(trace.timeline()),
+    }
     # With no "<", no name can end the script element that holds the data.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     folder = Path(__file__).parent

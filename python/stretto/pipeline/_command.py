@@ -96,11 +96,11 @@ def _figures(schedule: _core.Schedule, arguments: argparse.Namespace) -> dict[st
         raise WrongCallError(error) from None
 
 
-def _summary(figures: dict[str, Any]) -> str:
+def _summary(figures: dict[str, Any], arguments: argparse.Namespace) -> str:
     return (
         "{ranks} ranks, {stages} stages, {microbatches} microbatches; bubble rate "
         "{bubble_rate:.4f}, makespan {makespan:.6g}, peak memory {peak_memory:.4g}"
-    ).format_map(figures)
+    ).format_map(figures) + ("" if arguments.costs else ", at unit costs")
 
 
 def _read(name: str) -> _core.Schedule:
@@ -123,7 +123,7 @@ def _build(arguments: argparse.Namespace) -> int:
         print(json.dumps(figures | {"csv": csv}, indent=2))
     else:
         print(csv, end="", flush=True)
-        print(_summary(figures), file=sys.stderr)
+        print(_summary(figures, arguments), file=sys.stderr)
     return 0
 
 
@@ -135,7 +135,7 @@ def _check(arguments: argparse.Namespace) -> int:
             print(json.dumps({"valid": False, "error": str(error)}, indent=2))
         raise
     figures = _figures(schedule, arguments)
-    text = f"complete and free of deadlock: {_summary(figures)}"
+    text = f"complete and free of deadlock: {_summary(figures, arguments)}"
     print(json.dumps({"valid": True} | figures, indent=2) if arguments.json else text)
     return 0
 
@@ -154,5 +154,5 @@ def _show(arguments: argparse.Namespace) -> int:
     elif not arguments.json:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(schedule.draw_text(costs, shutil.get_terminal_size((120, 0)).columns, colour), end="")
-    print(json.dumps(figures, indent=2) if arguments.json else _summary(figures))
+    print(json.dumps(figures, indent=2) if arguments.json else _summary(figures, arguments))
     return 0

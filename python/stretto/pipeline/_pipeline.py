@@ -103,6 +103,7 @@ class Pipeline(nn.Module):
         if not isinstance(stages, Mapping):
             raise TypeError(f"stages must map numbers to modules, not be a {type(stages).__name__}")
         if microbatches is None and isinstance(schedule, str):
+            _resolve(schedule, self._group.size(), 1, None)  # A wrong name is the first fault.
             raise ValueError(f"the schedule {schedule!r} needs a number of microbatches")
         if not isinstance(microbatches, int | None):
             raise TypeError(f"microbatches must be an integer, not {microbatches!r}")

@@ -165,7 +165,12 @@ class Step:
             raise ValueError("the rank with the last stage needs a loss_fn")
         samples, start, stop = rows
         target = _batch.cut("the target", self._batch.target, *rows, shared=False)
-        result = self._loss_fn(output, target)
+        try:
+            result = self._loss_fn(output, target)
+        except (AttributeError, TypeError) as error:
+            if target is not None:
+                raise
+            raise ValueError(f"step was given no target, and loss_fn failed: {error}") from error
         counted = isinstance(result, tuple | list) and len(result) == 2
         loss = result[0] if counted else result
         if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -24,7 +24,10 @@ void Announcement::stage(std::size_t /*round*/) {
 }
 
 bool Announcement::collect(std::size_t /*round*/) {
+  // Of two ranks, the other may already be writing over this one's buffer.
+  const StreamName own(device_stream_of(call_));
   const auto name = [&](int rank) {
+    if (rank == channel_.rank()) return own.view();
     return reinterpret_cast<const StreamName*>(channel_.buffer(rank))->view();
   };
   Members& members = channel_.members();

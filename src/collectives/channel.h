@@ -119,7 +119,7 @@ class Channel {
     return true;
   }
 
-  // For the last round posted, once it has arrived.
+  // For the last round posted, once it has arrived. Of two ranks, neither may read its own buffer.
   const Header& header(int rank) const { return peers_[rank].block->headers[round_ % 2]; }
   const std::byte* buffer(int rank) const { return peers_[rank].buffers[round_ % 2]; }
 

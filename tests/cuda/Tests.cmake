@@ -15,7 +15,9 @@ function(stretto_broken_kernel name)
   target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/broken/${name} .)
   target_link_libraries(${name} PRIVATE stretto_core GTest::gmock_main)
   add_dependencies(stretto_kernel_runs ${name})
-  add_test(NAME CudaKernel.FailsWith_${name} COMMAND ${name} --gtest_filter=*BitsOfTheCpu --gtest_throw_on_failure)
+  # Through `env`, because CTest counts an abort as a failure, whatever was printed.
+  add_test(NAME CudaKernel.FailsWith_${name} COMMAND ${CMAKE_COMMAND} -E env $<TARGET_FILE:${name}>
+           --gtest_filter=*BitsOfTheCpu --gtest_throw_on_failure)
   set_tests_properties(CudaKernel.FailsWith_${name} PROPERTIES TIMEOUT 120
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "data race|wrong value")
 endfunction()

@@ -44,7 +44,7 @@ def run_ranks(size, body, *, backend="stretto", timeout=60, killed=()):
         for process in processes:
             process.start()
             stack.callback(process.kill)
-        deadline = time.monotonic() + 150
+        deadline = time.monotonic() + 280
         while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
             time.sleep(0.01)
         errors = sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns)

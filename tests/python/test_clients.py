@@ -127,7 +127,8 @@ def test_tensor_parallelism():
     assert_close(train(model), train(network()))
 
 
-@on_ranks(2)
+# With an empty cache, one rank compiles for a long time while the other waits.
+@on_ranks(2, timeout=240)
 def test_functional_collectives_and_the_fused_operator_under_compile():
     rank, world = dist.get_rank(), dist.group.WORLD
 

@@ -228,8 +228,20 @@ def census():
     return [len(list(Path(f"/proc/self/{name}").iterdir())) for name in ("fd", "task")], maps
 
 
+def is_serving_a_peer():
+    """Whether this process has yet to close a connection through which it gave its memory."""
+    own = {link.resolve().name for link in Path("/proc/self/fd").iterdir()}
+    for line in Path("/proc/net/unix").read_text().splitlines():
+        *_, state, inode, name = line.split()
+        if name.startswith("@stretto-") and state == "03" and f"socket:[{inode}]" in own:
+            return True
+    return False
+
+
 @on_ranks(2)
 def test_a_thousand_groups_leak_nothing():
+    while is_serving_a_peer():
+        time.sleep(0.01)
     before = census()
     for _ in range(1000):
         stretto.all_reduce(torch.ones(1000), group=(group := dist.new_group()))

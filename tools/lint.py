@@ -1,14 +1,18 @@
 """Runs every static check, from the project's root. `--fix` reformats instead."""
 
-import json
+import functools
+import hashlib
 import os
+import shlex
 import subprocess
 import sys
-import sysconfig
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import units
 from environment import DOWNLOADS
+from units import Unit
 
 FOLDERS = ("include", "src", "tests", "benchmarks", "examples")
 CPP = sorted(
@@ -16,38 +20,8 @@ CPP = sorted(
 )
 PEERS = DOWNLOADS / "peers"
 TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", "--extra-arg=-Wno-everything"]
-
-
-def tidy_together(name: str, files: list[Path], flags: list[str]) -> list[str]:
-    """As one unit, which parses the large headers once."""
-    unit = Path("build/lint") / f"{name}.cpp"
-    unit.parent.mkdir(exist_ok=True)
-    unit.write_text("".join(f'#include "{file.resolve()}"\n' for file in files))
-    own = [f"-I{Path(folder).resolve()}" for folder in ("include", "src")]
-    return [*TIDY, str(unit), "--", "-std=c++20", *own, '-DSTRETTO_VERSION=""', *flags]
-
-
-def tidy_commands() -> list[list[str]]:
-    import pybind11
-
-    from stretto._compiler import torch_flags
-
-    adapter = [*sorted(Path("src/torch").glob("*.cpp")), Path("benchmarks/null_backend.cpp")]
-    python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-    commands = [
-        tidy_together("adapter", adapter, torch_flags()),
-        tidy_together("module", sorted(Path("src/python").glob("*.cpp")), python),
-        tidy_together("example", [Path("examples/cpp/main.cpp")], []),
-    ]
-    for unit in json.loads(Path("build/core/compile_commands.json").read_text()):
-        commands.append([*TIDY, "-p", "build/core", unit["file"]])
-    for name, peer in {"mpi": "openmpi", "ucc": "openmpi", "oneccl": "oneccl"}.items():
-        source = Path(f"benchmarks/native/with_{name}.cpp")
-        if (PEERS / peer / "include").exists():
-            commands.append(tidy_together(name, [source], ["-isystem", f"{PEERS}/{peer}/include"]))
-        else:
-            print(f"clang-tidy skips {source} until `make bench` has installed its library")
-    return commands
+# It holds an empty file for each input that clang-tidy has found clean, in any checkout.
+CLEAN = DOWNLOADS / "tidy"
 
 
 def passes(command: list[str]) -> bool:
@@ -57,12 +31,76 @@ def passes(command: list[str]) -> bool:
     return done.returncode == 0
 
 
+def together(name: str, files: list[Path], flags: list[str]) -> Unit:
+    """As one unit, which parses the large headers once."""
+    unit = Path("build/lint") / f"{name}.cpp"
+    unit.parent.mkdir(exist_ok=True)
+    unit.write_text("".join(f'#include "{file}"\n' for file in files))
+    # The filter of headers in .clang-tidy matches absolute paths.
+    folders = [f"-I{Path(folder).resolve()}" for folder in (".", "include", "src")]
+    return Unit(unit, [*folders, *flags])
+
+
+def units_to_tidy() -> list[Unit]:
+    adapter = [*sorted(units.ADAPTER.rglob("*.cpp")), Path("benchmarks/null_backend.cpp")]
+    found = [
+        together("adapter", adapter, units.adapter_flags()),
+        together("module", sorted(units.BINDINGS.rglob("*.cpp")), units.binding_flags()),
+        together("example", [Path("examples/cpp/main.cpp")], units.OWN_FLAGS),
+        *units.configured(),
+    ]
+    for name, peer in {"mpi": "openmpi", "ucc": "openmpi", "oneccl": "oneccl"}.items():
+        source = Path(f"benchmarks/native/with_{name}.cpp")
+        headers = PEERS / peer / "include"
+        if headers.exists():
+            found.append(together(name, [source], [*units.OWN_FLAGS, "-isystem", str(headers)]))
+        else:
+            print(f"clang-tidy skips {source} until `make bench` has installed its library")
+    return found
+
+
+@functools.cache
+def tidy_settings() -> bytes:
+    return subprocess.check_output(["clang-tidy", "--version"]) + Path(".clang-tidy").read_bytes()
+
+
+def fingerprint(unit: Unit, command: list[str]) -> str | None:
+    """Covers clang-tidy's version and settings, the command, and every file that the unit reads.
+
+    It leaves out where the checkout is. It is None if the unit cannot be preprocessed.
+    """
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    listing = [*compiler, *unit.flags, "-M", str(unit.file)]
+    done = subprocess.run(listing, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        return None
+    files = shlex.split(done.stdout.replace("\\\n", " "))[1:]
+    digest = hashlib.sha256(tidy_settings())
+    digest.update(repr([*command, *files]).replace(str(Path.cwd()), ".").encode())
+    for file in files:
+        digest.update(hashlib.sha256(Path(file).read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def is_tidy(unit: Unit) -> bool:
+    command = [*TIDY, str(unit.file), "--", *unit.flags]
+    before = fingerprint(unit, command)
+    if before is not None and (CLEAN / before).exists():
+        return True
+    if not passes(command):
+        return False
+    # A file may have been edited while clang-tidy ran.
+    if before is not None and fingerprint(unit, command) == before:
+        CLEAN.mkdir(parents=True, exist_ok=True)
+        (CLEAN / before).touch()
+    return True
+
+
 def main() -> int:
     if "--fix" in sys.argv:
         fixes = [["clang-format", "-i", *CPP], ["ruff", "check", "--fix-only"], ["ruff", "format"]]
         return int(not all(map(passes, fixes)))
     commands = [
-        *tidy_commands(),
         ["mypy"],
         ["clang-format", "--dry-run", "--Werror", *CPP],
         ["ruff", "format", "--check"],
@@ -70,8 +108,10 @@ def main() -> int:
         [sys.executable, "tools/layers.py"],
         [sys.executable, "tools/surface.py"],
     ]
+    checks: list[Callable[[], bool]] = [functools.partial(passes, words) for words in commands]
+    checks += [functools.partial(is_tidy, unit) for unit in units_to_tidy()]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(passes, commands))
+        results = list(pool.map(lambda check: check(), checks))
     print(f"lint: {sum(results)} of {len(results)} checks are clean")
     return int(not all(results))
 

@@ -17,6 +17,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Unity files then name no absolute path (from CMake 4.0), so ccache serves every checkout.
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 
 include(cmake/Dependencies.cmake)
 find_package(Threads REQUIRED)
@@ -38,13 +40,15 @@ if(STRETTO_SANITIZE MATCHES fuzzer)
 endif()
 
 # A few large translation units compile three times as fast as many small ones, and let the
-# compiler inline along a call's whole path.
+# compiler inline along a call's whole path. A unit takes the folders within its folders too, unless
+# a later unit names them.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "cuda" "pipeline" "embedding" "trace")
-  list(GET unit 0 name)
+  list(GET unit 0 folder)
+  string(MAKE_C_IDENTIFIER ${folder} name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
-  file(GLOB sources CONFIGURE_DEPENDS ${unit})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${unit})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
   target_sources(stretto_core PRIVATE ${sources})
 endforeach()

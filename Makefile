@@ -2,16 +2,36 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+# Tests spend much of their time waiting, so more of them run at once than there are cores.
+TEST_JOBS ?= $(shell echo $$(($(JOBS) + 2)))
 BIN := $(abspath $(VENV))/bin
-CLIENTS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stretto-dev/clients/bin
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stretto-dev
+CLIENTS := $(CACHE)/clients/bin
 RUN := PATH="$(BIN):$$PATH"
+
+# ccache sees only relative paths, so all checkouts share their objects. The Python package is built
+# by the same compiler and as deep in the tree as build/core, so it gets the objects of that build.
+CCACHE = $(shell command -v ccache)
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
+export CXX
+export MYPY_CACHE_DIR ?= $(CACHE)/mypy
+
 PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
+# $(call configure,FOLDER,CMAKE OPTIONS)
+define configure
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev libopenmpi-dev
+	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING \
+		-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(2)
+endef
 # $(call build,FOLDER,CMAKE OPTIONS,TARGETS)
 define build
-	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev libopenmpi-dev
-	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING $(2)
+	$(call configure,$(1),$(2))
 	@$(RUN) cmake --build build/$(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
 CTEST = $(RUN) ctest -j $(JOBS) --output-on-failure --no-tests=error --progress --test-dir
@@ -20,7 +40,7 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint format soak fuzz mutants test-arm compat offline gpu-check bench \
+.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint standalone format soak fuzz mutants test-arm compat offline gpu-check bench \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -37,9 +57,9 @@ test: test-cpp test-python  ## Run every test
 test-cpp: core
 	@$(CTEST) build/core
 
-test-python: install core
+test-python: core install
 	@$(PYTHON) tools/environment.py system iproute2 nftables openmpi-bin
-	@$(RUN) python -m pytest
+	@$(RUN) python -m pytest -n $(TEST_JOBS) --dist worksteal $(PYTEST)
 
 sanitize-threads: $(VENV)/ready  ## The C++ tests under ThreadSanitizer
 	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,$(TEST_PROGRAMS))
@@ -51,6 +71,10 @@ sanitize-memory: $(VENV)/ready  ## The C++ tests under AddressSanitizer and UBSa
 
 lint: core install  ## Formatting, linters, types, layering and the public surface
 	@$(RUN) python tools/lint.py
+
+standalone: $(VENV)/ready  ## Compile every source file and every header by itself; FILES= names some
+	$(call configure,core)
+	@CXX="$(CCACHE) $(CXX)" $(BIN)/python tools/standalone.py $(FILES)
 
 format: $(VENV)/ready  ## Reformat all code
 	@$(RUN) python tools/lint.py --fix
@@ -66,7 +90,7 @@ fuzz: $(VENV)/ready  ## libFuzzer on the readers of records and schedules; SECON
 
 mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
-	@$(FIXED_ADDRESSES) env $(RUN) python tools/mutants.py
+	@$(FIXED_ADDRESSES) env $(RUN) CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) python tools/mutants.py
 
 test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
 	@$(PYTHON) tools/environment.py system crossbuild-essential-arm64 qemu-user
@@ -102,7 +126,7 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(CLIENTS)/python benchmarks/embeddings.py
 
 install: $(VENV)/installed  ## Install the package into .venv
-	@$(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"
+	@CXX="$(CCACHE) $(CXX)" $(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"
 
 clients: $(VENV)/ready
 	@$(RUN) python tools/environment.py clients
@@ -116,8 +140,10 @@ clean:
 $(VENV)/installed: $(VENV)/ready $(PACKAGE_FILES)
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
 	@echo "Building Stretto into $(VENV)"
-	@$(RUN) python -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(VENV)/build .
+	@$(RUN) python -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(VENV)/build \
+		-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) .
 	@touch $@
 
 $(VENV)/ready: always
+	@$(PYTHON) tools/environment.py system ccache
 	@$(PYTHON) tools/environment.py python $(VENV)

@@ -3,7 +3,7 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB bindings CONFIGURE_DEPENDS src/python/*.cpp)
+file(GLOB_RECURSE bindings CONFIGURE_DEPENDS src/python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${bindings})
 set_target_properties(_core PROPERTIES UNITY_BUILD ON)
 target_compile_options(_core PRIVATE -O1)

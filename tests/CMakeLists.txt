@@ -1,5 +1,5 @@
-add_library(test_support OBJECT support/ranks.cpp support/processes.cpp support/random_program.cpp
-            support/wires.cpp)
+file(GLOB_RECURSE support CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support OBJECT ${support})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC stretto_core)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
@@ -20,7 +20,7 @@ function(stretto_test name alone)
                        PROPERTIES TIMEOUT 180 RUN_SERIAL ${alone})
 endfunction()
 
-file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 stretto_test(stretto_tests OFF ${sources} cuda/thread_device.cpp)
 # On its own, because `make mutants` builds it again and again. Its many threads would
 # starve any test beside it.

@@ -1,11 +1,15 @@
 """Hosts on one machine, for tests and benchmarks: network namespaces around their own switch."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
+_CLONE_NEWNET = 0x40000000
 
 
 class NotAllowedError(Exception):
@@ -34,6 +38,13 @@ class Host:
     def enter(self) -> list[str]:
         """What goes before a command that is to run there."""
         return ["ip", "netns", "exec", self.namespace]
+
+    def move_in(self) -> None:
+        """Puts the calling thread on this host, with all threads that it starts from now on."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with Path("/run/netns", self.namespace).open() as file:
+            if libc.setns(file.fileno(), _CLONE_NEWNET) != 0:
+                raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
     def cut_link(self) -> None:
         rules = "add table inet t; add chain inet t c { type filter hook input priority 0; }; "

@@ -1,9 +1,11 @@
 """Ranks as real processes: forked, for speed, or as scripts, where start-up and exit matter."""
 
 import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,35 +23,64 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def run_ranks(size, body, *, backend="stretto", timeout=60, killed=()):
-    """Runs `body(rank, size)` in each rank of a new world. All must exit 0, but for the killed."""
+def run_forked(body, exit_codes, limit_seconds=280):
+    """Runs `body(rank)` in a forked process for each exit code, and checks that each ends so."""
 
     def be_a_rank(rank):
+        faulthandler.register(signal.SIGUSR2, Path(folder, f"{rank}.stack").open("w"))  # noqa: SIM115
         try:
-            dist.init_process_group(
-                backend,
-                init_method=f"file://{folder}/store",
-                rank=rank,
-                world_size=size,
-                timeout=timedelta(seconds=timeout),
-            )
-            body(rank, size)
+            body(rank)
         except BaseException:
             Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
             raise
 
+    def has_failed(rank):
+        return processes[rank].exitcode not in (None, exit_codes[rank])
+
+    def running():
+        return [process for process in processes if process.is_alive()]
+
+    def report():
+        for process in running():
+            os.kill(process.pid, signal.SIGUSR2)
+        time.sleep(0.5)
+        errors = sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns)
+        lines = [file.read_text() for file in errors]
+        for file in sorted(Path(folder).glob("*.stack")):
+            if stack := file.read_text().splitlines()[:12]:
+                lines += [f"rank {file.stem} is still running:", *stack]
+        return "\n".join(lines)
+
+    ranks = range(len(exit_codes))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=be_a_rank, args=(rank,)) for rank in range(size)]
+        processes = [fork.Process(target=be_a_rank, args=(rank,)) for rank in ranks]
         for process in processes:
             process.start()
+            stack.callback(process.join)
             stack.callback(process.kill)
-        deadline = time.monotonic() + 280
-        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+        deadline = time.monotonic() + limit_seconds
+        while running() and not any(map(has_failed, ranks)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        errors = sorted(Path(folder).glob("*.error"), key=lambda file: file.stat().st_mtime_ns)
-        assert not errors, "\n".join(file.read_text() for file in errors)
-        assert [p.exitcode for p in processes] == [-9 * (rank in killed) for rank in range(size)]
+        found = [process.exitcode for process in processes]
+        assert found == exit_codes, f"the exit codes are {found}, not {exit_codes}\n{report()}"
+
+
+def run_ranks(size, body, *, backend="stretto", timeout=60, killed=()):
+    """Runs `body(rank, size)` in each rank of a new world. All must exit 0, but for the killed."""
+
+    def be_a_rank(rank):
+        dist.init_process_group(
+            backend,
+            init_method=f"file://{folder}/store",
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=timeout),
+        )
+        body(rank, size)
+
+    with tempfile.TemporaryDirectory() as folder:
+        run_forked(be_a_rank, [-signal.SIGKILL if rank in killed else 0 for rank in range(size)])
 
 
 def on_ranks(size, **options):

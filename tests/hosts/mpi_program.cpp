@@ -1,15 +1,19 @@
-// Under mpirun: groups made one after another, and a rank that finalizes one call early.
+// Under mpirun. With no argument, it makes groups one after another, and one rank finalizes a call
+// early. An argument names a failure that the last rank brings about, and each rank prints its
+// error.
 
 #include <stretto/mpi.h>
 
 #include <chrono>
 #include <iostream>
+#include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
-int main(int count, char** arguments) {
-  int level = 0;
-  MPI_Init_thread(&count, &arguments, MPI_THREAD_MULTIPLE, &level);
+namespace {
+
+void make_groups_in_turn() {
   std::vector<int> values(100'000, 1);
   for (int turn = 0; turn < 3; ++turn) {
     stretto::Group group = stretto::group_from_mpi(MPI_COMM_WORLD);
@@ -26,4 +30,60 @@ int main(int count, char** arguments) {
   }
   std::cout << report + '\n' << std::flush;
   MPI_Finalize();
+}
+
+std::string name_of(stretto::ErrorKind kind) {
+  if (kind == stretto::ErrorKind::kMismatch) return "mismatch";
+  if (kind == stretto::ErrorKind::kRankLost) return "rank lost";
+  if (kind == stretto::ErrorKind::kTimeout) return "timeout";
+  if (kind == stretto::ErrorKind::kAborted) return "aborted";
+  return "another kind";
+}
+
+// In the scenarios "timeout" and "finalize", the last rank just makes no call.
+void play(const std::string& scenario, std::optional<stretto::Group>& group, bool is_last) {
+  if (!group) return;
+  if (scenario == "mismatch") {
+    std::vector<int> values(is_last ? 3 : 4, 1);
+    group->all_reduce(values, values);
+  } else if (!is_last) {
+    group->barrier();
+  } else if (scenario == "abort") {
+    group->abort();
+    group->barrier();
+  } else if (scenario == "destroy") {
+    group.reset();
+  }
+}
+
+void report_a_failure(const std::string& scenario) {
+  stretto::GroupOptions options;
+  if (scenario == "timeout") options.timeout = std::chrono::seconds(2);
+  // The ranks start the set-up together, since the timeout holds for that too.
+  MPI_Barrier(MPI_COMM_WORLD);
+  std::optional<stretto::Group> group = stretto::group_from_mpi(MPI_COMM_WORLD, options);
+  const int rank = group->rank();
+  const bool is_last = rank == group->size() - 1;
+  MPI_Barrier(MPI_COMM_WORLD);
+  try {
+    play(scenario, group, is_last);
+  } catch (const stretto::Error& error) {
+    const std::string cause = name_of(error.kind()) + ": " + error.what();
+    std::cout << "rank " + std::to_string(rank) + ": " + cause + '\n' << std::flush;
+  }
+  // The last rank stays, so that the others do not learn of the failure from its exit.
+  if (scenario != "finalize") MPI_Barrier(MPI_COMM_WORLD);
+  MPI_Finalize();
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  int level = 0;
+  MPI_Init_thread(&count, &arguments, MPI_THREAD_MULTIPLE, &level);
+  if (count > 1) {
+    report_a_failure(arguments[1]);
+  } else {
+    make_groups_in_turn();
+  }
 }

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import namespaces
@@ -17,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from manual import commands, shell_settings
-from ranks import ROOT, finish, run, run_ranks, scripts
+from ranks import ROOT, finish, run, run_ranks
 from test_trace import counts_for, json_of
 
 from stretto import _launchers
@@ -145,16 +144,6 @@ def test_ranks_meet_through_slurms_variables_alone(cluster):
         assert status == 0 and "of 4 is right" in output, output
 
 
-def test_a_rank_that_cannot_connect_is_named_on_all(tmp_path):
-    code = """
-        os.environ["GLOO_SOCKET_IFNAME"] = ["lo", "missing0"][rank]
-        join()
-    """
-    with scripts(tmp_path, code, STRETTO_PRETEND_HOSTS="a,b") as ranks:
-        for status, output in map(finish, ranks):
-            assert status == 1 and "rank 1 could not connect" in output and "missing0" in output
-
-
 def test_a_program_that_gives_its_own_ranks_gets_none_from_slurm():
     code = (
         "import os, torch.distributed as dist\n"
@@ -181,52 +170,6 @@ def test_slurms_variables_are_understood():
         "MASTER_ADDR": "r1gpu07",
         "MASTER_PORT": "29493",
     }
-
-
-def failing_job(cluster, folder, timeout):
-    """Three ranks on two hosts, which call until that fails. Each has a child, as a loader's."""
-    code = f"""
-        import datetime, os, pathlib, time, torch, torch.distributed as dist
-        dist.init_process_group("stretto", timeout=datetime.timedelta(seconds=60))
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds={timeout}))
-        if os.fork() == 0:
-            os.close(1), os.close(2), time.sleep(200), os._exit(0)
-        dist.barrier()
-        pathlib.Path({str(folder)!r}, f"ready{{dist.get_rank()}}").touch()
-        try:
-            while True:
-                dist.all_reduce(torch.ones(500_000))
-        except dist.DistBackendError as error:
-            print(error)
-    """
-    make, start = cluster
-    hosts = make(2)
-    common = {"WORLD_SIZE": "3", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
-    ranks = [
-        start(hosts[r // 2], sys.executable, "-c", textwrap.dedent(code), RANK=str(r), **common)
-        for r in range(3)
-    ]
-    while len([*folder.glob("ready*")]) < 3:
-        assert all(rank.poll() is None for rank in ranks), [finish(rank) for rank in ranks]
-        time.sleep(0.05)
-    return hosts, ranks
-
-
-def test_a_rank_that_dies_on_another_host_is_named(cluster, tmp_path):
-    _, ranks = failing_job(cluster, tmp_path, timeout=1000)
-    ranks[2].kill()
-    for status, output in map(finish, ranks[:2]):
-        assert status == 0 and "rank 2 died (killed or crashed), so all_reduce" in output, output
-
-
-def test_a_cut_link_names_the_hosts(cluster, tmp_path):
-    hosts, ranks = failing_job(cluster, tmp_path, timeout=3)
-    hosts[1].cut_link()
-    for status, output in map(finish, ranks):
-        assert status == 0 and "timed out after 3 s" in output, output
-        assert all(
-            words in output for words in ("the link is cut", '" (ranks 0-1)', '" (rank 2)')
-        ), output
 
 
 def test_a_group_on_one_host_opens_no_connection(monkeypatch, tmp_path):

@@ -1,0 +1,188 @@
+"""Ranks that end, and links that are cut, with bytes on a slow link between network namespaces."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+import namespaces
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import all_gather_single, reduce_scatter_single
+from world import (
+    FIRST,
+    KILLED,
+    LAST,
+    SIZE,
+    all_but,
+    die,
+    fails,
+    known_fault,
+    meet,
+    rank,
+    run_world,
+    set_timeout,
+    wait_for_ranks,
+)
+
+pytestmark = pytest.mark.layouts("2+2", "3+1", "a rank a host")
+
+RATE = "50mbit"
+# At that rate these elements take five seconds, and the victim dies after a fifth of a second.
+COUNT = 8_000_000
+BYTES_BEFORE_DEATH = 1_000_000
+
+
+@pytest.fixture
+def hosts(_hosts, monkeypatch):
+    """Gives each rank's host: a namespace in place of each pretend host of the layout."""
+    names = os.environ["STRETTO_PRETEND_HOSTS"].split(",")
+    monkeypatch.delenv("STRETTO_PRETEND_HOSTS")
+    distinct = sorted(set(names))
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(namespaces.hosts(len(distinct), RATE))
+        except namespaces.NotAllowedError as error:
+            pytest.skip(str(error))
+        yield [made[distinct.index(name)] for name in names]
+
+
+def bytes_on_own_link():
+    for line in Path("/proc/thread-self/net/dev").read_text().splitlines():
+        name, _, counters = line.partition(":")
+        if name.strip() == "eth0":
+            received, sent = counters.split()[0], counters.split()[8]
+            return int(received) + int(sent)
+    raise LookupError("this process is not in a host's namespace")
+
+
+def die_in_mid_transfer():
+    enough = bytes_on_own_link() + BYTES_BEFORE_DEATH
+
+    def watch():
+        while bytes_on_own_link() < enough:
+            time.sleep(0.005)
+        die()
+
+    threading.Thread(target=watch).start()
+
+
+def kill_during(call, victim, hosts, involved=range(SIZE)):
+    def body():
+        x = torch.ones(COUNT)
+        if rank() == victim:
+            die_in_mid_transfer()
+            call(x)
+            threading.Event().wait()
+        elif rank() in involved:
+            with fails(f"rank {victim} died"):
+                call(x)
+
+    run_world(body, leavers={victim: KILLED}, hosts=hosts)
+
+
+COLLECTIVES = {
+    "all_reduce": dist.all_reduce,
+    "asynchronous all_reduce": lambda x: dist.all_reduce(x, async_op=True).get_future().wait(),
+    "broadcast": lambda x: dist.broadcast(x, FIRST),
+    "all_gather": lambda x: all_gather_single(torch.empty(COUNT), x[: COUNT // SIZE]),
+    "reduce_scatter": lambda x: reduce_scatter_single(torch.empty(COUNT // SIZE), x),
+    "all_to_all": lambda x: dist.all_to_all_single(torch.empty(COUNT), x),
+}
+# Only in a broadcast do the victims differ in kind: the first rank sends and the last receives.
+VICTIMS = [*((name, LAST) for name in COLLECTIVES), ("all_reduce", FIRST), ("broadcast", FIRST)]
+
+
+@known_fault
+@pytest.mark.parametrize(("name", "victim"), VICTIMS)
+def test_a_rank_killed_in_mid_collective_is_named_on_all(hosts, name, victim):
+    def call(x):
+        COLLECTIVES[name](x)
+        dist.barrier()  # A rank may finish a collective without the victim's remaining bytes.
+
+    kill_during(call, victim, hosts)
+
+
+@known_fault
+@pytest.mark.parametrize(
+    ("victim", "source"),
+    [(FIRST, FIRST), (FIRST, None), (LAST, FIRST)],
+    ids=["sender", "sender to a receive from any source", "receiver"],
+)
+def test_a_rank_killed_in_mid_message_is_named_on_its_peer(hosts, victim, source):
+    def call(x):
+        if rank() == FIRST:
+            dist.send(x, LAST)
+        else:
+            dist.recv(x, source)
+
+    kill_during(call, victim, hosts, involved=(FIRST, LAST))
+
+
+def test_a_rank_that_dies_between_calls_is_named_though_its_child_lives(hosts):
+    def body():
+        if rank() == LAST and os.fork() == 0:
+            wait_for_ranks("finished", all_but(LAST))
+            os._exit(0)
+        if rank() == LAST:
+            die()
+        with fails(r"rank 3 died \(killed or crashed\), so all_reduce"):
+            dist.all_reduce(torch.ones(10_000))
+
+    run_world(body, leavers={LAST: KILLED}, hosts=hosts)
+
+
+@pytest.mark.layouts("2+2")
+def test_a_cut_link_names_the_hosts(hosts):
+    def body():
+        set_timeout(3)
+        meet("ready")
+        if rank() == LAST:
+            threading.Timer(0.3, hosts[LAST].cut_link).start()
+        with fails("timed out after 3 s.*the link is cut") as caught:
+            while True:
+                dist.all_reduce(torch.ones(100_000))
+        assert '" (ranks 0-1)' in str(caught.value) and '" (ranks 2-3)' in str(caught.value)
+
+    run_world(body, hosts=hosts)
+
+
+def broadcast(x):
+    dist.broadcast(x, FIRST)
+
+
+def message(x):
+    if rank() == FIRST:
+        dist.send(x, LAST)
+    elif rank() == LAST:
+        dist.recv(x, FIRST)
+
+
+def receive_what_the_first_rank_sends(call):
+    """Returns at once on the first rank, while the kernel still holds much of the data."""
+    expected = torch.arange(1_000_000.0)
+    x = expected.clone() if rank() == FIRST else torch.zeros_like(expected)
+    call(x)
+    if call is broadcast or rank() == LAST:
+        assert torch.equal(x, expected)
+
+
+@known_fault
+@pytest.mark.parametrize("call", [broadcast, message])
+def test_after_os_exit_a_finished_calls_data_is_delivered_or_the_receiver_is_told(hosts, call):
+    def body():
+        try:
+            receive_what_the_first_rank_sends(call)
+        except dist.DistBackendError as error:
+            assert rank() != FIRST and "rank 0 died" in str(error)
+        if rank() == FIRST:
+            os._exit(0)
+
+    run_world(body, leavers={FIRST: 0}, hosts=hosts)
+
+
+@pytest.mark.parametrize("call", [broadcast, message])
+def test_after_a_normal_exit_a_finished_calls_data_is_delivered(hosts, call):
+    run_world(lambda: receive_what_the_first_rank_sends(call), leavers={FIRST: 0}, hosts=hosts)

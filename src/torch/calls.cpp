@@ -2,6 +2,7 @@
 #include "base/errors.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
+#include "torch/releases.h"
 #include "torch/sparse.h"
 
 namespace stretto::adapter {
@@ -179,7 +180,7 @@ Backend::Handle Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Backend::Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                          const c10d::AllgatherOptions& options) {
-  return issue(Op::kAllGather, OpType::ALLGATHER_INTO_TENSOR_COALESCED, options, [&](Plan& plan) {
+  return issue(Op::kAllGather, coalesced_all_gather_type(), options, [&](Plan& plan) {
     check_pairs(plan.op(), outputs.size(), inputs.size());
     for (std::size_t i = 0; i < inputs.size(); ++i)
       add_all_gather(plan, outputs[i], inputs[i], size_);
@@ -234,13 +235,12 @@ Backend::Handle Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& in
 
 Backend::Handle Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  return issue(Op::kReduceScatter, OpType::REDUCE_SCATTER_TENSOR_COALESCED, options,
-               [&](Plan& plan) {
-                 check_pairs(plan.op(), outputs.size(), inputs.size());
-                 for (std::size_t i = 0; i < inputs.size(); ++i) {
-                   add_reduce_scatter(plan, outputs[i], inputs[i], options.reduceOp, size_);
-                 }
-               });
+  return issue(Op::kReduceScatter, coalesced_reduce_scatter_type(), options, [&](Plan& plan) {
+    check_pairs(plan.op(), outputs.size(), inputs.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      add_reduce_scatter(plan, outputs[i], inputs[i], options.reduceOp, size_);
+    }
+  });
 }
 
 Backend::Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,

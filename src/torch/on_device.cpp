@@ -4,31 +4,13 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <dlfcn.h>
 
-#include "base/errors.h"
 #include "torch/errors.h"
 
 namespace stretto::adapter {
-namespace {
-
-template <class AnyStream>
-detail::cuda::StreamHandle handle_of(const AnyStream& stream) {
-  if constexpr (requires { stream.native_handle(); }) {
-    return stream.native_handle();
-  } else {
-    // Older releases have only CUDAStream::stream(), and a CUDAStream is a Stream.
-    static void* const method = dlsym(dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD),
-                                      "_ZNK3c104cuda10CUDAStream6streamEv");
-    if (method == nullptr) detail::reject("this PyTorch does not tell its CUDA streams");
-    return reinterpret_cast<detail::cuda::StreamHandle (*)(const AnyStream*)>(method)(&stream);
-  }
-}
-
-}  // namespace
 
 detail::cuda::StreamHandle current_stream_on(c10::Device device) {
-  return handle_of(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> future_after(const std::vector<OnDevice>& calls,
@@ -37,7 +19,7 @@ c10::intrusive_ptr<c10::ivalue::Future> future_after(const std::vector<OnDevice>
   const c10::Stream aside =
       c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
   guarded([&] {
-    for (const OnDevice& call : calls) call.work->order(handle_of(aside));
+    for (const OnDevice& call : calls) call.work->order(aside.native_handle());
   });
   const c10::StreamGuard guard(aside);
   auto future =

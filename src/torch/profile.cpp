@@ -5,6 +5,8 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
+#include "torch/releases.h"
+
 namespace stretto::adapter {
 namespace {
 
@@ -12,16 +14,21 @@ namespace {
 std::string collective_name(const Parameters& parameters) {
   using enum c10d::OpType;
   const detail::Call& call = parameters.calls[0];
+  const detail::Op op = call.signature.op;
+  if (op == detail::Op::kAllGather && parameters.type == coalesced_all_gather_type()) {
+    return "allgather_into_tensor_coalesced";
+  }
+  if (op == detail::Op::kReduceScatter && parameters.type == coalesced_reduce_scatter_type()) {
+    return "reduce_scatter_tensor_coalesced";
+  }
   // clang-format off
   switch (parameters.type) {
     case ALLREDUCE: case _ALLREDUCE_SPARSE: return "allreduce";
     case ALLREDUCE_COALESCED: return "allreduce_coalesced";
     case _ALLGATHER_BASE: return "_allgather_base";
-    case ALLGATHER_INTO_TENSOR_COALESCED: return "allgather_into_tensor_coalesced";
     case _REDUCE_SCATTER_BASE: return "_reduce_scatter_base";
-    case REDUCE_SCATTER_TENSOR_COALESCED: return "reduce_scatter_tensor_coalesced";
     case ALLTOALL_BASE: return call.in.pieces || call.out.pieces ? "all_to_allv" : "all_to_all";
-    default: return std::string(name_of(call.signature.op));
+    default: return std::string(name_of(op));
   }
   // clang-format on
 }

@@ -110,10 +110,13 @@ gpu-check:  ## The CUDA code on a real GPU. It uses this Python's PyTorch, and d
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU')"
 	@cmake -S . -B build/gpu -DSTRETTO_TESTS=gpu --log-level=WARNING
 	@cmake --build build/gpu -j $(JOBS) --target stretto_gpu_check
-	@timeout 150 build/gpu/tests/stretto_gpu_check
 	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps \
 		--upgrade --target build/gpu/package -Cbuild-dir=build/gpu/wheel .
-	@PYTHONPATH=$(CURDIR)/build/gpu/package timeout 330 $(PYTHON) -m pytest -s tests/gpu
+	@PYTHONPATH=$(CURDIR)/build/gpu/package $(PYTHON) -m stretto build
+	@status=0; \
+		timeout 60 build/gpu/tests/stretto_gpu_check || status=1; \
+		PYTHONPATH=$(CURDIR)/build/gpu/package timeout 300 $(PYTHON) -m pytest -s -v --tb=short tests/gpu || status=1; \
+		exit $$status
 
 bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(PYTHON) tools/environment.py system iproute2 nftables

@@ -18,13 +18,17 @@ import stretto
 from stretto import pipeline
 
 GPUS = torch.cuda.device_count()
-needs_nccl = pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")
+NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 
 def be_a_rank(rank, size, body, store, kernels):
     os.environ["STRETTO_CUDA_KERNELS"] = str(int(kernels))
+    os.environ.update(NCCL_ON_LOOPBACK)
+    if size > GPUS:
+        # NCCL refuses two ranks of one host on one GPU, so each claims a host of its own.
+        os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     torch.cuda.set_device(rank % GPUS)
-    dist.init_process_group("stretto", store, timedelta(seconds=60), size, rank)
+    dist.init_process_group("stretto", store, timedelta(seconds=20), size, rank)
     body(rank, size)
     dist.destroy_process_group()
 
@@ -71,7 +75,7 @@ def mismatch(rank, size):
             time.sleep(0.01)
 
 
-@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=needs_nccl)])
+@pytest.mark.parametrize("kernels", [True, False])
 def test_a_mismatch_is_named(kernels):
     run_on_gpus(2, mismatch, kernels)
 
@@ -103,7 +107,7 @@ def like_the_cpu(rank, size):
     torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(2, marks=needs_nccl)])
+@pytest.mark.parametrize("size", [1, 2])
 def test_nccl_serves_collectives_pipelines_and_ddp(size):
     run_on_gpus(size, like_the_cpu, kernels=False)
 
@@ -129,11 +133,11 @@ def peak_memory(rank, size):
     print(
         f"\nrank {rank}, distribute_tensor: {peaks[0]} MiB reserved, {peaks[1]} with recordStream"
     )
-    assert peaks[0] <= peaks[1]
+    assert peaks[0] < peaks[1]
 
 
 def test_distribute_tensor_reuses_its_memory():
-    run_on_gpus(min(GPUS, 2), peak_memory, kernels=False)
+    run_on_gpus(2, peak_memory, kernels=False)
 
 
 def against_nccl(rank, size):
@@ -149,7 +153,8 @@ def against_nccl(rank, size):
             graph.replay()
             torch.cuda.synchronize()
             times.append((time.perf_counter() - start) * 1e4)
-        assert x.eq(0).all()
+        dist.all_reduce(x.fill_(rank + 1), group=group)
+        assert x.eq(size * (size + 1) // 2).all()
         return statistics.median(times)
 
     groups = {"Stretto": None, "NCCL": dist.new_group(backend="nccl")}
@@ -163,6 +168,6 @@ def against_nccl(rank, size):
             )
 
 
-@needs_nccl
+@pytest.mark.skipif(GPUS < 2, reason="ranks that share a GPU take turns on it")
 def test_kernels_beside_nccl():
     run_on_gpus(min(GPUS, 8), against_nccl)

@@ -53,7 +53,7 @@ foreach(unit "base;shm" "runtime" "collectives;group" "hosts" "cuda" "pipeline" 
   target_sources(stretto_core PRIVATE ${sources})
 endforeach()
 target_sources(stretto_core PRIVATE
-  src/kernels/bypass.cpp src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/splitter.cpp)
+  src/kernels/bypass.cpp src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/parallel.cpp)
 if("address" IN_LIST STRETTO_SANITIZE)
   # The same checks as calls: inlined into every vector loop, they take minutes to compile.
   set_source_files_properties(src/kernels/reduce.cpp PROPERTIES COMPILE_OPTIONS

@@ -5,20 +5,20 @@
 #include <vector>
 
 #include "collectives/host_communicator.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "support/ranks.h"
 
 namespace {
 
 using namespace stretto;
 
-detail::Tally tally_all_reduce(int size, std::size_t bytes) {
-  detail::Means means = {.machine = detail::Machine::read()};
+detail::WorkCounters tally_all_reduce(int size, std::size_t bytes) {
+  detail::RankResources means = {.machine = detail::Machine::read()};
   means.machine.cpus.set();
   means.machine.quota_cpus = 0;
   detail::Tuning tuning = detail::Tuning::derive(std::vector(size, means));
-  tuning.crowding = detail::Crowding::kCrowded;  // Only how they wait.
-  detail::Tally tally;
+  tuning.oversubscription = detail::Oversubscription::kCpus;  // Only how they wait.
+  detail::WorkCounters counters;
   test::run_ranks({.size = size}, [&](test::Rank& rank) {
     const auto communicator = detail::join({.runtime = &rank.runtime,
                                             .rank = rank.rank,
@@ -28,9 +28,10 @@ detail::Tally tally_all_reduce(int size, std::size_t bytes) {
                                             .tuning = &tuning});
     std::vector<float> data(bytes / sizeof(float));
     detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
-    if (rank.rank == 0) tally = dynamic_cast<detail::HostCommunicator&>(*communicator).tally();
+    if (rank.rank == 0)
+      counters = dynamic_cast<detail::HostCommunicator&>(*communicator).counters();
   });
-  return tally;
+  return counters;
 }
 
 }  // namespace
@@ -40,10 +41,10 @@ int main() try {
               "header lines read");
   for (const std::size_t bytes : {std::size_t{64}, 16 * detail::kMiB}) {
     for (int size = 2; size <= 64; size *= 2) {
-      const detail::Tally tally = tally_all_reduce(size, bytes);
+      const detail::WorkCounters counters = tally_all_reduce(size, bytes);
       std::printf("%8zu B %6d %22.2f %7lu %18lu\n", bytes, size,
-                  static_cast<double>(tally.bytes_read) / static_cast<double>(bytes), tally.rounds,
-                  tally.rounds * (size - 1));
+                  static_cast<double>(counters.bytes_read) / static_cast<double>(bytes),
+                  counters.rounds, counters.rounds * (size - 1));
     }
   }
 } catch (const std::exception& error) {

@@ -20,8 +20,8 @@ foreach(
   header
   base/clock.h base/dtype.h base/errors.h base/numbers.h base/system.h base/text.h
   cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h
-  group/assembly.h hosts/fabric.h runtime/annotation.h runtime/call.h
-  runtime/communicator.h runtime/lane.h runtime/operation.h runtime/program.h runtime/streams.h runtime/task.h
+  group/create_group.h hosts/engine.h runtime/annotation.h runtime/call.h
+  runtime/communicator.h runtime/task_queue.h runtime/state_machine.h runtime/language_hooks.h runtime/streams.h runtime/task.h
   shm/doorbell.h shm/liveness.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/${header} DESTINATION stretto/_source/${folder})

@@ -18,13 +18,13 @@ MUTANTS = {
     ),
     "no second buffer": ("src/collectives/channel.cpp", "parity * stride", "0 * stride"),
     "a relaxed store of an envelope's number": (
-        "src/collectives/pipe.cpp",
+        "src/collectives/ring.cpp",
         "number.store(++sent_, std::memory_order_release)",
         "number.store(++sent_, std::memory_order_relaxed)",
     ),
-    "no wait for readers in place": (
+    "no wait for zero-copy readers": (
         "src/collectives/collective.cpp",
-        "} else if (!read_in_place_.empty()) {",
+        "} else if (!zero_copy_ranks_.empty()) {",
         "} else if (false) {",
     ),
 }

@@ -47,13 +47,13 @@ bool read_switch(const char* name) {
 }
 
 std::size_t read_trace_bytes() {
-  constexpr std::size_t kMostMiB = 16384;
+  constexpr std::size_t kMaxMiB = 16384;
   const std::string value = variable("STRETTO_TRACE_MIB");
   std::size_t mib = value.empty() ? 64 : 0;
   const char* end = value.data() + value.size();
-  if (std::from_chars(value.data(), end, mib).ptr != end || mib < 1 || mib > kMostMiB) {
+  if (std::from_chars(value.data(), end, mib).ptr != end || mib < 1 || mib > kMaxMiB) {
     reject("STRETTO_TRACE_MIB is ", quote(value), ", but must be a whole number from 1 to ",
-           kMostMiB);
+           kMaxMiB);
   }
   return mib * kMiB;
 }

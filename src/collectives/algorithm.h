@@ -29,15 +29,15 @@ class Algorithm {
   // If all that this rank gives away lies in its arena and is worth it, writes each peer's Offset
   // into the next buffer.
   template <class PieceFor>
-  bool expose(std::size_t bytes, PieceFor piece_for) {
-    const Members& members = channel_.members();
-    if (bytes < members.tuning().in_place) return false;
+  bool expose(std::size_t bytes, PieceFor segment_for) {
+    const GroupState& members = channel_.members();
+    if (bytes < members.tuning().zero_copy) return false;
     const Mapping& arena = members[channel_.rank()].process->mapping();
     Offset* offsets = nullptr;
     for (int rank = 0; rank < channel_.size(); ++rank) {
-      const Piece piece = piece_for(rank);
-      if (rank == channel_.rank() || piece.count == 0) continue;
-      const auto offset = arena.find(piece.data, piece.count * element_bytes_);
+      const Segment segment = segment_for(rank);
+      if (rank == channel_.rank() || segment.count == 0) continue;
+      const auto offset = arena.find(segment.data, segment.count * element_bytes_);
       if (!offset) return false;
       offsets = reinterpret_cast<Offset*>(channel_.next_buffer(channel_.size() * sizeof(Offset)));
       offsets[rank] = *offset;
@@ -47,7 +47,7 @@ class Algorithm {
 
   // The other end of expose, for a rank that gives this one something; null if it staged instead.
   const std::byte* exposed_by(int rank) const {
-    if ((channel_.header(rank).choices & Header::kInputInPlace) == 0) return nullptr;
+    if ((channel_.header(rank).choices & Header::kZeroCopyInput) == 0) return nullptr;
     return in_arena_of(rank,
                        reinterpret_cast<const Offset*>(channel_.buffer(rank))[channel_.rank()]);
   }
@@ -57,19 +57,19 @@ class Algorithm {
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) {
-    channel_.tally.bytes_read += bytes;
-    channel_.members().splitter().copy(to, from, bytes, cached);
+    channel_.counters.bytes_read += bytes;
+    channel_.members().kernels().copy(to, from, bytes, cached);
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) {
-    channel_.tally.bytes_read += bytes;
-    channel_.members().splitter().copy(to, from, bytes, bypass);
+    channel_.counters.bytes_read += bytes;
+    channel_.members().kernels().copy(to, from, bytes, bypass);
   }
 
   void reduce(ReduceOp op, const ReduceArgs& args, std::size_t bytes) {
-    channel_.tally.bytes_read += bytes * args.source_count;
+    channel_.counters.bytes_read += bytes * args.source_count;
     const std::size_t count = bytes >> std::countr_zero(element_bytes_);
-    channel_.members().splitter().reduce(call_.signature.dtype, op, args, count);
+    channel_.members().kernels().reduce(call_.signature.dtype, op, args, count);
   }
 
   // Reduces the channel's operands.
@@ -88,9 +88,9 @@ class Algorithm {
     }
   }
 
-  // How many of a piece's bytes fall into the window of `window_bytes` that starts at `offset`.
-  static std::size_t part(std::size_t piece_bytes, std::size_t offset, std::size_t window_bytes) {
-    return offset < piece_bytes ? std::min(window_bytes, piece_bytes - offset) : 0;
+  // How many of a segment's bytes fall into the window of `window_bytes` that starts at `offset`.
+  static std::size_t part(std::size_t segment_bytes, std::size_t offset, std::size_t window_bytes) {
+    return offset < segment_bytes ? std::min(window_bytes, segment_bytes - offset) : 0;
   }
 
   Channel& channel_;

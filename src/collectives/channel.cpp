@@ -15,23 +15,23 @@ std::string_view text_of(StreamId stream) {
   return stream != nullptr ? *stream : std::string_view();
 }
 
-std::size_t buffer_stride(const Members& members) {
+std::size_t buffer_stride(const GroupState& members) {
   return round_up(members.tuning().buffer, page_bytes());
 }
 
 }  // namespace
 
-record::Label label_of(const Members& members, StreamId stream) {
+record::Label label_of(const GroupState& members, StreamId stream) {
   return {quote(stream != nullptr ? cat(members.name(), "/", *stream) : members.name())};
 }
 
 // The caller keeps other threads from opening a channel of this group at the same time.
-Channel::Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane)
+Channel::Channel(GroupState& members, StreamId stream, std::shared_ptr<TaskQueue> queue)
     : whole_cell(members.tuning().cell(1)),
       peer_cell(members.tuning().cell(members.size() - 1)),
       rank_cell(members.tuning().cell(members.size())),
       small_bytes(
-          std::min({peer_cell, members.tuning().smallest_step, members.tuning().in_place - 1})),
+          std::min({peer_cell, members.tuning().smallest_step, members.tuning().zero_copy - 1})),
       small_sum_bytes(std::min(small_bytes, members.tuning().one_shot)),
       sources(members.size()),
       operands(members.size()),
@@ -43,7 +43,7 @@ Channel::Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane)
       round_(kFirstRound),
       peers_(members.size()),
       stream_(stream),
-      lane_(std::move(lane)) {
+      queue_(std::move(queue)) {
   const Offset offset = members.allocate(page_bytes() + 2 * buffer_stride(members), page_bytes());
   own_ = new (members[rank_].process->mapping().at(offset)) ChannelBlock;
   own_->next = members.own().channels.load();

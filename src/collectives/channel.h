@@ -8,20 +8,20 @@
 #include <string>
 #include <vector>
 
-#include "collectives/members.h"
-#include "runtime/lane.h"
+#include "collectives/group_state.h"
 #include "runtime/streams.h"
+#include "runtime/task_queue.h"
 
 namespace stretto::detail {
 
 // What a rank posts in a round. Only the first round of a call fills in more than `round`.
-struct alignas(kApartBytes) Header {
+struct alignas(kFalseSharingBytes) Header {
   static constexpr std::size_t kPayloadBytes = 32;
 
   // A rank's own choices, which need not agree.
   enum Choices : std::uint8_t {
-    kInputInPlace = 1,   // Its buffer holds its input's Offset for each rank, not the input.
-    kResultInPlace = 2,  // Its slice of a two-shot result is in its output, at `details.result`.
+    kZeroCopyInput = 1,   // Its buffer holds its input's Offset for each rank, not the input.
+    kZeroCopyResult = 2,  // Its slice of a two-shot result is in its output, at `details.result`.
     kWantsTwoShot = 4,
   };
   struct Details {
@@ -32,30 +32,30 @@ struct alignas(kApartBytes) Header {
   std::atomic<std::uint32_t> round = 0;
   std::uint32_t choices = 0;
   Signature signature;
-  std::uint64_t count = 0;    // Of the longest piece.
+  std::uint64_t count = 0;    // Of the longest segment.
   std::uint64_t balance = 0;  // See agreement.h.
   union {
     std::array<std::byte, kPayloadBytes> payload{};
     Details details;
   };
 };
-static_assert(offsetof(Header, payload) + Header::kPayloadBytes == kLineBytes);
+static_assert(offsetof(Header, payload) + Header::kPayloadBytes == kCacheLineBytes);
 
 // A rank's part of a channel, in its own arena. Its buffers follow from the next page on.
 struct ChannelBlock {
   Offset next = 0;
   Text<kLongestStreamName + 8> stream;
-  alignas(kApartBytes) WakeRequest wake;
+  alignas(kFalseSharingBytes) WakeRequest wake;
   std::array<Header, 2> headers;
 };
 
 // The work of one rank, counted to show how it grows with the size of the group.
-struct Tally {
+struct WorkCounters {
   std::uint64_t rounds = 0;  // Each reads one line from each peer.
   std::uint64_t bytes_read = 0;
 };
 
-// Where a group's collectives on one stream meet. Only the holder of its lane uses it.
+// Where a group's collectives on one stream meet. Only the holder of its queue uses it.
 //
 // Every collective is a series of rounds in which all ranks take part. In round k a rank writes
 // header and buffer k % 2, stores k with release, waits until it has loaded k from every peer with
@@ -75,11 +75,11 @@ class Channel {
     std::size_t bytes = 0;
   };
 
-  Channel(Members& members, StreamId stream, std::shared_ptr<Lane> lane);
+  Channel(GroupState& members, StreamId stream, std::shared_ptr<TaskQueue> queue);
 
-  Members& members() const { return members_; }
+  GroupState& members() const { return members_; }
   StreamId stream() const { return stream_; }
-  const std::shared_ptr<Lane>& lane() const { return lane_; }
+  const std::shared_ptr<TaskQueue>& queue() const { return queue_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
 
@@ -135,7 +135,7 @@ class Channel {
   const std::size_t whole_cell;
   const std::size_t peer_cell;
   const std::size_t rank_cell;
-  // The longest piece that is sure to be staged whole in one round; the same for a one-shot sum.
+  // The longest segment that is sure to be staged whole in one round; the same for a one-shot sum.
   const std::size_t small_bytes;
   const std::size_t small_sum_bytes;
 
@@ -149,7 +149,7 @@ class Channel {
   std::array<Bypass, 2> collecting;
 
   std::uint64_t calls = 0;
-  Tally tally;
+  WorkCounters counters;
 
  private:
   struct Peer {
@@ -163,7 +163,7 @@ class Channel {
     next_header().round.store(round_ + 1, std::memory_order_release);
     ++round_;
     arrivals_ = 0;
-    ++tally.rounds;
+    ++counters.rounds;
   }
   bool has_posted(int rank) const {
     return header(rank).round.load(std::memory_order_acquire) == round_;
@@ -176,7 +176,7 @@ class Channel {
   bool connect();
   bool find(int rank);
 
-  Members& members_;
+  GroupState& members_;
   Record& record_;
   int rank_;
   int size_;
@@ -188,10 +188,10 @@ class Channel {
   std::array<LazyRange, 2> buffers_;
   record::Label label_;
   StreamId stream_;
-  std::shared_ptr<Lane> lane_;
+  std::shared_ptr<TaskQueue> queue_;
 };
 
 // How the record names a group or one of its streams.
-record::Label label_of(const Members& members, StreamId stream);
+record::Label label_of(const GroupState& members, StreamId stream);
 
 }  // namespace stretto::detail

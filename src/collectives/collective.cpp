@@ -1,7 +1,7 @@
 #include "collectives/collective.h"
 
 #include "base/errors.h"
-#include "collectives/agreement.h"
+#include "collectives/check.h"
 
 namespace stretto::detail {
 
@@ -14,7 +14,7 @@ bool Collective::run_eagerly(Reached reached) {
     if (!channel_.connected()) return false;
     begin();
   }
-  while (spin_briefly(members().runtime().crowding(), [&] { return channel_.arrived(); })) {
+  while (spin_briefly(members().runtime().oversubscription(), [&] { return channel_.arrived(); })) {
     if (step()) return true;
   }
   return false;
@@ -24,7 +24,7 @@ Progress Collective::advance() {
   if (members().failed()) members().check();
   if (phase_ == Phase::kQueued) {
     start();
-    call_ = job_->next();
+    call_ = call_sequence_->next();
     if (call_ == nullptr) return Progress::kDone;
   }
   if (phase_ == Phase::kConnecting) {
@@ -35,7 +35,7 @@ Progress Collective::advance() {
   if (!channel_.arrived()) return Progress::kBlocked;
   if (!step()) return Progress::kMoved;
   call_ = nullptr;
-  call_ = job_ != nullptr ? job_->next() : nullptr;
+  call_ = call_sequence_ != nullptr ? call_sequence_->next() : nullptr;
   if (call_ == nullptr) return Progress::kDone;
   begin();
   return Progress::kMoved;
@@ -55,17 +55,17 @@ void Collective::begin() {
   }
   choose_algorithm();
   stage_first_round();
-  channel_.post_and_record(*call_, longest_piece(*call_));
+  channel_.post_and_record(*call_, longest_segment(*call_));
 }
 
 void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
-  const std::size_t count = longest_piece(*call_);
+  const std::size_t count = longest_segment(*call_);
   if (!signature.moves_data()) {
-    algorithm_ = &storage_.emplace<Announcement>(channel_, *call_);
+    algorithm_ = &storage_.emplace<HeaderOnlyCollective>(channel_, *call_);
   } else if (!reduces(signature.op)) {
-    algorithm_ = &storage_.emplace<Move>(channel_, *call_);
-  } else if (deals(signature.op) ||
+    algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
+  } else if (input_is_per_peer(signature.op) ||
              count * size_of(signature.dtype) <= members().tuning().one_shot) {
     algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
   } else {
@@ -80,17 +80,17 @@ void Collective::stage_first_round() {
   algorithm_->stage(0);
   Header& header = channel_.next_header();
   header.signature = call_->signature;
-  header.count = longest_piece(*call_);
+  header.count = longest_segment(*call_);
   header.balance = balance;
 }
 
 bool Collective::step() {
   if (phase_ == Phase::kClosing) return true;
-  if (phase_ == Phase::kExplaining) report_counts(channel_, *call_);
+  if (phase_ == Phase::kReportingMismatch) report_counts(channel_, *call_);
   if (round_ == 0 && !read_headers()) return false;
   if (!algorithm_->collect(round_)) {
     algorithm_->stage(++round_);
-  } else if (!read_in_place_.empty()) {
+  } else if (!zero_copy_ranks_.empty()) {
     close();
   } else {
     return true;
@@ -102,22 +102,22 @@ bool Collective::step() {
 // False if the call cannot go on as it began; the next round is posted then.
 bool Collective::read_headers() {
   const Signature signature = call_->signature;
-  const std::size_t count = longest_piece(*call_);
+  const std::size_t count = longest_segment(*call_);
   bool identical = true;
   std::uint64_t balance = 0;
   std::uint32_t choices = 0;
-  read_in_place_.clear();
+  zero_copy_ranks_.clear();
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const Header& header = channel_.header(rank);
     identical &= header.signature.word() == signature.word() &&
                  (header.count == count || counts_vary(signature.op));
     balance += header.balance;
     choices |= header.choices;
-    if (header.choices != 0) read_in_place_.push_back(rank);
+    if (header.choices != 0) zero_copy_ranks_.push_back(rank);
   }
   if (!identical) check_signatures(channel_);
   if (balance != 0) {
-    phase_ = Phase::kExplaining;
+    phase_ = Phase::kReportingMismatch;
     stage_counts(channel_, *call_);
     channel_.post();
     return false;
@@ -136,20 +136,20 @@ bool Collective::read_headers() {
 void Collective::close() {
   phase_ = Phase::kClosing;
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  for (const int rank : read_in_place_) {
+  for (const int rank : zero_copy_ranks_) {
     if (members()[rank].block->ended.load()) {
       throw lose_ranks(members(), situation().where, *call_, {rank});
     }
   }
 }
 
-GroupOperation::Situation Collective::situation() {
+SupervisedCall::Awaiting Collective::situation() {
   if (phase_ == Phase::kQueued) return {.where = channel_.name()};
-  Situation now = {.where = cat(channel_.name(), ", call ", channel_.calls),
-                   .call = call_,
-                   .missing = channel_.missing(),
-                   .all_take_part = true,
-                   .headway = channel_.round()};
+  Awaiting now = {.where = cat(channel_.name(), ", call ", channel_.calls),
+                  .call = call_,
+                  .missing = channel_.missing(),
+                  .all_take_part = true,
+                  .headway = channel_.round()};
   if (phase_ == Phase::kConnecting && channel_.stream() != nullptr) {
     now.hint = cat(" The stream ", quote(*channel_.stream()), " has never been used by ",
                    rank_list(members().global(now.missing)), ".");

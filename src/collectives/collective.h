@@ -4,33 +4,33 @@
 #include <memory>
 #include <variant>
 
-#include "collectives/announcement.h"
 #include "collectives/channel.h"
-#include "collectives/group_operation.h"
-#include "collectives/one_hop.h"
+#include "collectives/direct.h"
+#include "collectives/header_only.h"
 #include "collectives/one_round.h"
 #include "collectives/overlap.h"
+#include "collectives/supervised_call.h"
 #include "collectives/two_shot.h"
 
 namespace stretto::detail {
 
-// Takes one call, or each call of a job, through its rounds on a channel.
-class Collective final : public GroupOperation {
+// Takes one call, or each call of a call sequence, through its rounds on a channel.
+class Collective final : public SupervisedCall {
  public:
   Collective(Channel& channel, const Call& call)
-      : GroupOperation(channel.members()), channel_(channel), call_(&call) {}
-  Collective(Channel& channel, Job& job)
-      : GroupOperation(channel.members()), channel_(channel), job_(&job) {}
+      : SupervisedCall(channel.members()), channel_(channel), call_(&call) {}
+  Collective(Channel& channel, CallSequence& call_sequence)
+      : SupervisedCall(channel.members()), channel_(channel), call_sequence_(&call_sequence) {}
 
-  // For a blocking call that holds the lane: goes on from where try_one_round stopped, for as long
+  // For a blocking call that holds the queue: goes on from where try_one_round stopped, for as long
   // as a short spin is enough for each round. Returns whether the call is complete.
   bool run_eagerly(Reached reached);
 
   Progress advance() override;
   void wake_on_change(Sleepers who) override { channel_.wake_on_change(who); }
-  // A collective holds up its peers and its lane, so it matters even if nobody here waits for it.
+  // A collective holds up its peers and its queue, so it matters even if nobody here waits for it.
   Progress inspect(Interest /*interest*/) override {
-    return GroupOperation::inspect(Interest::kAwaited);
+    return SupervisedCall::inspect(Interest::kAwaited);
   }
 
  private:
@@ -38,11 +38,11 @@ class Collective final : public GroupOperation {
     kQueued,
     kConnecting,
     kData,
-    kClosing,     // Ranks that are read in place wait for their readers.
-    kExplaining,  // The counts disagree.
+    kClosing,            // Ranks that are read in place wait for their readers.
+    kReportingMismatch,  // The counts disagree.
   };
 
-  Situation situation() override;
+  Awaiting situation() override;
 
   void start();
   void begin();
@@ -54,14 +54,14 @@ class Collective final : public GroupOperation {
   void close();
 
   Channel& channel_;
-  Job* job_ = nullptr;
+  CallSequence* call_sequence_ = nullptr;
   const Call* call_ = nullptr;
   std::unique_ptr<Snapshot> snapshot_;
-  std::variant<std::monostate, Move, OneShot, TwoShot, Announcement> storage_;
+  std::variant<std::monostate, CopyCollective, OneShot, TwoShot, HeaderOnlyCollective> storage_;
   Algorithm* algorithm_ = nullptr;
   Phase phase_ = Phase::kQueued;
   std::size_t round_ = 0;
-  std::vector<int> read_in_place_;
+  std::vector<int> zero_copy_ranks_;
 };
 
 }  // namespace stretto::detail

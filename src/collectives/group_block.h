@@ -5,44 +5,44 @@
 #include <memory>
 
 #include "collectives/tuning.h"
-#include "runtime/board.h"
+#include "runtime/status_page.h"
 #include "shm/doorbell.h"
-#include "shm/node.h"
+#include "shm/endpoint.h"
 #include "shm/published.h"
 
 namespace stretto::detail {
 
-inline constexpr int kMostRanks = 4096;
+inline constexpr int kMaxRanks = 4096;
 
 struct Cause {
   std::uint64_t kind = 0;
   Message message;
 };
 
-// A rank's part of a group, in its own arena. A Seat for each rank follows it.
+// A rank's part of a group, in its own arena. A PeerSlot for each rank follows it.
 struct GroupBlock {
-  struct Seat {
+  struct PeerSlot {
     std::atomic<std::uint64_t> nonce = 0;  // Of that rank's block, once the owner has found it.
     std::atomic<Offset> pipe = 0;          // Written by that rank: its pipe to the owner.
     std::atomic<bool> released = false;    // Written by that rank: it is done with this memory.
   };
 
-  static std::size_t bytes_for(int size) { return sizeof(GroupBlock) + size * sizeof(Seat); }
-  Seat& seat(int rank) { return reinterpret_cast<Seat*>(this + 1)[rank]; }
+  static std::size_t bytes_for(int size) { return sizeof(GroupBlock) + size * sizeof(PeerSlot); }
+  PeerSlot& slot(int rank) { return reinterpret_cast<PeerSlot*>(this + 1)[rank]; }
 
   std::atomic<std::uint64_t> nonce = 0;
   std::atomic<bool> found_all = false;      // The owner has paired with every rank.
   std::atomic<std::uint64_t> disputed = 0;  // The nonce of a block that expects another size.
   std::uint64_t id = 0;                     // The first rank's is the group's.
-  Means means;
+  RankResources resources;
   bool loose_dtypes = false;
   std::atomic<Offset> channels = 0;  // The newest, which leads to the others.
 
   // One more than a rank that has failed the group and published its cause.
-  alignas(kApartBytes) std::atomic<int> alarm = 0;
+  alignas(kFalseSharingBytes) std::atomic<int> alarm = 0;
   std::atomic<bool> ended = false;  // The owner has left or failed.
-  alignas(kApartBytes) WakeRequest mail;
-  alignas(kApartBytes) Published<Cause> cause;
+  alignas(kFalseSharingBytes) WakeRequest mail;
+  alignas(kFalseSharingBytes) Published<Cause> cause;
 };
 
 struct Member {

@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "collectives/channel.h"
-#include "collectives/mailbox.h"
-#include "collectives/members.h"
+#include "collectives/group_state.h"
+#include "collectives/matcher.h"
 #include "runtime/communicator.h"
 
 namespace stretto::detail {
@@ -20,7 +20,7 @@ class HostCommunicator final : public Communicator {
   ~HostCommunicator() override;
 
   int run(const Call& call) override;
-  std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override;
+  std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<CallSequence> call_sequence) override;
   void abort() override;
   void fail(ErrorKind kind, const std::string& cause) override;
   void flush() override;
@@ -33,11 +33,11 @@ class HostCommunicator final : public Communicator {
   std::uint64_t id() const override { return members_[0].block->id; }
 
   // Of the calls without a stream. None may be running.
-  Tally tally() const { return main_.tally; }
+  WorkCounters counters() const { return main_.counters; }
 
   // For a group across hosts, of which this is a part.
-  Members& members() { return members_; }
-  Mailbox& mailbox() { return mailbox_; }
+  GroupState& members() { return members_; }
+  Matcher& matcher() { return matcher_; }
   Channel& channel_of(StreamId stream);
 
  private:
@@ -46,12 +46,12 @@ class HostCommunicator final : public Communicator {
   int run_queued(TaskKind kind, const Call& call);
   int run_transfer(const Call& call, StreamId stream);
   template <class Eager>
-  void finish(Operation& operation, const std::shared_ptr<Lane>& lane, Eager eager);
+  void finish(StateMachine& state_machine, const std::shared_ptr<TaskQueue>& queue, Eager eager);
 
   Runtime& runtime_;
-  Members members_;
+  GroupState members_;
   Channel main_;
-  Mailbox mailbox_;
+  Matcher matcher_;
   GroupOptions options_;
   std::mutex mutex_;
   std::map<StreamId, std::unique_ptr<Channel>> streams_;

@@ -3,17 +3,17 @@
 #include <array>
 #include <utility>
 
-#include "collectives/agreement.h"
-#include "collectives/cells.h"
+#include "collectives/check.h"
 #include "collectives/overlap.h"
 #include "collectives/route.h"
+#include "collectives/staging_layout.h"
 #include "kernels/copy.h"
 
 namespace stretto::detail {
 namespace {
 
 // Beyond this, fetching the lines twice over costs more than owning them saves.
-constexpr std::size_t kMostClaimedBytes = kKiB;
+constexpr std::size_t kMaxClaimedBytes = kKiB;
 
 // Knowing the operation, and that there are two ranks, lets the compiler drop most of this.
 template <Op kOp, bool kPair>
@@ -24,21 +24,22 @@ template <Op kOp, bool kPair>
                                call.signature.flags, has_root(kOp) ? call.signature.root : 0};
   const int me = channel.rank();
   const int size = kPair ? 2 : channel.size();
-  const std::size_t count = longest_piece(call);
+  const std::size_t count = longest_segment(call);
   const std::size_t bytes = count * size_of(signature.dtype);
-  if (bytes > (reduces(kOp) && !deals(kOp) ? channel.small_sum_bytes : channel.small_bytes) ||
+  if (bytes > (reduces(kOp) && !input_is_per_peer(kOp) ? channel.small_sum_bytes
+                                                       : channel.small_bytes) ||
       overlaps_plainly(kOp, call, me, size)) {
     return Reached::kNothing;
   }
-  const auto piece = [](const Side& side, int rank) {
+  const auto segment = [](const BufferList& side, int rank) {
     return side.data + rank * side.stride_bytes;
   };
-  const Cells cells(channel, signature, bytes);
+  const StagingLayout cells(channel, signature, bytes);
 
   for (int rank = 0; rank < size && bytes > 0; ++rank) {
     if (rank == me || !flows(signature, me, rank)) continue;
-    copy_bytes(cells.to(channel, rank, bytes), piece(call.in, rank), bytes);
-    if (!deals(kOp)) break;
+    copy_bytes(cells.to(channel, rank, bytes), segment(call.in, rank), bytes);
+    if (!input_is_per_peer(kOp)) break;
   }
   std::uint64_t balance = counts_vary(kOp) ? even_balance(signature, count, me, size) : 0;
   Header& own = channel.next_header();
@@ -50,7 +51,8 @@ template <Op kOp, bool kPair>
   channel.post_and_record(call, count);
   const ReduceKernel kernel =
       reduces(kOp) ? reduce_kernel(signature.dtype, signature.reduction) : nullptr;
-  if (!spin_briefly(channel.members().runtime().crowding(), [&] { return channel.arrived(); })) {
+  if (!spin_briefly(channel.members().runtime().oversubscription(),
+                    [&] { return channel.arrived(); })) {
     return Reached::kFirstPost;
   }
   std::uint64_t differences = 0;
@@ -63,15 +65,15 @@ template <Op kOp, bool kPair>
   }
   if ((differences | balance) != 0) return Reached::kFirstPost;
 
-  if (kPair && !cells.in_header && bytes <= kMostClaimedBytes && flows(signature, 1 - me, me)) {
+  if (kPair && !cells.in_header && bytes <= kMaxClaimedBytes && flows(signature, 1 - me, me)) {
     prefetch_for_writing(cells.from(channel, 1 - me), bytes);  // It is this rank's next buffer.
   }
   const auto cell = [&](int rank) {
-    return rank == me ? piece(call.in, me) : cells.from(channel, rank);
+    return rank == me ? segment(call.in, me) : cells.from(channel, rank);
   };
   if (!reduces(kOp)) {
     for (int rank = 0; rank < size; ++rank) {
-      std::byte* out = piece(call.out, rank);
+      std::byte* out = segment(call.out, rank);
       if (flows(signature, rank, me) && out != cell(rank)) copy_into_cache(out, cell(rank), bytes);
     }
   } else if (flows(signature, me, me)) {
@@ -92,8 +94,8 @@ constexpr auto make_table(std::index_sequence<kOps...> /*ops*/) {
 Reached try_one_round(Channel& channel, const Call& call) {
   static constexpr auto kTable =
       make_table(std::make_index_sequence<static_cast<std::size_t>(Op::kSend)>());
-  if (call.in.pieces != nullptr || call.out.pieces != nullptr ||
-      call.signature.reduction == ReduceOp::kPremulSum || channel.members().alarmed() ||
+  if (call.in.segments != nullptr || call.out.segments != nullptr ||
+      call.signature.reduction == ReduceOp::kPremulSum || channel.members().error_pending() ||
       !channel.connected()) {
     return Reached::kNothing;
   }

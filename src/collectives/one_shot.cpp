@@ -1,11 +1,11 @@
-#include "collectives/one_hop.h"
+#include "collectives/direct.h"
 
 namespace stretto::detail {
 
 void OneShot::stage(std::size_t round) {
-  OneHop::stage(round);
+  DirectAlgorithm::stage(round);
   // Peers read all of this input, so the result cannot be written over it. In two-shot it can.
-  if (round == 0 && in_place_ && !cells_.dealt && call_.in.data == call_.out.data) {
+  if (round == 0 && zero_copy_ && !cells_.dealt && call_.in.data == call_.out.data) {
     channel_.next_header().choices |= Header::kWantsTwoShot;
   }
 }
@@ -16,7 +16,7 @@ bool OneShot::collect(std::size_t round) {
     read_factors();
   }
   const std::size_t offset = round * cells_.cell_bytes;
-  const Piece out = route_.taken_from(channel_.rank());
+  const Segment out = route_.received_from(channel_.rank());
   if (const std::size_t bytes = part(out.count * element_bytes_, offset, cells_.cell_bytes)) {
     for (int rank = 0; rank < channel_.size(); ++rank) {
       channel_.operands[rank] = cell_from(rank, cells_, round);
@@ -28,7 +28,7 @@ bool OneShot::collect(std::size_t round) {
     const std::size_t ahead = cold ? part(total, offset + bytes, bytes) : 0;
     reduce_operands(out.data + offset, residual, bytes, ahead);
   }
-  return offset + cells_.cell_bytes >= cells_.piece_bytes;
+  return offset + cells_.cell_bytes >= cells_.segment_bytes;
 }
 
 }  // namespace stretto::detail

@@ -4,15 +4,15 @@ namespace stretto::detail {
 
 bool output_overlaps_input(const Call& call, int rank, int size) {
   const Op op = call.signature.op;
-  if (call.in.pieces == nullptr && call.out.pieces == nullptr)
+  if (call.in.segments == nullptr && call.out.segments == nullptr)
     return overlaps_plainly(op, call, rank, size);
   const std::size_t element_bytes = size_of(call.signature.dtype);
-  const int first_in = deals(op) ? 0 : rank;
-  const int first_out = collects(op) ? 0 : rank;
-  for (int in = first_in; in < (deals(op) ? size : rank + 1); ++in) {
-    for (int out = first_out; out < (collects(op) ? size : rank + 1); ++out) {
-      const Piece read = call.in.at(in);
-      const Piece written = call.out.at(out);
+  const int first_in = input_is_per_peer(op) ? 0 : rank;
+  const int first_out = output_is_per_peer(op) ? 0 : rank;
+  for (int in = first_in; in < (input_is_per_peer(op) ? size : rank + 1); ++in) {
+    for (int out = first_out; out < (output_is_per_peer(op) ? size : rank + 1); ++out) {
+      const Segment read = call.in.at(in);
+      const Segment written = call.out.at(out);
       if (in == rank && out == rank && read.data == written.data) continue;
       if (overlap(read.data, read.count * element_bytes, written.data,
                   written.count * element_bytes))
@@ -24,9 +24,10 @@ bool output_overlaps_input(const Call& call, int rank, int size) {
 
 Snapshot::Snapshot(const Call& call, int size) : owned_(call, size) {
   if (call.residual != nullptr) owned_.call.residual = copy(call.residual, call.out.count);
-  if (call.in.pieces == nullptr)
-    owned_.call.in.data = copy(call.in.data, call.in.count * (deals(call.signature.op) ? size : 1));
-  for (Piece& piece : owned_.in_pieces) piece.data = copy(piece.data, piece.count);
+  if (call.in.segments == nullptr)
+    owned_.call.in.data =
+        copy(call.in.data, call.in.count * (input_is_per_peer(call.signature.op) ? size : 1));
+  for (Segment& segment : owned_.in_segments) segment.data = copy(segment.data, segment.count);
 }
 
 std::byte* Snapshot::copy(const std::byte* data, std::size_t count) {

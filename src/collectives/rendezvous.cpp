@@ -18,17 +18,17 @@ class StoreRendezvous final : public Rendezvous {
         host_(identify_host(Settings::read(), setup.global_ranks[setup.rank]).key),
         nonces_(setup.size) {
     nonces_[setup.rank] = nonce;
-    const Address address = setup.runtime->node().address();
+    const ShmAddress address = setup.runtime->endpoint().address();
     setup.store->set(key(setup.rank), cat(kProtocol, " ", nonce, " ", address.id, " ",
                                           address.secret, " ", block, " ", setup.size, " ", host_));
   }
 
-  std::optional<Sighting> look_for(int rank) override {
+  std::optional<BlockAddress> look_for(int rank) override {
     const auto card = setup_.store->get(key(rank));
     if (!card) return std::nullopt;
     std::string protocol;
-    Address address;
-    Sighting sighting;
+    ShmAddress address;
+    BlockAddress sighting;
     std::istringstream in(*card);
     std::uint64_t host = 0;
     in >> protocol >> sighting.nonce >> address.id >> address.secret >> sighting.block >>
@@ -37,7 +37,7 @@ class StoreRendezvous final : public Rendezvous {
     sighting.elsewhere = in && protocol == kProtocol && host != host_;
     if (sighting.elsewhere && sighting.size == setup_.size) return sighting;
     if (in && protocol == kProtocol && !sighting.elsewhere) {
-      const auto process = setup_.runtime->node().meet(address);
+      const auto process = setup_.runtime->endpoint().attach(address);
       if (!process) return std::nullopt;
       sighting.process = *process;
     }
@@ -61,7 +61,7 @@ class StoreRendezvous final : public Rendezvous {
   void check_hosts() override {
     if (std::ranges::count(nonces_, 0) > 0) return;
     std::uint64_t cards = 0;
-    for (const std::uint64_t nonce : nonces_) cards = scramble(cards + nonce);
+    for (const std::uint64_t nonce : nonces_) cards = mix64(cards + nonce);
     const std::string key = cat("stretto/hosts/", cards, "/");
     if (std::exchange(signed_, cards) != cards) {
       signatures_ = 0;
@@ -94,30 +94,32 @@ class StoreRendezvous final : public Rendezvous {
 class BoardRendezvous final : public Rendezvous {
  public:
   BoardRendezvous(const Setup& setup, std::uint64_t nonce, Offset block)
-      : setup_(setup), board_(setup.runtime->board()) {
+      : setup_(setup), status_page_(setup.runtime->status_page()) {
     key_ = std::hash<std::string>()(setup.options.name);
-    for (const auto& process : setup.known) key_ = scramble(key_ + process->root().id);
-    std::uint32_t used = board_.invitations_in_use.load();
+    for (const auto& process : setup.known) key_ = mix64(key_ + process->header().id);
+    std::uint32_t used = status_page_.bootstrap_entries_in_use.load();
     do {
       slot_ = std::countr_one(used);
-      if (slot_ == std::ssize(board_.invitations)) {
+      if (slot_ == std::ssize(status_page_.bootstrap_entries)) {
         reject("at most ", slot_, " groups can be set up at the same time");
       }
-    } while (!board_.invitations_in_use.compare_exchange_weak(used, used | 1U << slot_));
-    board_.invitations[slot_].write({key_ + setup.rank, nonce, block});
+    } while (
+        !status_page_.bootstrap_entries_in_use.compare_exchange_weak(used, used | 1U << slot_));
+    status_page_.bootstrap_entries[slot_].write({key_ + setup.rank, nonce, block});
   }
   ~BoardRendezvous() override {
-    board_.invitations[slot_].write({});
-    board_.invitations_in_use &= ~(1U << slot_);
+    status_page_.bootstrap_entries[slot_].write({});
+    status_page_.bootstrap_entries_in_use &= ~(1U << slot_);
   }
   BoardRendezvous(const BoardRendezvous&) = delete;
   BoardRendezvous& operator=(const BoardRendezvous&) = delete;
 
-  std::optional<Sighting> look_for(int rank) override {
-    for (const auto& published : Board::of(*setup_.known[rank]).invitations) {
-      const auto invitation = published.read();
-      if (invitation && invitation->key == key_ + rank) {
-        return Sighting{setup_.known[rank], invitation->nonce, invitation->block, setup_.size};
+  std::optional<BlockAddress> look_for(int rank) override {
+    for (const auto& published : StatusPage::of(*setup_.known[rank]).bootstrap_entries) {
+      const auto bootstrap_entry = published.read();
+      if (bootstrap_entry && bootstrap_entry->key == key_ + rank) {
+        return BlockAddress{setup_.known[rank], bootstrap_entry->nonce, bootstrap_entry->block,
+                            setup_.size};
       }
     }
     return std::nullopt;
@@ -125,7 +127,7 @@ class BoardRendezvous final : public Rendezvous {
 
  private:
   const Setup& setup_;
-  Board& board_;
+  StatusPage& status_page_;
   std::uint64_t key_ = 0;
   int slot_ = 0;
 };

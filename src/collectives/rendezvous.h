@@ -6,7 +6,7 @@
 #include <string>
 
 #include "runtime/communicator.h"
-#include "shm/node.h"
+#include "shm/endpoint.h"
 
 namespace stretto::detail {
 
@@ -19,7 +19,7 @@ struct SeveralHosts {
 };
 
 // Where a rank's block is, or once was: stores keep what earlier groups and runs wrote.
-struct Sighting {
+struct BlockAddress {
   std::shared_ptr<Process> process;
   std::uint64_t nonce = 0;
   Offset block = 0;
@@ -35,7 +35,7 @@ class Rendezvous {
 
   // Empty if the rank has not been heard from; with a null process if it cannot be reached. Throws
   // if the rank is there but can never be joined.
-  virtual std::optional<Sighting> look_for(int rank) = 0;
+  virtual std::optional<BlockAddress> look_for(int rank) = 0;
 
   // After a rank has been seen elsewhere: throws SeveralHosts once that is certain.
   virtual void check_hosts() {}

@@ -12,12 +12,14 @@ class Route {
  public:
   Route(const Call& call, int rank) : call_(call), rank_(rank) {}
 
-  bool gives_to(int rank) const { return flows(call_.signature, rank_, rank); }
-  bool takes_from(int rank) const { return flows(call_.signature, rank, rank_); }
+  bool sends_to(int rank) const { return flows(call_.signature, rank_, rank); }
+  bool receives_from(int rank) const { return flows(call_.signature, rank, rank_); }
 
   // Empty where nothing flows.
-  Piece given_to(int rank) const { return gives_to(rank) ? call_.in.at(rank) : Piece{}; }
-  Piece taken_from(int rank) const { return takes_from(rank) ? call_.out.at(rank) : Piece{}; }
+  Segment sent_to(int rank) const { return sends_to(rank) ? call_.in.at(rank) : Segment{}; }
+  Segment received_from(int rank) const {
+    return receives_from(rank) ? call_.out.at(rank) : Segment{};
+  }
 
  private:
   const Call& call_;
@@ -25,7 +27,7 @@ class Route {
 };
 
 // The count in a call's header.
-inline std::size_t longest_piece(const Call& call) {
+inline std::size_t longest_segment(const Call& call) {
   return std::max(call.in.count, call.out.count);
 }
 

@@ -7,9 +7,9 @@ namespace stretto::detail {
 TwoShot::TwoShot(Channel& channel, const Call& call)
     : Algorithm(channel, call),
       bytes_(call.in.count * element_bytes_),
-      slice_bytes_(round_up(divide_up(bytes_, channel.size()), kLineBytes)),
+      slice_bytes_(round_up(divide_up(bytes_, channel.size()), kCacheLineBytes)),
       cell_bytes_(std::min(slice_bytes_, channel.rank_cell)),
-      takes_(route_.takes_from(channel.rank())) {}
+      takes_(route_.receives_from(channel.rank())) {}
 
 TwoShot::Window TwoShot::window(int rank, std::size_t step) const {
   const std::size_t start = rank * slice_bytes_;
@@ -21,14 +21,14 @@ void TwoShot::choose() {
   Header& header = channel_.next_header();
   header.details.factor = call_.factor;
   if (expose(bytes_, [&](int /*rank*/) { return call_.in.at(0); })) {
-    choices_ |= Header::kInputInPlace;
+    choices_ |= Header::kZeroCopyInput;
   }
   // With a residual, this rank's output is not the others' result.
-  const Members& members = channel_.members();
-  if (takes_ && call_.residual == nullptr && bytes_ >= members.tuning().in_place) {
+  const GroupState& members = channel_.members();
+  if (takes_ && call_.residual == nullptr && bytes_ >= members.tuning().zero_copy) {
     const Mapping& arena = members[channel_.rank()].process->mapping();
     if (const auto offset = arena.find(call_.out.data, bytes_)) {
-      choices_ |= Header::kResultInPlace;
+      choices_ |= Header::kZeroCopyResult;
       header.details.result = *offset;
     }
   }
@@ -37,7 +37,7 @@ void TwoShot::choose() {
 
 void TwoShot::stage(std::size_t round) {
   if (round == 0) choose();
-  if ((choices_ & Header::kInputInPlace) != 0) return;
+  if ((choices_ & Header::kZeroCopyInput) != 0) return;
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const auto [offset, bytes] = window(rank, round);
     if (rank == channel_.rank() || bytes == 0) continue;
@@ -52,14 +52,14 @@ void TwoShot::read_headers() {
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const Header& header = channel_.header(rank);
     common_choices &= header.choices;
-    const bool result_in_place = (header.choices & Header::kResultInPlace) != 0;
+    const bool zero_copy_result = (header.choices & Header::kZeroCopyResult) != 0;
     channel_.sources[rank] = {
         .input = rank == channel_.rank() ? call_.in.data : exposed_by(rank),
-        .result = result_in_place ? in_arena_of(rank, header.details.result) : nullptr};
+        .result = zero_copy_result ? in_arena_of(rank, header.details.result) : nullptr};
   }
   // With no buffer involved, long steps are best: a core reads the shared cache faster than it
   // reads what another core has only just written.
-  if (common_choices == (Header::kInputInPlace | Header::kResultInPlace)) {
+  if (common_choices == (Header::kZeroCopyInput | Header::kZeroCopyResult)) {
     cell_bytes_ = channel_.members().tuning().long_step;
   }
 }
@@ -87,7 +87,7 @@ void TwoShot::sum(std::size_t step) {
     const std::byte* input = channel_.sources[rank].input;
     channel_.operands[rank] = input != nullptr ? input + own.offset : channel_.buffer(rank) + at;
   }
-  if ((choices_ & Header::kResultInPlace) != 0) {
+  if ((choices_ & Header::kZeroCopyResult) != 0) {
     return reduce_operands(call_.out.data + own.offset, nullptr, own.bytes);
   }
   std::byte* cell = channel_.next_buffer(at + own.bytes) + at;

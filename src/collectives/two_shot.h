@@ -6,8 +6,8 @@
 
 namespace stretto::detail {
 
-// All-reduce and reduce in which each rank sums one slice of the message and the takers then gather
-// the slices, so that a rank's work does not grow with the size of the group.
+// All-reduce and reduce in which each rank sums one slice of the message and the receivers then
+// gather the slices, so that a rank's work does not grow with the size of the group.
 //
 // A buffer has a cell for each rank. Round k carries step k of each peer's slice of the input in
 // that peer's cell, and step k - 1 of the result in the rank's own cell. An input that is read in

@@ -98,9 +98,9 @@ class AllReduceBlock {
 
   // In rank order, rounded once. All loads are issued before the first is used.
   STRETTO_KERNEL Vector sum(std::uint32_t index) const {
-    Vector parts[kMostPeers] = {};  // NOLINT(modernize-avoid-c-arrays)
+    Vector parts[kMaxPeers] = {};  // NOLINT(modernize-avoid-c-arrays)
     STRETTO_UNROLL
-    for (int rank = 0; rank < kMostPeers; ++rank) {
+    for (int rank = 0; rank < kMaxPeers; ++rank) {
       if (rank < args_.size) parts[rank] = half_of(rank)[index];
     }
     Vector result = {};
@@ -108,7 +108,7 @@ class AllReduceBlock {
     for (int i = 0; i < kItems; ++i) {
       float total = Format::widen(item(parts[0], i));
       STRETTO_UNROLL
-      for (int rank = 1; rank < kMostPeers; ++rank) {
+      for (int rank = 1; rank < kMaxPeers; ++rank) {
         if (rank < args_.size) total += Format::widen(item(parts[rank], i));
       }
       put(result, i, Format::narrow(total));

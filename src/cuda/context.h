@@ -1,77 +1,79 @@
 #pragma once
 
 #include "base/errors.h"
-#include "cuda/aside.h"
+#include "cuda/detached.h"
 #include "cuda/device_group.h"
-#include "cuda/watch.h"
+#include "cuda/watchdog.h"
 #include "runtime/runtime.h"
 
 namespace stretto::detail::cuda {
 
 // What a group and its works share.
 struct Context {
-  Context(std::shared_ptr<Communicator> headers, std::shared_ptr<Device> device)
-      : headers(std::move(headers)),
+  Context(std::shared_ptr<Communicator> control_group, std::shared_ptr<Device> device)
+      : control_group(std::move(control_group)),
         device(std::move(device)),
-        runtime(*this->headers->whole().runtime),
-        watch(*this->headers, this->device) {}
+        runtime(*this->control_group->whole().runtime),
+        watchdog(*this->control_group, this->device) {}
 
   void check() const {
     runtime.check_not_forked();
-    if (const auto failure = headers->failure()) throw Error(*failure);
+    if (const auto failure = control_group->failure()) throw Error(*failure);
   }
 
-  // A rank that dies meanwhile would leave NCCL waiting for ever. The watch sees that, and the
+  // A rank that dies meanwhile would leave NCCL waiting for ever. The watchdog sees that, and the
   // time.
   std::shared_ptr<NcclGroup> connect(const Nccl::Id& id, int rank, int size) {
     const auto made = std::make_shared<std::shared_ptr<NcclGroup>>();
-    run_aside(
+    run_detached(
         [=, device = device] {
           device->with_nccl(
               [&](const Nccl& nccl) { *made = std::make_shared<NcclGroup>(nccl, id, rank, size); });
         },
         [&] {
           check();
-          runtime.program().check_interrupt();
+          runtime.hooks().check_interrupt();
           return true;
         });
-    return watch.adopt(*made);
+    return watchdog.adopt(*made);
   }
 
-  std::shared_ptr<Communicator> headers;
+  std::shared_ptr<Communicator> control_group;
   std::shared_ptr<Device> device;
   Runtime& runtime;
-  Watch watch;
+  Watchdog watchdog;
 };
 
-class FlightWork final : public DeviceWork {
+class InflightWork final : public DeviceWork {
  public:
-  explicit FlightWork(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+  explicit InflightWork(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
   void order(StreamHandle stream) override {
     if (launch) launch->wait();
-    std::unique_lock lock(flight->mutex);
-    const Device::Event event = flight->end;
+    std::unique_lock lock(op_in_flight->mutex);
+    const Device::Event event = op_in_flight->end;
     lock.unlock();
     if (event) context_->device->wait(stream, event);
     context_->check();
   }
 
   void wait(StreamHandle stream) override {
-    flight->header->note_wait();
+    op_in_flight->header->note_wait();
     // A receive's header then counts as awaited, so that a sender who never comes is named.
-    if (flight->header->kind() == TaskKind::kTransfer) flight->header->on_done([] {});
+    if (op_in_flight->header->kind() == TaskKind::kTransfer) op_in_flight->header->on_done([] {});
     order(stream);
     std::shared_ptr<const void> owner;  // Dropped after the lock is gone.
-    const std::scoped_lock lock(flight->mutex);
-    owner.swap(flight->owner);
+    const std::scoped_lock lock(op_in_flight->mutex);
+    owner.swap(op_in_flight->owner);
   }
 
-  bool is_done() override { return flight->landed.load() || context_->headers->failure(); }
-  std::optional<Error> failure() const override { return context_->headers->failure(); }
+  bool is_done() override {
+    return op_in_flight->completed.load() || context_->control_group->failure();
+  }
+  std::optional<Error> failure() const override { return context_->control_group->failure(); }
   bool added_residual() const override { return fused; }
 
-  std::shared_ptr<Flight> flight = std::make_shared<Flight>();
+  std::shared_ptr<InflightOp> op_in_flight = std::make_shared<InflightOp>();
   std::shared_ptr<Task> launch;  // If that had to be put off.
   bool fused = false;
 
@@ -79,10 +81,10 @@ class FlightWork final : public DeviceWork {
   std::shared_ptr<Context> context_;
 };
 
-inline void refuse_capture(const Flight& flight) {
-  if (flight.captured)
+inline void refuse_capture(const InflightOp& op_in_flight) {
+  if (op_in_flight.captured)
     throw Error(ErrorKind::kAborted,
-                cat(flight.text, " must run once on its stream before a graph captures it"));
+                cat(op_in_flight.text, " must run once on its stream before a graph captures it"));
 }
 
 }  // namespace stretto::detail::cuda

@@ -37,7 +37,7 @@ class STRETTO_API DeviceGroup {
  public:
   // `headers` has the same ranks, and serves nothing else: each call posts its header there, so its
   // mismatches, timeouts and dead ranks are named like any others, and fail this group.
-  static std::shared_ptr<DeviceGroup> make(std::shared_ptr<Communicator> headers,
+  static std::shared_ptr<DeviceGroup> make(std::shared_ptr<Communicator> control_group,
                                            std::shared_ptr<Device> device,
                                            const DeviceLimits& limits = {});
   virtual ~DeviceGroup() = default;

@@ -12,25 +12,26 @@ void Links::connect(Context& context, Link& link, bool sends, int peer) {
   context.device->with_nccl([&](const Nccl& nccl) {
     Nccl::Id id = sends ? NcclGroup::new_id(nccl) : Nccl::Id();
     for (const bool forth : {true, false}) {
-      const Side side = Side::single(&id, sizeof id);
+      const BufferList side = BufferList::single(&id, sizeof id);
       Call call = sends == forth ? Call({.op = Op::kSend, .root = peer}, side)
                                  : Call({.op = Op::kRecv, .root = peer}, {}, side);
       call.tag = forth ? kIdTag : kAnswerTag;
-      context.headers->run(call);
+      context.control_group->run(call);
     }
     link.nccl = context.connect(id, sends ? 0 : 1, 2);
   });
 }
 
-void Links::transfer(Call call, StreamHandle current, FlightWork& work) {
+void Links::transfer(Call call, StreamHandle current, InflightWork& work) {
   const bool sends = call.signature.op == Op::kSend;
   const int peer = std::exchange(call.signature.root, sends ? 1 : 0);
   std::shared_ptr<Link>& link = links_[{sends, peer}];
   const bool ready = link && link->last_put_off->done();
-  if (!ready) refuse_capture(*work.flight);
+  if (!ready) refuse_capture(*work.op_in_flight);
   if (!link) link = std::make_shared<Link>(Link{context_->device->new_stream(), {}, {}});
   const auto launch = [=, context = context_, link = link,
-                       start = context_->device->record(current), flight = work.flight] {
+                       start = context_->device->record(current),
+                       op_in_flight = work.op_in_flight] {
     Device::Event end;
     try {
       if (!link->nccl) connect(*context, *link, sends, peer);
@@ -39,13 +40,13 @@ void Links::transfer(Call call, StreamHandle current, FlightWork& work) {
           [&](const Nccl&) { link->nccl->enqueue(call, link->stream.get()); });
       end = context->device->record(link->stream.get());
     } catch (const Error& error) {
-      context->watch.fail(Error(error.kind(), cat("gave up: ", error.what())));
+      context->watchdog.fail(Error(error.kind(), cat("gave up: ", error.what())));
     }
-    flight->note_launch(end);
+    op_in_flight->note_launch(end);
   };
   if (ready) return launch();
-  const StreamId queue =
-      intern_stream(cat("CUDA link ", context_->headers->id(), sends ? " to " : " from ", peer));
+  const StreamId queue = intern_stream(
+      cat("CUDA link ", context_->control_group->id(), sends ? " to " : " from ", peer));
   work.launch = link->last_put_off = run_on_host(context_->runtime, queue, launch);
 }
 

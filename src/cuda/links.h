@@ -11,7 +11,7 @@ class Links {
  public:
   explicit Links(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
-  void transfer(Call call, StreamHandle current, FlightWork& work);
+  void transfer(Call call, StreamHandle current, InflightWork& work);
 
  private:
   // The sends to one rank, or the receives from it. With a stream and a communicator to themselves,

@@ -116,12 +116,12 @@ void NcclGroup::enqueue_reduction(const Call& call, StreamHandle stream) {
     result = nccl_.reduce(in, out, count, type, fold, call.signature.root, comm_, stream);
   } else {
     check(nccl_, nccl_.begin_group());
-    for (int root = 0; root < size_ && result == 0 && call.in.pieces != nullptr; ++root) {
-      const Piece piece = call.in.at(root);
-      result = nccl_.reduce(piece.data, root == rank_ ? out : nullptr, piece.count * parts, type,
-                            fold, root, comm_, stream);
+    for (int root = 0; root < size_ && result == 0 && call.in.segments != nullptr; ++root) {
+      const Segment segment = call.in.at(root);
+      result = nccl_.reduce(segment.data, root == rank_ ? out : nullptr, segment.count * parts,
+                            type, fold, root, comm_, stream);
     }
-    if (call.in.pieces == nullptr)
+    if (call.in.segments == nullptr)
       result = nccl_.reduce_scatter(in, out, count, type, fold, comm_, stream);
     result = std::max(nccl_.end_group(), result);
   }
@@ -135,13 +135,13 @@ void NcclGroup::enqueue_move(const Call& call, StreamHandle stream) {
   const Route route(call, rank_);
   int result = 0;
   const auto note = [&](int latest) { result = std::max(result, latest); };
-  const auto send = [&](Piece piece, int peer) {
-    if (piece.count > 0)
-      note(nccl_.send(piece.data, piece.count * item, Nccl::kUInt8, peer, comm_, stream));
+  const auto send = [&](Segment segment, int peer) {
+    if (segment.count > 0)
+      note(nccl_.send(segment.data, segment.count * item, Nccl::kUInt8, peer, comm_, stream));
   };
-  const auto receive = [&](Piece piece, int peer) {
-    if (piece.count > 0)
-      note(nccl_.receive(piece.data, piece.count * item, Nccl::kUInt8, peer, comm_, stream));
+  const auto receive = [&](Segment segment, int peer) {
+    if (segment.count > 0)
+      note(nccl_.receive(segment.data, segment.count * item, Nccl::kUInt8, peer, comm_, stream));
   };
   check(nccl_, nccl_.begin_group());
   if (op == Op::kSend) send(call.in.at(0), root);
@@ -149,15 +149,15 @@ void NcclGroup::enqueue_move(const Call& call, StreamHandle stream) {
   if (op == Op::kBroadcast)
     note(nccl_.broadcast(call.in.data, call.out.data, call.out.count * item, Nccl::kUInt8, root,
                          comm_, stream));
-  const bool whole = op == Op::kAllGather && call.out.pieces == nullptr;
+  const bool whole = op == Op::kAllGather && call.out.segments == nullptr;
   if (whole)
     note(nccl_.all_gather(call.in.data, call.out.data, call.in.count * item, Nccl::kUInt8, comm_,
                           stream));
   for (int peer = 0; peer < size_ && (counts_vary(op) || (op == Op::kAllGather && !whole));
        ++peer) {
-    if (peer == rank_ && route.given_to(peer).data == route.taken_from(peer).data) continue;
-    send(route.given_to(peer), peer);
-    receive(route.taken_from(peer), peer);
+    if (peer == rank_ && route.sent_to(peer).data == route.received_from(peer).data) continue;
+    send(route.sent_to(peer), peer);
+    receive(route.received_from(peer), peer);
   }
   note(nccl_.end_group());
   check(nccl_, result);

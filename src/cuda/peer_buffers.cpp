@@ -6,9 +6,9 @@
 namespace stretto::detail::cuda {
 namespace {
 
-bool all_say_so(Communicator& headers, bool own) {
-  const Side side = Side::single(&own, 1);
-  headers.run(Call({Op::kAllReduce, DType::kBool, ReduceOp::kMin}, side, side));
+bool all_say_so(Communicator& control_group, bool own) {
+  const BufferList side = BufferList::single(&own, 1);
+  control_group.run(Call({Op::kAllReduce, DType::kBool, ReduceOp::kMin}, side, side));
   return own;
 }
 
@@ -16,33 +16,33 @@ bool all_say_so(Communicator& headers, bool own) {
 
 bool PeerBuffers::could_serve(const Call& call, int size, const DeviceLimits& limits) {
   const auto [op, dtype, reduction, flags, root] = call.signature;
-  return op == Op::kAllReduce && reduction == ReduceOp::kSum && size >= 2 && size <= kMostPeers &&
+  return op == Op::kAllReduce && reduction == ReduceOp::kSum && size >= 2 && size <= kMaxPeers &&
          (dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16) &&
          call.in.count * size_of(dtype) <= limits.kernel_bytes;
 }
 
-PeerBuffers::PeerBuffers(Communicator& headers, Device& device, Watch& watch,
+PeerBuffers::PeerBuffers(Communicator& control_group, Device& device, Watchdog& watchdog,
                          const DeviceLimits& limits)
-    : headers_(headers), device_(device), limits_(limits) {
+    : control_group_(control_group), device_(device), limits_(limits) {
   const auto is_here = [](const auto& process) { return process != nullptr; };
-  if (!all_say_so(headers, Settings::read().cuda_kernels &&
-                               std::ranges::all_of(headers.whole().known, is_here)))
+  if (!all_say_so(control_group, Settings::read().cuda_kernels &&
+                                     std::ranges::all_of(control_group.whole().known, is_here)))
     return;
   const std::size_t lane_vectors = limits.lane_bytes / sizeof(Vector);
   const Device::Handle own = device.share(Region::bytes(lane_vectors)).value_or(Device::Handle());
-  std::vector<Device::Handle> handles(headers.size());
-  headers.run(Call({Op::kAllGather}, Side::single(&own, sizeof own),
-                   Side::even(handles.data(), sizeof own, sizeof own)));
+  std::vector<Device::Handle> handles(control_group.size());
+  control_group.run(Call({Op::kAllGather}, BufferList::single(&own, sizeof own),
+                         BufferList::strided(handles.data(), sizeof own, sizeof own)));
   for (const Device::Handle& handle : handles) {
     mapped_.push_back(own.address != nullptr && handle.address != nullptr ? device.open(handle)
                                                                           : nullptr);
     args_.regions[mapped_.size() - 1] = static_cast<Region*>(mapped_.back().get());
   }
-  if (!all_say_so(headers, std::ranges::all_of(mapped_, is_here))) mapped_.clear();
-  args_.status = watch.status_word();
+  if (!all_say_so(control_group, std::ranges::all_of(mapped_, is_here))) mapped_.clear();
+  args_.status = watchdog.status_word();
   args_.lane_vectors = lane_vectors;
-  args_.rank = headers.rank();
-  args_.size = headers.size();
+  args_.rank = control_group.rank();
+  args_.size = control_group.size();
 }
 
 void PeerBuffers::launch(const Call& call, StreamHandle stream) const {
@@ -51,7 +51,7 @@ void PeerBuffers::launch(const Call& call, StreamHandle stream) const {
   if (bytes == 0) return;
   AllReduceArgs args = args_;
   // A little longer than the host's, whose message says more.
-  args.timeout_nanoseconds = (headers_.timeout() + kClosingGrace).count();
+  args.timeout_nanoseconds = (control_group_.timeout() + kClosingGrace).count();
   args.in = call.in.data;
   args.residual = call.residual;
   args.out = call.out.data;
@@ -61,7 +61,7 @@ void PeerBuffers::launch(const Call& call, StreamHandle stream) const {
                                             : Element::kBFloat16;
   args.two_shot = args.size > 2 && bytes > limits_.one_shot_bytes;
   device_.launch(args,
-                 std::min(static_cast<int>(divide_up(bytes, limits_.bytes_per_block)), kMostBlocks),
+                 std::min(static_cast<int>(divide_up(bytes, limits_.bytes_per_block)), kMaxBlocks),
                  stream);
 }
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cuda/device_group.h"
-#include "cuda/watch.h"
+#include "cuda/watchdog.h"
 
 namespace stretto::detail::cuda {
 
@@ -15,13 +15,14 @@ class PeerBuffers {
   static bool could_serve(const Call& call, int size, const DeviceLimits& limits);
 
   // Collective. They are usable if all ranks share a host, want the kernels, and reach each other.
-  PeerBuffers(Communicator& headers, Device& device, Watch& watch, const DeviceLimits& limits);
+  PeerBuffers(Communicator& control_group, Device& device, Watchdog& watchdog,
+              const DeviceLimits& limits);
 
   bool usable() const { return !mapped_.empty(); }
   void launch(const Call& call, StreamHandle stream) const;
 
  private:
-  Communicator& headers_;
+  Communicator& control_group_;
   Device& device_;
   DeviceLimits limits_;
   std::vector<std::shared_ptr<void>> mapped_;

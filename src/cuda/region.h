@@ -7,8 +7,8 @@
 
 namespace stretto::detail::cuda {
 
-inline constexpr int kMostPeers = 8;
-inline constexpr int kMostBlocks = 16;
+inline constexpr int kMaxPeers = 8;
+inline constexpr int kMaxBlocks = 16;
 inline constexpr int kBlockThreads = 512;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's methods.
@@ -22,12 +22,12 @@ struct alignas(256) Region {
   static constexpr std::uint64_t kDead = ~std::uint64_t{0};
 
   static constexpr std::size_t bytes(std::size_t lane_vectors) {
-    return sizeof(Region) + std::size_t{2} * kMostBlocks * lane_vectors * sizeof(Vector);
+    return sizeof(Region) + std::size_t{2} * kMaxBlocks * lane_vectors * sizeof(Vector);
   }
 
-  std::uint64_t flags[kMostBlocks][kMostPeers];      // Written by that peer.
-  std::uint64_t claims[2][kMostBlocks][kMostPeers];  // Likewise.
-  std::uint64_t epochs[kMostBlocks];
+  std::uint64_t flags[kMaxBlocks][kMaxPeers];      // Written by that peer.
+  std::uint64_t claims[2][kMaxBlocks][kMaxPeers];  // Likewise.
+  std::uint64_t epochs[kMaxBlocks];
 };
 
 // The low byte of a group's status word, in host memory. The next byte is a peer's rank.
@@ -38,7 +38,7 @@ enum class Element : std::uint8_t { kFloat32, kFloat16, kBFloat16 };
 // Nothing in it changes from call to call but with the call's own arguments, so graphs can replay
 // it.
 struct AllReduceArgs {
-  Region* regions[kMostPeers];
+  Region* regions[kMaxPeers];
   const std::byte* in;
   const std::byte* residual;
   std::byte* out;

@@ -45,9 +45,9 @@ std::shared_ptr<Task> Bags::start(const std::shared_ptr<Exchange>& exchange, Str
   const std::string label = *stream_ + kPhases.at(static_cast<std::size_t>(exchange->note.phase));
   const Annotated annotated({label});
   const OnStream scope(stream);
-  return communicator_->submit(
-      TaskKind::kCollective,
-      exchange_job(exchange, runtime_->node().heap(), communicator_->rank(), global_ranks_));
+  return communicator_->submit(TaskKind::kCollective,
+                               exchange_call_sequence(exchange, runtime_->endpoint().heap(),
+                                                      communicator_->rank(), global_ranks_));
 }
 
 Bags::TicketPointer Bags::send(const Batch& batch, bool early, bool present) {
@@ -71,7 +71,7 @@ void Bags::look_up(const TicketPointer& ticket) {
   if (ticket->early_) await_event(*runtime_, stream_, ticket->ids_task_);
   run_on_host(*runtime_, stream_,
               [shards = shards_, ids = ticket->ids_, answers = ticket->answers_,
-               &heap = runtime_->node().heap()] {
+               &heap = runtime_->endpoint().heap()] {
                 if (!is_void(*ids)) answers->out = shards->answer(ids->in, heap);
               });
   ticket->answers_task_ = start(ticket->answers_, stream_);
@@ -99,7 +99,8 @@ void Bags::check(Ticket& ticket) const {
 
 std::vector<Block> Bags::outputs(Ticket& ticket) {
   check(ticket);
-  return ticket.request_.assemble(std::exchange(ticket.answers_->in, {}), runtime_->node().heap());
+  return ticket.request_.assemble(std::exchange(ticket.answers_->in, {}),
+                                  runtime_->endpoint().heap());
 }
 
 std::vector<int> Bags::absent(Ticket& ticket) const {
@@ -113,7 +114,7 @@ std::vector<int> Bags::absent(Ticket& ticket) const {
 
 void Bags::backward(const TicketPointer& ticket, std::span<const Gradient> gradients,
                     double learning_rate) {
-  std::vector<Block> blocks = ticket->request_.distribute(gradients, runtime_->node().heap());
+  std::vector<Block> blocks = ticket->request_.distribute(gradients, runtime_->endpoint().heap());
   // The backward of an earlier forward is one more update, which all ranks must make.
   if (ticket == last_forward_) owes_gradient_ = false;
   settle_debt();

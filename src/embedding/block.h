@@ -25,7 +25,7 @@ struct Block {
 
 // Rounded up to whole cache lines.
 constexpr std::size_t padded(std::size_t words) {
-  return round_up(words, kLineBytes / sizeof(float));
+  return round_up(words, kCacheLineBytes / sizeof(float));
 }
 
 // Uninitialised, in one allocation that peers can read in place.

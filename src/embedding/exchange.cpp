@@ -13,9 +13,9 @@ std::string doing(const Note& note) {
   return cat(kPhases.at(static_cast<std::size_t>(note.phase)), " its batch ", note.batch);
 }
 
-constexpr Side kNotes = {.count = sizeof(Note), .stride_bytes = sizeof(Note)};
+constexpr BufferList kNotes = {.count = sizeof(Note), .stride_bytes = sizeof(Note)};
 
-class ExchangeJob final : public Job {
+class ExchangeJob final : public CallSequence {
  public:
   ExchangeJob(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
               std::shared_ptr<const std::vector<int>> global_ranks)
@@ -65,11 +65,12 @@ class ExchangeJob final : public Job {
     exchange_->in = allocate_blocks(heap_, words);
     for (std::size_t rank = 0; rank < size_; ++rank) {
       const Block& out = exchange_->out[rank];
-      given_.push_back(rank == rank_ ? Piece{} : Piece{out.data, out.words});
+      given_.push_back(rank == rank_ ? Segment{} : Segment{out.data, out.words});
       taken_.push_back({exchange_->in[rank].data, words[rank]});
     }
     const DType dtype = notes[0].phase == Phase::kIds ? DType::kInt32 : DType::kFloat32;
-    call_ = Call({.op = Op::kAllToAll, .dtype = dtype}, Side::listed(given_), Side::listed(taken_));
+    call_ = Call({.op = Op::kAllToAll, .dtype = dtype}, BufferList::listed(given_),
+                 BufferList::listed(taken_));
     return &call_;
   }
 
@@ -80,15 +81,16 @@ class ExchangeJob final : public Job {
   std::size_t size_;
   int calls_ = 0;
   std::vector<Note> own_notes_;
-  std::vector<Piece> given_;
-  std::vector<Piece> taken_;
+  std::vector<Segment> given_;
+  std::vector<Segment> taken_;
   Call call_;
 };
 
 }  // namespace
 
-std::unique_ptr<Job> exchange_job(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
-                                  std::shared_ptr<const std::vector<int>> global_ranks) {
+std::unique_ptr<CallSequence> exchange_call_sequence(
+    std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+    std::shared_ptr<const std::vector<int>> global_ranks) {
   return std::make_unique<ExchangeJob>(std::move(exchange), heap, rank, std::move(global_ranks));
 }
 

@@ -31,7 +31,8 @@ struct Exchange {
 
 // It fails the group if the ranks' phases or batches differ. A rank's block for itself is not
 // copied.
-std::unique_ptr<Job> exchange_job(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
-                                  std::shared_ptr<const std::vector<int>> global_ranks);
+std::unique_ptr<CallSequence> exchange_call_sequence(
+    std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+    std::shared_ptr<const std::vector<int>> global_ranks);
 
 }  // namespace stretto::detail::embedding

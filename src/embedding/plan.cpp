@@ -13,7 +13,7 @@ namespace stretto::detail::embedding {
 namespace {
 
 // Up to here a table's summed gradients are less traffic than a batch's lookups.
-constexpr std::int64_t kMostReplicatedRows = 1024;
+constexpr std::int64_t kMaxReplicatedRows = 1024;
 // Tables are cut up until no rank has more than this many times the mean memory or lookups.
 constexpr double kTolerableImbalance = 1.1;
 
@@ -27,11 +27,11 @@ void check_tables(const std::vector<Table>& tables) {
       reject(which, ": a name must be neither empty nor have a dot, to fit a checkpoint's keys");
     }
     if (!names.insert(table.name).second) reject(which, " is listed twice");
-    if (table.rows < 1 || table.rows > kMostRows) {
-      reject(which, ": rows must be from 1 to ", kMostRows, ", not ", table.rows);
+    if (table.rows < 1 || table.rows > kMaxRows) {
+      reject(which, ": rows must be from 1 to ", kMaxRows, ", not ", table.rows);
     }
-    if (table.dim < 1 || table.dim > kMostColumns) {
-      reject(which, ": dim must be from 1 to ", kMostColumns, ", not ", table.dim);
+    if (table.dim < 1 || table.dim > kMaxColumns) {
+      reject(which, ": dim must be from 1 to ", kMaxColumns, ", not ", table.dim);
     }
     if (!(table.ids_per_bag > 0 && table.ids_per_bag < 1e9)) {
       reject(which, ": ids_per_bag must be a positive number, not ", table.ids_per_bag);
@@ -54,7 +54,7 @@ Plan::Plan(std::vector<Table> tables, Rule rule, int ranks)
   for (int t = 0; t < std::ssize(tables_); ++t) {
     const Table& table = tables_[t];
     for (const std::string& feature : table.features) features_.push_back({feature, t});
-    const bool small = ranks > 1 && table.rows * ranks <= kMostReplicatedRows;
+    const bool small = ranks > 1 && table.rows * ranks <= kMaxReplicatedRows;
     shardings.push_back(table.sharding.value_or(small ? Sharding::kReplicated : Sharding::kTable));
     if (!table.sharding && !small) divisible.push_back(t);
   }

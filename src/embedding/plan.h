@@ -11,8 +11,8 @@
 
 namespace stretto::detail::embedding {
 
-inline constexpr std::int64_t kMostRows = (std::int64_t{1} << 32) - 1;
-inline constexpr std::int64_t kMostColumns = 1 << 20;
+inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 32) - 1;
+inline constexpr std::int64_t kMaxColumns = 1 << 20;
 
 enum class Pooling : std::uint8_t { kSum, kMean, kNone };
 enum class Sharding : std::uint8_t { kTable, kRow, kColumn, kReplicated };

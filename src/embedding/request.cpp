@@ -8,11 +8,11 @@
 namespace stretto::detail::embedding {
 namespace {
 
-constexpr std::size_t kMostIds = std::numeric_limits<std::int32_t>::max();
+constexpr std::size_t kMaxIds = std::numeric_limits<std::int32_t>::max();
 
 std::string fault_of(const Input& input, const Table& table) {
-  if (std::max(input.ids.size(), input.lengths.size()) > kMostIds) {
-    return cat("has more than ", kMostIds, " ids or bags");
+  if (std::max(input.ids.size(), input.lengths.size()) > kMaxIds) {
+    return cat("has more than ", kMaxIds, " ids or bags");
   }
   __int128_t total = 0;
   for (const std::int64_t length : input.lengths) {

@@ -38,9 +38,9 @@ void Shards::randomise(int table, std::uint64_t seed) {
       static_cast<float>(std::ldexp(1 / std::sqrt(static_cast<double>(whole.rows)), -31));
   float* next = weights_[table].floats();
   for (std::int64_t row = shard.first_row; row < shard.first_row + shard.rows; ++row) {
-    const std::uint64_t first = scramble(seed + row) + shard.first_column;
+    const std::uint64_t first = mix64(seed + row) + shard.first_column;
     for (std::int64_t column = 0; column < shard.columns; ++column) {
-      *next++ = unit * static_cast<float>(static_cast<std::int32_t>(scramble(first + column)));
+      *next++ = unit * static_cast<float>(static_cast<std::int32_t>(mix64(first + column)));
     }
   }
 }

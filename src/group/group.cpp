@@ -2,16 +2,16 @@
 #include "stretto/group.h"
 
 #include "base/errors.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 
 namespace stretto {
 namespace {
 
+using detail::BufferList;
 using detail::Call;
 using detail::name_of;
 using detail::Op;
 using detail::reject;
-using detail::Side;
 
 bool is_known(DType dtype) { return static_cast<std::size_t>(dtype) < detail::kDTypes.size(); }
 
@@ -36,26 +36,27 @@ bool is_known(DType dtype) { return static_cast<std::size_t>(dtype) < detail::kD
   }
 }
 
-[[gnu::always_inline]] inline Side single(Op op, const char* name, const ConstBuffer& buffer,
-                                          const ConstBuffer& like) {
+[[gnu::always_inline]] inline BufferList single(Op op, const char* name, const ConstBuffer& buffer,
+                                                const ConstBuffer& like) {
   check_buffer(op, name, buffer, like.dtype, like.count);
-  return Side::single(buffer.data, buffer.count);
+  return BufferList::single(buffer.data, buffer.count);
 }
 
-[[gnu::always_inline]] inline Side single(Op op, const char* name, const ConstBuffer& buffer) {
+[[gnu::always_inline]] inline BufferList single(Op op, const char* name,
+                                                const ConstBuffer& buffer) {
   return single(op, name, buffer, buffer);
 }
 
 // A buffer with a part like `part` for each rank.
-[[gnu::always_inline]] inline Side parts(Op op, const char* name, const ConstBuffer& buffer,
-                                         const ConstBuffer& part, int size) {
+[[gnu::always_inline]] inline BufferList parts(Op op, const char* name, const ConstBuffer& buffer,
+                                               const ConstBuffer& part, int size) {
   check_buffer(op, name, buffer, part.dtype, part.count * size);
-  return Side::even(buffer.data, part.count, part.count * detail::size_of(part.dtype));
+  return BufferList::strided(buffer.data, part.count, part.count * detail::size_of(part.dtype));
 }
 
-std::vector<detail::Piece> uneven_parts(const char* name, ConstBuffer buffer, DType dtype,
-                                        std::span<const std::size_t> counts, int size) {
-  const Side whole = single(Op::kAllToAll, name, buffer, {nullptr, buffer.count, dtype});
+std::vector<detail::Segment> uneven_parts(const char* name, ConstBuffer buffer, DType dtype,
+                                          std::span<const std::size_t> counts, int size) {
+  const BufferList whole = single(Op::kAllToAll, name, buffer, {nullptr, buffer.count, dtype});
   if (std::ssize(counts) != size) {
     reject("all_to_all: ", name, "_counts has ", counts.size(), " entries, but the group has ",
            size, " ranks");
@@ -66,14 +67,14 @@ std::vector<detail::Piece> uneven_parts(const char* name, ConstBuffer buffer, DT
     reject("all_to_all: ", name, "_counts add up to ", static_cast<std::size_t>(total), ", but ",
            name, " has ", buffer.count, " elements");
   }
-  std::vector<detail::Piece> pieces;
-  pieces.reserve(size);
+  std::vector<detail::Segment> segments;
+  segments.reserve(size);
   std::byte* next = whole.data;
   for (const std::size_t count : counts) {
-    pieces.push_back({next, count});
+    segments.push_back({next, count});
     next += count * detail::size_of(dtype);
   }
-  return pieces;
+  return segments;
 }
 
 }  // namespace
@@ -107,7 +108,7 @@ Work Group::start(const Call& call, const Launch& launch) {
   validate(call, size());
   Work work;
   work.task_ = communicator().submit(
-      kind_of(call.signature.op), std::make_unique<detail::SingleJob>(call, size(), launch.owner));
+      kind_of(call.signature.op), std::make_unique<detail::SingleCall>(call, size(), launch.owner));
   return work;
 }
 
@@ -142,7 +143,7 @@ Work Group::reduce(const ConstBuffer& in, const Buffer& out, int root, Reduction
 }
 
 Work Group::broadcast(const Buffer& data, int root, const Launch& launch) {
-  const Side side = single(Op::kBroadcast, "data", data);
+  const BufferList side = single(Op::kBroadcast, "data", data);
   return issue(Call({.op = Op::kBroadcast, .dtype = data.dtype, .root = root}, side, side), launch);
 }
 
@@ -162,14 +163,14 @@ Work Group::gather(const ConstBuffer& in, const Buffer& out, int root, const Lau
 
 Work Group::all_gather(const ConstBuffer& in, const Buffer& out, const Launch& launch) {
   constexpr Op kOp = Op::kAllGather;
-  const Side own = single(kOp, "in", in);
+  const BufferList own = single(kOp, "in", in);
   return issue(Call({kOp, in.dtype}, own, parts(kOp, "out", out, in, size())), launch);
 }
 
 Work Group::reduce_scatter(const ConstBuffer& in, const Buffer& out, Reduction reduction,
                            const Launch& launch) {
   constexpr Op kOp = Op::kReduceScatter;
-  const Side own = single(kOp, "out", out);
+  const BufferList own = single(kOp, "out", out);
   Call call({kOp, out.dtype, reduction.op}, parts(kOp, "in", in, out, size()), own);
   call.factor = reduction.factor;
   return issue(call, launch);
@@ -177,7 +178,7 @@ Work Group::reduce_scatter(const ConstBuffer& in, const Buffer& out, Reduction r
 
 Work Group::all_to_all(const ConstBuffer& in, const Buffer& out, const Launch& launch) {
   constexpr Op kOp = Op::kAllToAll;
-  const Side whole = single(kOp, "in", in);
+  const BufferList whole = single(kOp, "in", in);
   const auto ranks = static_cast<std::uint32_t>(size());
   // Older CPUs divide 64 bits three times as slowly.
   const std::size_t count = whole.count >> 32 == 0 ? static_cast<std::uint32_t>(whole.count) / ranks
@@ -200,7 +201,9 @@ Work Group::all_to_all(const ConstBuffer& in, std::span<const std::size_t> in_co
     reject("all_to_all: this rank's own part has ", in_counts[rank()],
            " elements in the input, but ", out_counts[rank()], " in the output");
   }
-  return issue(Call({Op::kAllToAll, in.dtype}, Side::listed(given), Side::listed(taken)), launch);
+  return issue(
+      Call({Op::kAllToAll, in.dtype}, BufferList::listed(given), BufferList::listed(taken)),
+      launch);
 }
 
 Work Group::barrier(const Launch& launch) { return issue(Call(), launch); }

@@ -10,29 +10,19 @@
 
 #include "base/clock.h"
 #include "base/numbers.h"
-#include "hosts/fabric.h"
-#include "hosts/parcel.h"
+#include "hosts/engine.h"
+#include "hosts/net_buffer.h"
 #include "shm/doorbell.h"
 #include "shm/liveness.h"
 
 namespace stretto::detail {
 
 // What a message is about. Group zero is the network's own.
-struct Topic {
+struct MatchKey {
   // Other channels are the hashes of streams' names.
-  enum Channel : std::uint8_t {
-    kPing,
-    kPong,
-    kCard,
-    kClock,
-    kNotice,
-    kAnswer,
-    kMail,
-    kAccept,
-    kData
-  };
+  enum Channel : std::uint8_t { kPing, kPong, kCard, kClock, kNotice, kAnswer, kMail, kCts, kData };
 
-  auto operator<=>(const Topic&) const = default;
+  auto operator<=>(const MatchKey&) const = default;
 
   std::uint64_t group = 0;
   std::uint64_t channel = 0;
@@ -50,7 +40,7 @@ struct Outbox {
 // the world is its address.
 //
 // Receives for a few frames of one fixed size are always posted to each peer, so a frame leaves at
-// once, and a lost connection shows at once. A frame holds a topic, a size and, if it fits, the
+// once, and a lost connection shows at once. A frame holds a key, a size and, if it fits, the
 // message. A longer message follows under the second tag, where its receive is posted when the
 // frame is read, with that very size: so no mistake of the program's can give the engine a wrong
 // one. Messages wait in the inbox until they are taken, so none holds up another.
@@ -60,11 +50,11 @@ class Network {
 
   struct Message {
     int from = 0;
-    Topic topic;
-    Parcel parcel;
+    MatchKey key;
+    NetBuffer buffer;
   };
 
-  // Is given a group's notices, on the fabric's threads.
+  // Is given a group's notices, on the engine's threads.
   using Listener = std::function<void(const Message&)>;
 
   struct Host {
@@ -72,15 +62,15 @@ class Network {
     std::string name;
   };
 
-  Network(Doorbell& bell, std::unique_ptr<Fabric> fabric, int address, int size);
+  Network(Doorbell& bell, std::unique_ptr<NetEngine> engine, int address, int size);
   ~Network();
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
   // None of these waits.
-  void send(int to, const Topic& topic, const Parcel& parcel,
+  void send(int to, const MatchKey& key, const NetBuffer& buffer,
             const std::shared_ptr<Outbox>& outbox = {});
-  std::optional<Parcel> take(int from, const Topic& topic);
+  std::optional<NetBuffer> take(int from, const MatchKey& key);
   // All of the group's messages on kMail, in the order of their arrival. They must fit in frames.
   std::deque<Message> take_mail(std::uint64_t group);
 
@@ -89,7 +79,7 @@ class Network {
   void wake_on_change(Sleepers who) { wake_.set(who); }
 
   struct Peer {
-    Life end = Life::kDied;  // What it has said that its end will be.
+    ExitState end = ExitState::kKilled;  // What it has said that its end will be.
     bool lost = false;
     bool quiet = true;  // No message of its is half here.
   };
@@ -105,30 +95,30 @@ class Network {
   Duration clock_offset(int peer);
   // Tells all peers how this process ends, and waits a moment until they have all that it has sent.
   // After the `last` time they count it as lost, which not every engine would tell them.
-  void announce(Life end, bool last);
-  void stop() { fabric_->stop(); }
+  void announce(ExitState end, bool last);
+  void stop() { engine_->stop(); }
 
   std::vector<Host> hosts;  // By address. Filled in once, before any group uses it.
 
  private:
   struct Frame {
-    Topic topic;
+    MatchKey key;
     std::uint64_t bytes;
   };
 
   struct Link {
     std::mutex sending;  // Keeps frames and long messages in one order.
-    std::atomic<Life> end = Life::kDied;
+    std::atomic<ExitState> end = ExitState::kKilled;
     std::atomic<bool> lost = false;
     std::atomic<int> arriving = 0;
   };
 
-  void await_frame(int from, const Parcel& buffer);
-  void read_frame(int from, const Parcel& buffer);
+  void await_frame(int from, const NetBuffer& buffer);
+  void read_frame(int from, const NetBuffer& buffer);
   void deliver(Message message);
   void notify(const Message& notice);
   void changed();
-  std::optional<Parcel> await_pong(int from, std::uint64_t serial, Clock::time_point deadline);
+  std::optional<NetBuffer> await_pong(int from, std::uint64_t serial, Clock::time_point deadline);
 
   Doorbell& bell_;
   int address_;
@@ -139,7 +129,7 @@ class Network {
   WakeRequest wake_;
 
   std::mutex mutex_;
-  std::map<std::pair<Topic, int>, Parcel> inbox_;
+  std::map<std::pair<MatchKey, int>, NetBuffer> inbox_;
   std::map<std::uint64_t, std::deque<Message>> mail_;
   std::map<std::uint64_t, std::uint64_t> groups_made_;
   std::set<std::uint64_t> forgotten_;  // Written under both mutexes.
@@ -148,10 +138,10 @@ class Network {
   std::map<std::uint64_t, Listener> listeners_;
   std::map<std::uint64_t, std::vector<Message>> unheard_;
 
-  std::unique_ptr<Fabric> fabric_;
+  std::unique_ptr<NetEngine> engine_;
 };
 
-// What a notice says, in its topic's serial.
-enum class Notice : std::uint8_t { kFailed, kClosed, kQuestion };
+// What a notice says, in its key's serial.
+enum class ControlMessage : std::uint8_t { kFailed, kClosed, kQuestion };
 
 }  // namespace stretto::detail

@@ -11,7 +11,7 @@ namespace stretto::detail {
 
 // A reduction of one source is a loop of vectors. Returns how many bytes it has copied.
 inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t bytes) {
-  const std::size_t looped = round_down(bytes, kLineBytes);
+  const std::size_t looped = round_down(bytes, kCacheLineBytes);
   reduce_kernel(DType::kUInt8, ReduceOp::kBitOr)({.out = to, .sources = &from, .source_count = 1},
                                                  0, looped);
   return looped;
@@ -56,7 +56,7 @@ inline void copy_into_cache(std::byte* to, const std::byte* from, std::size_t by
 
 // Starts taking these lines from other cores, so that a later write need not wait for them.
 inline void prefetch_for_writing(const std::byte* data, std::size_t bytes) {
-  for (std::size_t at = 0; at < bytes; at += kLineBytes) {
+  for (std::size_t at = 0; at < bytes; at += kCacheLineBytes) {
 #if defined(__x86_64__)
     asm volatile("prefetchw %0" : : "m"(data[at]));  // The builtin needs a compiler flag for it.
 #else

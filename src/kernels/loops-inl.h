@@ -61,7 +61,7 @@ HWY_INLINE std::size_t reduce_vectors(D d, const ReduceArgs args, std::size_t i,
   };
   for (; i + kUnroll * lanes <= end; i += kUnroll * lanes) {
     if (kUnroll > 1 && args.ahead != 0) {
-      for (std::size_t at = 0; at < kUnroll * lanes * sizeof(Stored); at += kLineBytes)
+      for (std::size_t at = 0; at < kUnroll * lanes * sizeof(Stored); at += kCacheLineBytes)
         __builtin_prefetch(args.out + args.ahead + i * sizeof(Stored) + at, 0, 2);
     }
     hn::Vec<D> totals[kUnroll];

@@ -48,9 +48,9 @@ void Schedule::place_stages() {
     if (rows_[rank].empty()) reject("rank ", rank, " has nothing to do");
     for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
       const Action& action = rows_[rank][index];
-      if (action.stage >= kMostStages || action.microbatch >= kMostMicrobatches) {
-        reject(where({rank, index}), ": a schedule has at most ", kMostStages, " stages and ",
-               kMostMicrobatches, " microbatches");
+      if (action.stage >= kMaxStages || action.microbatch >= kMaxMicrobatches) {
+        reject(where({rank, index}), ": a schedule has at most ", kMaxStages, " stages and ",
+               kMaxMicrobatches, " microbatches");
       }
       homes_.resize(std::max(stages(), action.stage + 1), -1);
       microbatches_ = std::max(microbatches_, action.microbatch + 1);
@@ -190,7 +190,7 @@ Place Schedule::awaited_by(Place place, const std::vector<int>& next) const {
 
 void Schedule::find_order() {
   std::vector<int> next(ranks());
-  std::vector<int> ready = numbers_below(ranks());
+  std::vector<int> ready = iota(ranks());
   std::vector<std::vector<int>> waiting_for(ranks());
   while (!ready.empty()) {
     const int rank = ready.back();
@@ -214,7 +214,7 @@ void Schedule::find_order() {
 }
 
 void Schedule::reject_cycle(const std::vector<int>& next) const {
-  constexpr int kMostShown = 8;
+  constexpr int kMaxShown = 8;
   int rank = 0;
   while (next[rank] == std::ssize(rows_[rank])) ++rank;
   // Every stuck rank awaits a stuck rank, so this many steps end inside a cycle.
@@ -223,13 +223,13 @@ void Schedule::reject_cycle(const std::vector<int>& next) const {
   int shown = 0;
   for (const int first = rank; shown == 0 || rank != first; ++shown) {
     const Place awaited = awaited_by({rank, next[rank]}, next);
-    if (shown < kMostShown) {
+    if (shown < kMaxShown) {
       cycle += cat(shown > 0 ? "; " : "", where({rank, next[rank]}), " waits for ", where(awaited));
     }
     rank = awaited.rank;
   }
   reject("deadlock, in a cycle: ", cycle,
-         shown > kMostShown ? cat("; and so on through ", shown, " ranks") : "");
+         shown > kMaxShown ? cat("; and so on through ", shown, " ranks") : "");
 }
 
 }  // namespace stretto::detail::pipeline

@@ -9,7 +9,7 @@
 // PyTorch's schedule files: a row for each rank, and a cell for each action.
 namespace stretto::detail::pipeline {
 
-inline constexpr std::size_t kMostCsvBytes = std::size_t{128} << 20;
+inline constexpr std::size_t kMaxCsvBytes = std::size_t{128} << 20;
 
 // Takes both forms, the dialect of 2024, and whatever a spreadsheet makes of them. Throws
 // kInvalidArgument with the rank and the cell.

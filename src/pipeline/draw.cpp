@@ -74,9 +74,9 @@ Layout lay_out(const Schedule& schedule, const Costs& costs) {
 }  // namespace
 
 std::string draw_text(const Schedule& schedule, const Costs& costs, int columns, bool colour) {
-  constexpr double kMostCharacters = 4e6;
+  constexpr double kMaxCharacters = 4e6;
   const Layout layout = lay_out(schedule, costs);
-  if (layout.width * schedule.ranks() > kMostCharacters) {
+  if (layout.width * schedule.ranks() > kMaxCharacters) {
     return "(too large to draw in a terminal; --svg can)\n";
   }
   const std::size_t width = std::lround(layout.width);

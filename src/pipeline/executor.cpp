@@ -10,7 +10,7 @@ namespace stretto::detail::pipeline {
 namespace {
 
 constexpr int kReceivesAhead = 4;
-constexpr std::size_t kMostTimings = 64;
+constexpr std::size_t kMaxTimings = 64;
 
 double median_of(const std::deque<double>& times) {
   if (times.empty()) return 0;
@@ -172,7 +172,7 @@ class Executor::Step {
   void note_time(const Action& action, std::chrono::duration<double> time) {
     auto& times = executor_.seconds_[action.stage].at(static_cast<std::size_t>(action.kind));
     times.push_back(time.count());
-    if (times.size() > kMostTimings) times.pop_front();
+    if (times.size() > kMaxTimings) times.pop_front();
   }
 
   Executor& executor_;

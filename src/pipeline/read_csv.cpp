@@ -14,7 +14,7 @@ namespace {
 constexpr std::string_view kPairSuffix = ")OVERLAP_F_B";
 constexpr std::size_t kLongestCell = 200;
 // With transfers a pass has nine actions, and PyTorch may add two for FSDP to each computation.
-constexpr std::int64_t kMostActions = 15 * kMostPasses;
+constexpr std::int64_t kMaxActions = 15 * kMaxPasses;
 
 // Cells are ASCII. This drops byte-order marks and invisible padding, and narrows UTF-16.
 std::string narrowed(std::string_view bytes) {
@@ -99,11 +99,11 @@ class CsvReader {
       }
     }
     if (rows_.back().empty()) rows_.pop_back();
-    if (std::ssize(rows_) > kMostRanks) reject("it has more than ", kMostRanks, " ranks");
+    if (std::ssize(rows_) > kMaxRanks) reject("it has more than ", kMaxRanks, " ranks");
   }
 
   void read_cell(std::string_view cell) {
-    if (++actions_ > kMostActions) reject("it has more than ", kMostActions, " cells");
+    if (++actions_ > kMaxActions) reject("it has more than ", kMaxActions, " cells");
     Row& row = rows_.back();
     const std::size_t middle = cell.find(';');
     if (!cell.starts_with('(') || !cell.ends_with(kPairSuffix) || middle == std::string::npos) {
@@ -167,7 +167,7 @@ class CsvReader {
 }  // namespace
 
 Schedule read_csv(std::string_view bytes) {
-  if (bytes.size() > kMostCsvBytes) reject("it is larger than ", kMostCsvBytes >> 20, " MiB");
+  if (bytes.size() > kMaxCsvBytes) reject("it is larger than ", kMaxCsvBytes >> 20, " MiB");
   if (bytes.starts_with("PK\3\4")) reject("it is a workbook or a zip file; save it as CSV");
   return Schedule(CsvReader().read(narrowed(bytes)));
 }

@@ -73,11 +73,11 @@ void check_size(std::int64_t ranks, std::int64_t stages, std::int64_t microbatch
   const auto check = [](const char* what, std::int64_t count, std::int64_t most) {
     if (count < 1 || count > most) reject("a schedule has 1 to ", most, " ", what, ", not ", count);
   };
-  check("ranks", ranks, kMostRanks);
-  check("stages", stages, kMostStages);
-  check("microbatches", microbatches, kMostMicrobatches);
-  if (stages * microbatches > kMostPasses) {
-    reject("stages times microbatches may be ", kMostPasses, " at most, not ", stages, " x ",
+  check("ranks", ranks, kMaxRanks);
+  check("stages", stages, kMaxStages);
+  check("microbatches", microbatches, kMaxMicrobatches);
+  if (stages * microbatches > kMaxPasses) {
+    reject("stages times microbatches may be ", kMaxPasses, " at most, not ", stages, " x ",
            microbatches);
   }
 }

@@ -10,10 +10,10 @@
 
 namespace stretto::detail::pipeline {
 
-inline constexpr int kMostRanks = 4096;
-inline constexpr int kMostStages = 16384;
-inline constexpr int kMostMicrobatches = 65536;
-inline constexpr std::int64_t kMostPasses = 1 << 20;  // Stages times microbatches.
+inline constexpr int kMaxRanks = 4096;
+inline constexpr int kMaxStages = 16384;
+inline constexpr int kMaxMicrobatches = 65536;
+inline constexpr std::int64_t kMaxPasses = 1 << 20;  // Stages times microbatches.
 
 enum class Kind : std::uint8_t {
   kForward,

@@ -14,8 +14,8 @@ namespace stretto::detail::pipeline {
 namespace {
 
 // Each phase plays this many actions at most, and this many candidates for each rank.
-constexpr std::int64_t kMostActionsPlayed = 60'000'000;
-constexpr std::int64_t kMostPlaysPerRank = 5000;
+constexpr std::int64_t kMaxActionsPlayed = 60'000'000;
+constexpr std::int64_t kMaxPlaysPerRank = 5000;
 
 class Search {
  public:
@@ -24,9 +24,8 @@ class Search {
         costs_(costs),
         player_(shape, costs, memory, in_step),
         most_ahead_(static_cast<int>(std::min<double>(shape.microbatches, memory + kMemorySlack))),
-        plays_(
-            std::min(kMostPlaysPerRank * shape.ranks,
-                     kMostActionsPlayed / (std::int64_t{3} * shape.ranks * shape.microbatches))) {
+        plays_(std::min(kMaxPlaysPerRank * shape.ranks,
+                        kMaxActionsPlayed / (std::int64_t{3} * shape.ranks * shape.microbatches))) {
     for (const StageCost& cost : costs.stages) {
       scale_ = std::max(scale_, (cost.forward + cost.input + cost.weight) / 3);
     }
@@ -46,7 +45,7 @@ class Search {
   }
 
  private:
-  int below(int bound) { return static_cast<int>(scramble(++draws_) % bound); }
+  int below(int bound) { return static_cast<int>(mix64(++draws_) % bound); }
   double fraction() { return below(1 << 20) / static_cast<double>(1 << 20); }
 
   // No rank may run further ahead than the one before it, or they would deadlock.

@@ -13,38 +13,39 @@ namespace stretto::detail {
 // How often a sleeper looks for dead ranks, deadlines and Ctrl-C.
 inline constexpr Duration kTick = std::chrono::milliseconds(25);
 
-enum class Crowding : std::uint8_t {
-  kRoomy,
-  kCrowded,    // More ranks than CPUs: the awaited rank may need this one's CPU.
-  kThrottled,  // More ranks than the CPU quota: every spin is paid for later.
+enum class Oversubscription : std::uint8_t {
+  kNone,
+  kCpus,   // More ranks than CPUs: the awaited rank may need this one's CPU.
+  kQuota,  // More ranks than the CPU quota: every spin is paid for later.
 };
 
 // Polling pauses until `spin` has passed, then yields until `sleep`.
-struct Patience {
+struct SpinPolicy {
   Duration spin;
   Duration sleep;
 
   // A caller has nothing better to do, and waking it takes tens of microseconds. But between
-  // hosts the bytes move on the fabric's threads, which need its core.
-  static constexpr Patience of_caller(Crowding crowding, bool spans_hosts) {
+  // hosts the bytes move on the engine's threads, which need its core.
+  static constexpr SpinPolicy of_caller(Oversubscription oversubscription, bool spans_hosts) {
     using namespace std::chrono_literals;
-    if (crowding == Crowding::kThrottled) return {5us, 5us};
-    return {crowding == Crowding::kRoomy ? 20us : 0us, spans_hosts ? 20us : 2000us};
+    if (oversubscription == Oversubscription::kQuota) return {5us, 5us};
+    return {oversubscription == Oversubscription::kNone ? 20us : 0us, spans_hosts ? 20us : 2000us};
   }
 
   // The progress thread spins on a core that the program wants, for about one chunk's time.
-  static constexpr Patience of_progress(Crowding crowding) {
+  static constexpr SpinPolicy of_progress(Oversubscription oversubscription) {
     using namespace std::chrono_literals;
-    return crowding == Crowding::kRoomy ? Patience{40us, 40us} : Patience{0us, 0us};
+    return oversubscription == Oversubscription::kNone ? SpinPolicy{40us, 40us}
+                                                       : SpinPolicy{0us, 0us};
   }
 };
 
 // Polls for some microseconds at most, without reading the clock.
 template <class Ready>
-bool spin_briefly(Crowding crowding, Ready ready) {
-  for (int spins = crowding == Crowding::kRoomy ? 256 : 16; !ready(); --spins) {
+bool spin_briefly(Oversubscription oversubscription, Ready ready) {
+  for (int spins = oversubscription == Oversubscription::kNone ? 256 : 16; !ready(); --spins) {
     if (spins == 0) return false;
-    if (crowding == Crowding::kCrowded) {
+    if (oversubscription == Oversubscription::kCpus) {
       sched_yield();
     } else {
       cpu_relax();
@@ -58,9 +59,9 @@ class Backoff {
   void restart(Clock::time_point now) { since_ = now; }
 
   // Waits a moment; false when it is time to sleep instead.
-  bool pause(Clock::time_point now, Patience patience) const {
-    if (now - since_ >= patience.sleep) return false;
-    if (now - since_ < patience.spin) {
+  bool pause(Clock::time_point now, SpinPolicy policy) const {
+    if (now - since_ >= policy.sleep) return false;
+    if (now - since_ < policy.spin) {
       cpu_relax();
     } else {
       sched_yield();

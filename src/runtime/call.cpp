@@ -7,21 +7,21 @@
 
 namespace stretto::detail {
 
-Side Side::listed(const std::vector<Piece>& pieces) {
-  Side side;
-  for (const Piece& piece : pieces) side.count = std::max(side.count, piece.count);
-  side.pieces = pieces.data();
+BufferList BufferList::listed(const std::vector<Segment>& segments) {
+  BufferList side;
+  for (const Segment& segment : segments) side.count = std::max(side.count, segment.count);
+  side.segments = segments.data();
   return side;
 }
 
 OwnedCall::OwnedCall(const Call& original, int size) : call(original) {
-  const auto own = [&](Side& side, std::vector<Piece>& pieces) {
-    if (side.pieces == nullptr) return;
-    pieces.assign(side.pieces, side.pieces + size);
-    side.pieces = pieces.data();
+  const auto own = [&](BufferList& side, std::vector<Segment>& segments) {
+    if (side.segments == nullptr) return;
+    segments.assign(side.segments, side.segments + size);
+    side.segments = segments.data();
   };
-  own(call.in, in_pieces);
-  own(call.out, out_pieces);
+  own(call.in, in_segments);
+  own(call.out, out_segments);
 }
 
 std::string_view name_of(Op op) {

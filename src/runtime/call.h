@@ -39,16 +39,16 @@ constexpr bool from_root(Op op) { return op == Op::kBroadcast || op == Op::kScat
 constexpr bool to_root(Op op) { return op == Op::kReduce || op == Op::kGather; }
 constexpr bool has_root(Op op) { return from_root(op) || to_root(op); }
 constexpr bool is_transfer(Op op) { return op == Op::kSend || op == Op::kRecv; }
-// Whether a rank gives each peer a piece of its own, and not the same one to all.
-constexpr bool deals(Op op) {
+// Whether a rank gives each peer a segment of its own, and not the same one to all.
+constexpr bool input_is_per_peer(Op op) {
   return op == Op::kReduceScatter || op == Op::kScatter || op == Op::kAllToAll;
 }
-// Whether a rank's output has a piece for each peer.
-constexpr bool collects(Op op) {
+// Whether a rank's output has a segment for each peer.
+constexpr bool output_is_per_peer(Op op) {
   return op == Op::kGather || op == Op::kAllGather || op == Op::kAllToAll;
 }
 
-// Whether no rank knows the sizes of all pieces, so that their longest need not be the same.
+// Whether no rank knows the sizes of all segments, so that their longest need not be the same.
 constexpr bool counts_vary(Op op) {
   return op == Op::kAllToAll || op == Op::kGather || op == Op::kScatter;
 }
@@ -59,7 +59,7 @@ struct alignas(8) Signature {
     kMoreFollow = 1,  // Another part of the same call comes next.
     kSparse = 2,      // A part of a sparse all-reduce.
     kHeaderOnly = 4,  // Its data is on a GPU, and moves by other means.
-    kListed = 8,      // There, its pieces are separate tensors.
+    kListed = 8,      // There, its segments are separate tensors.
   };
 
   Op op = Op::kBarrier;
@@ -72,40 +72,40 @@ struct alignas(8) Signature {
   std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
 };
 
-constexpr bool flows(Signature signature, int giver, int taker) {
-  if (from_root(signature.op)) return giver == signature.root;
-  return !to_root(signature.op) || taker == signature.root;
+constexpr bool flows(Signature signature, int sender, int receiver) {
+  if (from_root(signature.op)) return sender == signature.root;
+  return !to_root(signature.op) || receiver == signature.root;
 }
 
-struct Piece {
+struct Segment {
   std::byte* data = nullptr;
   std::size_t count = 0;
 };
 
-// A call's input or output: one piece, or one for each rank. It owns nothing, so that making a Call
-// is a few stores. An input is never written to.
-struct Side {
-  static Side single(const void* data, std::size_t count) { return even(data, count, 0); }
-  static Side even(const void* data, std::size_t count_each, std::size_t stride_bytes) {
+// A call's input or output: one segment, or one for each rank. It owns nothing, so that making a
+// Call is a few stores. An input is never written to.
+struct BufferList {
+  static BufferList single(const void* data, std::size_t count) { return strided(data, count, 0); }
+  static BufferList strided(const void* data, std::size_t count_each, std::size_t stride_bytes) {
     return {static_cast<std::byte*>(const_cast<void*>(data)), count_each, stride_bytes, nullptr};
   }
-  STRETTO_API static Side listed(const std::vector<Piece>& pieces);
+  STRETTO_API static BufferList listed(const std::vector<Segment>& segments);
 
-  Piece at(int rank) const {
-    return pieces != nullptr ? pieces[rank] : Piece{data + rank * stride_bytes, count};
+  Segment at(int rank) const {
+    return segments != nullptr ? segments[rank] : Segment{data + rank * stride_bytes, count};
   }
 
   std::byte* data = nullptr;
-  std::size_t count = 0;  // Of the longest piece.
+  std::size_t count = 0;  // Of the longest segment.
   std::size_t stride_bytes = 0;
-  const Piece* pieces = nullptr;
+  const Segment* segments = nullptr;
 };
 
 // One rank's view of a collective, a send or a receive. A side that this rank lacks stays empty.
 struct Call {
   Call() = default;
   // As an aggregate it would be zeroed first, with an instruction that is slow to start.
-  explicit Call(Signature signature, const Side& in = {}, const Side& out = {})
+  explicit Call(Signature signature, const BufferList& in = {}, const BufferList& out = {})
       : signature(signature), in(in), out(out) {}
 
   // Of a send or a receive.
@@ -114,8 +114,8 @@ struct Call {
   }
 
   Signature signature;
-  Side in;
-  Side out;
+  BufferList in;
+  BufferList out;
   const std::byte* residual = nullptr;
   double factor = 1;
   int tag = 0;
@@ -127,25 +127,25 @@ struct Call {
   Duration timeout = {};  // Zero means the group's.
 };
 
-// A copy of a Call that owns its lists of pieces.
+// A copy of a Call that owns its lists of segments.
 struct OwnedCall {
   OwnedCall(const Call& original, int size);
   OwnedCall(const OwnedCall&) = delete;
   OwnedCall& operator=(const OwnedCall&) = delete;
 
   Call call;
-  std::vector<Piece> in_pieces;
-  std::vector<Piece> out_pieces;
+  std::vector<Segment> in_segments;
+  std::vector<Segment> out_segments;
 };
 
 // What an asynchronous call runs: one or more Calls, and the ownership of their buffers. It is
 // destroyed on a thread of the program's.
-class STRETTO_API Job {
+class STRETTO_API CallSequence {
  public:
-  virtual ~Job() = default;
+  virtual ~CallSequence() = default;
 
-  // Called when the job's turn comes and after each Call, on any thread; null ends the job. It may
-  // compute, but not wait for anything.
+  // Called when the call sequence's turn comes and after each Call, on any thread; null ends the
+  // call sequence. It may compute, but not wait for anything.
   virtual const Call* next() = 0;
 
   // For the record: what `next` will return first, but for the memory that it points to.
@@ -157,9 +157,9 @@ class STRETTO_API Job {
   std::uint64_t entry = 0;  // Of its first Call.
 };
 
-class SingleJob final : public Job {
+class SingleCall final : public CallSequence {
  public:
-  SingleJob(const Call& call, int size, std::shared_ptr<const void> owner)
+  SingleCall(const Call& call, int size, std::shared_ptr<const void> owner)
       : owned_(call, size), owner_(std::move(owner)) {
     owned_.call.queued = true;
   }

@@ -14,7 +14,7 @@
 
 namespace stretto::detail {
 
-class Fabric;
+class NetEngine;
 class Network;
 class Process;
 class Runtime;
@@ -34,7 +34,7 @@ struct Setup {
 
   // Connects all ranks, if they turn out to be on several hosts, or have no store to meet through.
   // The key is new, and the same on all of them.
-  std::function<std::unique_ptr<Fabric>(const std::string& key)> connect = {};
+  std::function<std::unique_ptr<NetEngine>(const std::string& key)> connect = {};
   // If they are connected already. Only those on this host are known then.
   std::shared_ptr<Network> network = {};
   std::vector<int> addresses = {};
@@ -60,8 +60,9 @@ class STRETTO_API Communicator {
   // Validates the call and blocks until it is done. Returns the sender of a receive.
   virtual int run(const Call& call) = 0;
 
-  // The job's calls must be valid. A transfer has exactly one.
-  virtual std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) = 0;
+  // The call sequence's calls must be valid. A transfer has exactly one.
+  virtual std::shared_ptr<Task> submit(TaskKind kind,
+                                       std::unique_ptr<CallSequence> call_sequence) = 0;
 
   // Fails the group on all ranks.
   virtual void abort() = 0;
@@ -86,7 +87,7 @@ class STRETTO_API Communicator {
   // Prepares the setting up of the group of these ranks.
   virtual Setup subgroup(const std::vector<int>& ranks) const = 0;
 
-  Setup whole() const { return subgroup(numbers_below(size_)); }
+  Setup whole() const { return subgroup(iota(size_)); }
 
   // The same on all ranks. Its upper half is the second, since 1970, in which the group was made.
   virtual std::uint64_t id() const = 0;

@@ -13,14 +13,14 @@ struct Shared {
 };
 
 // Carries what the work has captured to a thread of the program's, to be let go of there.
-class HostJob final : public Job {
+class HostWorkOwner final : public CallSequence {
  public:
-  explicit HostJob(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
-  ~HostJob() override {
+  explicit HostWorkOwner(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+  ~HostWorkOwner() override {
     if (shared_->returned.load()) shared_->work = nullptr;
   }
-  HostJob(const HostJob&) = delete;
-  HostJob& operator=(const HostJob&) = delete;
+  HostWorkOwner(const HostWorkOwner&) = delete;
+  HostWorkOwner& operator=(const HostWorkOwner&) = delete;
 
   const Call* next() override { return nullptr; }
 
@@ -28,14 +28,14 @@ class HostJob final : public Job {
   std::shared_ptr<Shared> shared_;
 };
 
-class HostWork final : public Operation {
+class HostWork final : public StateMachine {
  public:
-  HostWork(Engine& engine, std::shared_ptr<Shared> shared)
-      : engine_(engine), shared_(std::move(shared)) {}
+  HostWork(Scheduler& scheduler, std::shared_ptr<Shared> shared)
+      : scheduler_(scheduler), shared_(std::move(shared)) {}
 
   Progress advance() override {
     if (!std::exchange(started_, true)) {
-      engine_.pool().submit([&engine = engine_, shared = shared_] {
+      scheduler_.pool().submit([&scheduler = scheduler_, shared = shared_] {
         set_current_stream(nullptr);
         try {
           shared->work();
@@ -43,7 +43,7 @@ class HostWork final : public Operation {
           shared->error = as_error(std::current_exception());
         }
         shared->returned.store(true);
-        engine.kick();
+        scheduler.kick();
       });
     }
     if (!shared_->returned.load()) return Progress::kBlocked;
@@ -51,18 +51,18 @@ class HostWork final : public Operation {
     return Progress::kDone;
   }
 
-  Stall stall() override { return {.computing = true}; }
+  BlockedOn blocked_on() override { return {.computing = true}; }
 
  private:
-  Engine& engine_;
+  Scheduler& scheduler_;
   std::shared_ptr<Shared> shared_;
   bool started_ = false;
 };
 
-class EventWait final : public Operation {
+class EventWait final : public StateMachine {
  public:
   explicit EventWait(std::shared_ptr<Task> event) : event_(std::move(event)) {
-    if (event_) Engine::add_interest(*event_, 1);
+    if (event_) Scheduler::add_interest(*event_, 1);
   }
 
   Progress advance() override {
@@ -76,14 +76,15 @@ class EventWait final : public Operation {
   std::shared_ptr<Task> event_;
 };
 
-std::shared_ptr<Task> submit(Runtime& runtime, StreamId stream, std::unique_ptr<Job> job,
-                             std::unique_ptr<Operation> operation) {
+std::shared_ptr<Task> submit(Runtime& runtime, StreamId stream,
+                             std::unique_ptr<CallSequence> call_sequence,
+                             std::unique_ptr<StateMachine> state_machine) {
   runtime.check_not_forked();
   if (stream == nullptr) reject("host work and events need a named stream");
-  return runtime.engine().submit({.lane = runtime.lane_of(stream),
-                                  .stream = stream,
-                                  .job = std::move(job),
-                                  .operation = std::move(operation)});
+  return runtime.scheduler().submit({.queue = runtime.queue_of(stream),
+                                     .stream = stream,
+                                     .call_sequence = std::move(call_sequence),
+                                     .state_machine = std::move(state_machine)});
 }
 
 }  // namespace
@@ -91,8 +92,8 @@ std::shared_ptr<Task> submit(Runtime& runtime, StreamId stream, std::unique_ptr<
 std::shared_ptr<Task> run_on_host(Runtime& runtime, StreamId stream, std::function<void()> work) {
   const auto shared = std::make_shared<Shared>();
   shared->work = std::move(work);
-  return submit(runtime, stream, std::make_unique<HostJob>(shared),
-                std::make_unique<HostWork>(runtime.engine(), shared));
+  return submit(runtime, stream, std::make_unique<HostWorkOwner>(shared),
+                std::make_unique<HostWork>(runtime.scheduler(), shared));
 }
 
 std::shared_ptr<Task> record_event(Runtime& runtime, StreamId stream) {

@@ -1,6 +1,6 @@
 #include "runtime/progress.h"
 
-#include "kernels/splitter.h"
+#include "kernels/parallel.h"
 #include "runtime/runtime.h"
 
 namespace stretto::detail {
@@ -21,10 +21,10 @@ ProgressThread::~ProgressThread() {
 }
 
 void ProgressThread::run() {
-  Splitter::never_split_on_this_thread();
-  Engine& engine = runtime_.engine();
+  ParallelKernels::never_split_on_this_thread();
+  Scheduler& scheduler = runtime_.scheduler();
   Doorbell& bell = runtime_.doorbell();
-  Engine::View view;
+  Scheduler::View view;
   Backoff backoff;
   auto next_tick = Clock::now();
   auto next_rest = next_tick + kLinger;
@@ -33,19 +33,19 @@ void ProgressThread::run() {
     if (stopping_.load()) return;
     const auto now = Clock::now();
     bool moved = false;
-    if (engine.take_urgency() || now >= next_tick) {
+    if (scheduler.take_urgency() || now >= next_tick) {
       next_tick = now + kTick;
-      if (runtime_.program().interrupt_unheard()) {
-        engine.cancel_awaited(Error(ErrorKind::kAborted, "it was interrupted"));
+      if (runtime_.hooks().interrupt_unheard()) {
+        scheduler.cancel_awaited(Error(ErrorKind::kAborted, "it was interrupted"));
       }
-      engine.pool().grow_if_stuck();
-      moved = engine.inspect(view);
+      scheduler.pool().grow_if_stuck();
+      moved = scheduler.inspect(view);
     }
-    if (!engine.helped()) {
-      moved |= engine.pass(view, kNobody);
-      const auto patience = Patience::of_progress(runtime_.crowding());
-      if (!moved && !view.tasks.empty() && backoff.pause(now, patience)) continue;
-      moved = moved || engine.pass(view, kProgress);
+    if (!scheduler.has_driver()) {
+      moved |= scheduler.pass(view, kNobody);
+      const auto policy = SpinPolicy::of_progress(runtime_.oversubscription());
+      if (!moved && !view.tasks.empty() && backoff.pause(now, policy)) continue;
+      moved = moved || scheduler.pass(view, kProgress);
     }
     if (moved) {
       backoff.restart(Clock::now());
@@ -54,7 +54,7 @@ void ProgressThread::run() {
     Duration limit = next_tick - now;
     if (now >= next_rest) {
       next_rest = now + kLinger;
-      if (engine.try_go_dormant()) limit = kForever;
+      if (scheduler.try_go_dormant()) limit = kForever;
     }
     bell.sleep(rings, kProgress, limit);
   }

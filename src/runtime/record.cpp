@@ -58,7 +58,7 @@ std::string SharedRecord::last_calls(int count) {
 [[gnu::tls_model("initial-exec")]] constinit thread_local QuickClock Record::clock_;
 
 Record::~Record() {
-  note_life(Life::kLeft);
+  note_exit_state(ExitState::kClean);
   if (header_ != nullptr) unmap_record_file(*header_);
 }
 
@@ -80,9 +80,9 @@ bool Record::keep(const Settings& settings, std::uint64_t group, int rank) {
   return header_ != nullptr;
 }
 
-void Record::note_life(Life life) {
+void Record::note_exit_state(ExitState exit_state) {
   const std::scoped_lock lock(mutex_);
-  if (header_ != nullptr) header_->life = static_cast<std::uint64_t>(life);
+  if (header_ != nullptr) header_->exit_state = static_cast<std::uint64_t>(exit_state);
 }
 
 void Record::note_error(const std::string& message) {

@@ -22,7 +22,7 @@ struct SharedRecord {
 
   Published<Text<4096>> file;  // If there is one, the ring is there and not here.
   std::uint64_t places = 0;
-  alignas(kLineBytes) std::array<record::Slot, 64> slots{};
+  alignas(kCacheLineBytes) std::array<record::Slot, 64> slots{};
 };
 
 // The calls of this process: a ring in the arena, or under STRETTO_TRACE a longer one in a file.
@@ -65,7 +65,7 @@ class Record {
   void note_host_offset(Duration offset);
 
   // The rest is for the file. These do nothing without one.
-  void note_life(Life life);
+  void note_exit_state(ExitState exit_state);
   void note_error(const std::string& message);
 
   // Empty if there is no room for more names.

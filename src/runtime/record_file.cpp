@@ -80,7 +80,7 @@ RecordFile create_record_file(const Settings& settings, std::uint64_t group, int
   header->slots = slots;
   header->names_bytes = record::kNamesBytes;
   header->wall_offset = (time_on(CLOCK_REALTIME) - time_on(CLOCK_MONOTONIC)).count();
-  header->life = static_cast<std::uint64_t>(Life::kDied);
+  header->exit_state = static_cast<std::uint64_t>(ExitState::kKilled);
   gethostname(header->host.bytes.data(), header->host.bytes.size() - 1);
   record::kMagic.copy(header->magic.data(), header->magic.size());
   return {path, header};

@@ -31,7 +31,7 @@ struct FileHeader {
   std::uint64_t names_used;
   std::int64_t wall_offset;  // From the clock of the slots to the host's time since 1970.
   std::int64_t host_offset;  // From there to the time of the first rank's host.
-  std::uint64_t life;        // How it has ended, or will have if it vanishes: a Life.
+  std::uint64_t exit_state;  // How it has ended, or will have if it vanishes: a ExitState.
   std::uint64_t places;      // Taken so far. Place p is in slot p % slots.
   Text<64> host;
   Text<2048> first_error;
@@ -101,7 +101,7 @@ constexpr std::uint64_t stamp_of(Kind kind, std::uint64_t place, const Words& wo
   std::uint64_t hash = place;
 #pragma GCC unroll 7
   for (const std::uint64_t word : words) hash = hash * 0x9e3779b97f4a7c15 + word;
-  return scramble(hash) << 8 | static_cast<std::uint8_t>(kind);
+  return mix64(hash) << 8 | static_cast<std::uint8_t>(kind);
 }
 
 struct Slot {
@@ -114,6 +114,6 @@ struct Slot {
   std::uint64_t stamp;
   Words words;
 };
-static_assert(sizeof(Slot) == kLineBytes);
+static_assert(sizeof(Slot) == kCacheLineBytes);
 
 }  // namespace stretto::detail::record

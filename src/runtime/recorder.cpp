@@ -16,14 +16,14 @@ constexpr Annotation kNoAnnotation;
     &kNoAnnotation;
 
 // One channel's way into the record.
-struct Notary {
+struct ChannelLogger {
   [[gnu::always_inline]] std::uint64_t issue(const Call& call, const Annotation& annotation,
                                              bool blocking, std::uint32_t part) const {
     const Op op = call.signature.op;
     const record::Issue issue = {.time = 0,
                                  .signature = call.signature,
-                                 .in = call.in.count * (deals(op) ? size : 1),
-                                 .out = call.out.count * (collects(op) ? size : 1),
+                                 .in = call.in.count * (input_is_per_peer(op) ? size : 1),
+                                 .out = call.out.count * (output_is_per_peer(op) ? size : 1),
                                  .tag = call.tag,
                                  .channel = channel,
                                  .lengths = {},
@@ -31,7 +31,7 @@ struct Notary {
                                  .blocking = static_cast<std::uint8_t>(blocking),
                                  .unused = 0,
                                  .part = part};
-    const bool plain = call.in.pieces == nullptr && call.out.pieces == nullptr &&
+    const bool plain = call.in.segments == nullptr && call.out.segments == nullptr &&
                        annotation.label.empty() && annotation.in_shape.size() < 2 &&
                        annotation.out_shape.size() < 2;
     return plain ? record->issue(issue) : issue_with_lists(issue, call, annotation);
@@ -41,12 +41,13 @@ struct Notary {
                                                    const Annotation& annotation) const {
     thread_local std::vector<std::uint64_t> more;
     more.clear();
-    const auto add_splits = [&](const Side& side, std::uint64_t& total) -> std::size_t {
-      const std::span pieces(side.pieces, side.pieces != nullptr ? size : 0);
-      if (std::ranges::count(pieces, side.count, &Piece::count) == std::ssize(pieces)) return 0;
+    const auto add_splits = [&](const BufferList& side, std::uint64_t& total) -> std::size_t {
+      const std::span segments(side.segments, side.segments != nullptr ? size : 0);
+      if (std::ranges::count(segments, side.count, &Segment::count) == std::ssize(segments))
+        return 0;
       total = 0;
-      for (const Piece& piece : pieces) total += more.emplace_back(piece.count);
-      return pieces.size();
+      for (const Segment& segment : segments) total += more.emplace_back(segment.count);
+      return segments.size();
     };
     const auto add_shape = [&](std::span<const std::int64_t> shape) -> std::size_t {
       if (shape.size() < 2) return 0;
@@ -68,13 +69,14 @@ struct Notary {
   std::size_t size;
 };
 
-// Each Call of a job is an entry of its own; the first is made when the job is issued.
-class RecordedJob final : public Job {
+// Each Call of a call sequence is an entry of its own; the first is made when the call sequence is
+// issued.
+class RecordedCalls final : public CallSequence {
  public:
-  RecordedJob(std::unique_ptr<Job> inner, const Notary& notary)
-      : inner_(std::move(inner)), notary_(notary), label_(thread_annotation->label) {
+  RecordedCalls(std::unique_ptr<CallSequence> inner, const ChannelLogger& logger)
+      : inner_(std::move(inner)), logger_(logger), label_(thread_annotation->label) {
     if (const Call* call = inner_->first())
-      entry = notary.issue(*call, *thread_annotation, false, 0);
+      entry = logger.issue(*call, *thread_annotation, false, 0);
     running_ = entry;
   }
 
@@ -82,8 +84,8 @@ class RecordedJob final : public Job {
     const Call* call = inner_->next();
     if (call == nullptr) return nullptr;
     if (parts_ > 0) {
-      notary_.record->add(record::Kind::kEnd, running_);
-      running_ = notary_.issue(*call, {label_}, false, parts_);
+      logger_.record->add(record::Kind::kEnd, running_);
+      running_ = logger_.issue(*call, {label_}, false, parts_);
     }
     ++parts_;
     call_ = *call;
@@ -94,13 +96,13 @@ class RecordedJob final : public Job {
 
   void ended(const std::optional<Error>& error, int source) override {
     if (running_ == 0 || (!error && inner_->takes_over_end(running_))) return;
-    notary_.record->add(record::Kind::kEnd, std::exchange(running_, 0), source,
+    logger_.record->add(record::Kind::kEnd, std::exchange(running_, 0), source,
                         error ? std::optional(error->kind()) : std::nullopt);
   }
 
  private:
-  std::unique_ptr<Job> inner_;
-  Notary notary_;
+  std::unique_ptr<CallSequence> inner_;
+  ChannelLogger logger_;
   std::string label_;
   Call call_;
   std::uint64_t running_ = 0;
@@ -118,29 +120,30 @@ class Recorder final : public Communicator {
 
   int run(const Call& call) override {
     validate(call, size());
-    const Notary* notary = current_notary();
-    if (notary == nullptr) return inner_->run(call);
-    call.entry = notary->issue(call, *thread_annotation, true, 0);
+    const ChannelLogger* logger = current_logger();
+    if (logger == nullptr) return inner_->run(call);
+    call.entry = logger->issue(call, *thread_annotation, true, 0);
     try {
       const int source = inner_->run(call);
-      notary->record->add(record::Kind::kEnd, call.entry, source);
+      logger->record->add(record::Kind::kEnd, call.entry, source);
       return source;
     } catch (const std::exception&) {
       const ErrorKind kind = as_error(std::current_exception()).kind();
-      notary->record->add(record::Kind::kEnd, call.entry, -1, kind);
+      logger->record->add(record::Kind::kEnd, call.entry, -1, kind);
       throw;
     }
   }
 
-  std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<Job> job) override {
-    const Notary* notary = current_notary();
-    if (notary == nullptr) return inner_->submit(kind, std::move(job));
-    job = std::make_unique<RecordedJob>(std::move(job), *notary);
-    const std::uint64_t entry = job->entry;
+  std::shared_ptr<Task> submit(TaskKind kind,
+                               std::unique_ptr<CallSequence> call_sequence) override {
+    const ChannelLogger* logger = current_logger();
+    if (logger == nullptr) return inner_->submit(kind, std::move(call_sequence));
+    call_sequence = std::make_unique<RecordedCalls>(std::move(call_sequence), *logger);
+    const std::uint64_t entry = call_sequence->entry;
     try {
-      return inner_->submit(kind, std::move(job));
+      return inner_->submit(kind, std::move(call_sequence));
     } catch (const Error& error) {
-      notary->record->add(record::Kind::kEnd, entry, -1, error.kind());
+      logger->record->add(record::Kind::kEnd, entry, -1, error.kind());
       throw;
     }
   }
@@ -162,22 +165,22 @@ class Recorder final : public Communicator {
   bool recorded() const override { return true; }
 
  private:
-  const Notary* current_notary() {
+  const ChannelLogger* current_logger() {
     runtime_.check_not_forked();
     if (thread_annotation->hidden) return nullptr;
     const StreamId stream = thread_stream;
-    const Notary* known = without_stream_.load(std::memory_order_acquire);
+    const ChannelLogger* known = without_stream_.load(std::memory_order_acquire);
     if (stream == nullptr && known != nullptr) return known;
     const std::scoped_lock lock(mutex_);
-    const auto [place, is_new] = notaries_.try_emplace(stream);
-    std::optional<Notary>& notary = place->second;
+    const auto [place, is_new] = loggers_.try_emplace(stream);
+    std::optional<ChannelLogger>& logger = place->second;
     Record& record = runtime_.record();
     if (const auto channel = is_new ? record.name_channel(id(), global_ranks_, rank(), name_,
                                                           stream != nullptr ? *stream : "")
                                     : std::nullopt) {
-      notary = {&record, *channel, global_ranks_.size()};
+      logger = {&record, *channel, global_ranks_.size()};
     }
-    known = notary ? &*notary : nullptr;
+    known = logger ? &*logger : nullptr;
     if (stream == nullptr) without_stream_.store(known, std::memory_order_release);
     return known;
   }
@@ -186,9 +189,9 @@ class Recorder final : public Communicator {
   Runtime& runtime_;
   std::string name_;
   std::vector<int> global_ranks_;
-  std::atomic<const Notary*> without_stream_ = nullptr;
+  std::atomic<const ChannelLogger*> without_stream_ = nullptr;
   std::mutex mutex_;
-  std::map<StreamId, std::optional<Notary>> notaries_;
+  std::map<StreamId, std::optional<ChannelLogger>> loggers_;
 };
 
 }  // namespace

@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "runtime/backoff.h"
-#include "runtime/board.h"
 #include "runtime/communicator.h"
-#include "runtime/engine.h"
-#include "runtime/program.h"
+#include "runtime/language_hooks.h"
 #include "runtime/progress.h"
+#include "runtime/scheduler.h"
+#include "runtime/status_page.h"
 #include "runtime/streams.h"
-#include "shm/node.h"
+#include "shm/endpoint.h"
 
 namespace stretto::detail {
 
@@ -24,18 +24,18 @@ namespace stretto::detail {
 // ranks as threads. It outlives its groups.
 class Runtime {
  public:
-  explicit Runtime(std::shared_ptr<Directory> directory = std::make_shared<Directory>());
+  explicit Runtime(std::shared_ptr<ProcessTable> process_table = std::make_shared<ProcessTable>());
 
-  Node& node() { return node_; }
-  Engine& engine() { return engine_; }
-  Board& board() { return board_; }
+  ShmEndpoint& endpoint() { return endpoint_; }
+  Scheduler& scheduler() { return scheduler_; }
+  StatusPage& status_page() { return status_page_; }
   Record& record() { return record_; }
-  Doorbell& doorbell() { return node_.self()->doorbell(); }
-  std::uint64_t id() const { return node_.address().id; }
+  Doorbell& doorbell() { return endpoint_.self()->doorbell(); }
+  std::uint64_t id() const { return endpoint_.address().id; }
 
-  Program& program() { return *program_.load(); }
+  LanguageHooks& hooks() { return *hooks_.load(); }
   // It must outlive the runtime.
-  void set_program(Program& program) { program_.store(&program); }
+  void set_hooks(LanguageHooks& program) { hooks_.store(&program); }
 
   bool in_forked_child() const { return fork_.in_child(); }
   void check_not_forked() const {
@@ -50,21 +50,23 @@ class Runtime {
             }};
   }
 
-  std::shared_ptr<Lane> lane_of(StreamId stream);
+  std::shared_ptr<TaskQueue> queue_of(StreamId stream);
 
   // The worst among the live groups.
-  Crowding crowding() const { return crowding_.load(std::memory_order_relaxed); }
-  void count_group(Crowding crowding, int change);
+  Oversubscription oversubscription() const {
+    return oversubscription_.load(std::memory_order_relaxed);
+  }
+  void count_group(Oversubscription oversubscription, int change);
 
   void enrol(const std::shared_ptr<Communicator>& group);
   // `tell` hears what expect_end does, and once more, with `now`, when all groups are closed.
-  void on_end(std::function<void(Life end, bool now)> tell);
+  void on_end(std::function<void(ExitState end, bool now)> tell);
 
   // Says how the process will have ended if it now vanishes.
-  void expect_end(Life end);
+  void expect_end(ExitState end);
 
   // For the end of the process: lets work in flight finish if it can, then closes every group.
-  void leave(Life end);
+  void leave(ExitState end);
 
   // Releases the ranges once `unused` says that no peer can touch them.
   void retire(std::vector<Range> ranges, std::function<bool()> unused);
@@ -83,26 +85,26 @@ class Runtime {
   };
 
   [[noreturn]] static void throw_forked();
-  void tell_of_end(Life end, bool now);
+  void tell_of_end(ExitState end, bool now);
 
   ForkGuard fork_;
-  Node node_;
-  Board& board_;
-  Record record_{board_.record};
-  Program default_program_;
-  std::atomic<Program*> program_ = &default_program_;
-  std::atomic<Crowding> crowding_ = Crowding::kRoomy;
+  ShmEndpoint endpoint_;
+  StatusPage& status_page_;
+  Record record_{status_page_.record};
+  LanguageHooks default_hooks_;
+  std::atomic<LanguageHooks*> hooks_ = &default_hooks_;
+  std::atomic<Oversubscription> oversubscription_ = Oversubscription::kNone;
   std::atomic<bool> publishing_ = false;
 
   std::mutex mutex_;
-  std::map<StreamId, std::shared_ptr<Lane>> lanes_;
-  std::array<int, 3> groups_by_crowding_{};
+  std::map<StreamId, std::shared_ptr<TaskQueue>> queues_;
+  std::array<int, 3> groups_by_oversubscription_{};
   std::vector<std::weak_ptr<Communicator>> groups_;
-  std::vector<std::function<void(Life, bool)>> told_of_end_;
+  std::vector<std::function<void(ExitState, bool)>> told_of_end_;
   std::vector<Retired> retired_;
   std::string suspected_cycle_;
 
-  Engine engine_{*this, doorbell()};
+  Scheduler scheduler_{*this, doorbell()};
   ProgressThread progress_{*this};
 };
 

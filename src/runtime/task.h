@@ -11,8 +11,8 @@
 
 #include "base/clock.h"
 #include "runtime/call.h"
-#include "runtime/lane.h"
-#include "runtime/operation.h"
+#include "runtime/state_machine.h"
+#include "runtime/task_queue.h"
 
 namespace stretto::detail {
 
@@ -20,9 +20,9 @@ class Runtime;
 
 enum class TaskKind : std::uint8_t {
   kCollective,
-  kTransfer,  // Holds its lane only until it has started.
-  kHold,      // Keeps a callback's place in a lane.
-  kLocal,     // Host work or an event.
+  kTransfer,      // Holds its queue only until it has started.
+  kCallbackTurn,  // Keeps a callback's place in a queue.
+  kLocal,         // Host work or an event.
 };
 
 constexpr TaskKind kind_of(Op op) {
@@ -31,22 +31,22 @@ constexpr TaskKind kind_of(Op op) {
 
 struct Submission {
   TaskKind kind = TaskKind::kLocal;
-  std::shared_ptr<Lane> lane = {};  // Null starts it at once.
+  std::shared_ptr<TaskQueue> queue = {};  // Null starts it at once.
   const std::string* stream = nullptr;
-  const void* owner = nullptr;  // For Engine::drain.
-  std::unique_ptr<Job> job = {};
-  std::unique_ptr<Operation> operation = {};
+  const void* owner = nullptr;  // For Scheduler::drain.
+  std::unique_ptr<CallSequence> call_sequence = {};
+  std::unique_ptr<StateMachine> state_machine = {};
   bool spans_hosts = false;
 };
 
-// An operation that the engine runs. A finished task also serves as an event.
+// An operation that the scheduler runs. A finished task also serves as an event.
 class STRETTO_API Task : public std::enable_shared_from_this<Task> {
  public:
   Task(Runtime& runtime, Submission submission)
       : runtime_(runtime),
         parts_(std::move(submission)),
-        operation_(parts_.operation.get()),
-        entry_(parts_.job ? parts_.job->entry : 0) {}
+        state_machine_(parts_.state_machine.get()),
+        entry_(parts_.call_sequence ? parts_.call_sequence->entry : 0) {}
 
   bool done() const { return done_.load(); }
 
@@ -71,11 +71,12 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   // Has `callback`, which must not throw, run on the pool when the task is done, on the calling
   // thread's stream; false if it is done already. With `keeps_place`, calls that it issues on the
-  // task's lane are ordered as if it issued them now, which makes the order the same on every rank.
+  // task's queue are ordered as if it issued them now, which makes the order the same on every
+  // rank.
   bool on_done(std::function<void()> callback, bool keeps_place = false);
 
  private:
-  friend class Engine;
+  friend class Scheduler;
 
   Interest interest() const {
     if (interest_.load() > 0) return Interest::kAwaited;
@@ -84,24 +85,24 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   Runtime& runtime_;
   Submission parts_;
-  Operation* operation_;              // Its own, or the one on a blocked caller's stack.
+  StateMachine* state_machine_;       // Its own, or the one on a blocked caller's stack.
   std::atomic<std::uint64_t> entry_;  // In the record, until it has been waited for.
 
   std::atomic<bool> claimed_ = false;  // By the thread that is using the operation.
   std::atomic<bool> done_ = false;
-  std::atomic<bool> doomed_ = false;
+  std::atomic<bool> cancelled_ = false;
   std::atomic<bool> polled_ = false;
   std::atomic<int> interest_ = 0;  // Threads that wait for it, plus its callbacks.
   std::atomic<std::uint64_t> steps_ = 0;
   std::optional<Error> error_;
   int source_ = -1;
 
-  // Guarded by the engine's mutex.
-  std::list<std::shared_ptr<Task>>::iterator place_;
+  // Guarded by the scheduler's mutex.
+  std::list<std::shared_ptr<Task>>::iterator position_;
   std::uint64_t index_ = 0;
   bool queued_ = false;
-  bool holds_lane_ = false;
-  std::optional<Error> doom_;
+  bool holds_queue_ = false;
+  std::optional<Error> cancel_cause_;
   std::vector<std::function<void()>> callbacks_;
 };
 

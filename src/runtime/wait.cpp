@@ -1,5 +1,5 @@
-// Waiting for a task: helping the engine, then sleeping, and every tick looking for deadlocks and
-// interrupts. The progress thread looks for everything else.
+// Waiting for a task: helping the scheduler, then sleeping, and every tick looking for deadlocks
+// and interrupts. The progress thread looks for everything else.
 #include <algorithm>
 #include <thread>
 
@@ -12,22 +12,23 @@ namespace {
 
 // Shorter waits are ordinary, and not worth publishing.
 constexpr Duration kSuspiciousAfter = std::chrono::milliseconds(300);
-// Reading many peers' boards is costly, so beats are also spaced to take 2% of a core at most.
-constexpr Duration kBeatInterval = std::chrono::milliseconds(100);
+// Reading many peers' status pages is costly, so polls are also spaced to take 2% of a core at
+// most.
+constexpr Duration kPollInterval = std::chrono::milliseconds(100);
 constexpr int kRestPerWork = 50;
 
 class Wait {
  public:
   Wait(Runtime& runtime, Task& task, Duration limit)
-      : runtime_(runtime), engine_(runtime.engine()), task_(task), limit_(limit) {
+      : runtime_(runtime), scheduler_(runtime.scheduler()), task_(task), limit_(limit) {
     // A wait with a limit of its own is not subject to the group's as well.
     task.poll();
-    if (limit == kForever) Engine::add_interest(task, 1);
-    engine_.begin_helping();
+    if (limit == kForever) Scheduler::add_interest(task, 1);
+    scheduler_.begin_driving();
   }
   ~Wait() {
-    if (limit_ == kForever) Engine::add_interest(task_, -1);
-    engine_.end_helping(view_);
+    if (limit_ == kForever) Scheduler::add_interest(task_, -1);
+    scheduler_.end_driving(view_);
   }
   Wait(const Wait&) = delete;
   Wait& operator=(const Wait&) = delete;
@@ -38,53 +39,54 @@ class Wait {
       loop();
     } catch (...) {
       cancel(Error(ErrorKind::kAborted, "it was interrupted"));
-      engine_.mark_reported(task_);
+      scheduler_.mark_reported(task_);
       throw;
     }
   }
 
  private:
   void loop() {
-    const Patience patience = Patience::of_caller(runtime_.crowding(), task_.spans_hosts());
+    const SpinPolicy policy =
+        SpinPolicy::of_caller(runtime_.oversubscription(), task_.spans_hosts());
     const auto start = Clock::now();
     auto next_tick = start + kTick;
     Backoff backoff;
     backoff.restart(start);
     quiet_since_ = start;
     for (;;) {
-      const bool moved = engine_.pass(view_, kNobody);
+      const bool moved = scheduler_.pass(view_, kNobody);
       if (task_.done()) return;
       const auto now = Clock::now();
       if (now - start >= limit_) return;
       if (now >= next_tick) {
         next_tick = now + kTick;
-        runtime_.program().check_interrupt();
+        runtime_.hooks().check_interrupt();
         look_for_cycle(now);
       }
       if (moved) {
         backoff.restart(now);
-      } else if (!backoff.pause(now, patience)) {
-        engine_.doze(view_, task_, std::min(next_tick, start + limit_) - now);
-        if (const auto cycle = watch_.verdict_of_peers()) end_deadlock(*cycle);
+      } else if (!backoff.pause(now, policy)) {
+        scheduler_.sleep(view_, task_, std::min(next_tick, start + limit_) - now);
+        if (const auto cycle = detector_.deadlock_report_of_peers()) end_deadlock(*cycle);
       }
     }
   }
 
   void look_for_cycle(Clock::time_point now) {
-    if (now - quiet_since_ < kSuspiciousAfter || now < next_beat_) return;
-    next_beat_ = now + kBeatInterval;
+    if (now - quiet_since_ < kSuspiciousAfter || now < next_poll_) return;
+    next_poll_ = now + kPollInterval;
     // Asked first: a thread that is found to have ended has made all its calls.
-    const bool alone = limit_ == kForever && !Pool::inside() && engine_.pool().idle() &&
-                       runtime_.program().single_threaded();
-    const auto stalls = engine_.survey(view_);
-    if (const std::uint64_t moves = engine_.moves(); std::exchange(moves_, moves) != moves) {
+    const bool alone = limit_ == kForever && !Pool::inside() && scheduler_.pool().idle() &&
+                       runtime_.hooks().single_threaded();
+    const auto blocked = scheduler_.survey(view_);
+    if (const std::uint64_t moves = scheduler_.moves(); std::exchange(moves_, moves) != moves) {
       quiet_since_ = now;
-      watch_.withdraw();
-    } else if (stalls && !task_.done()) {
+      detector_.withdraw();
+    } else if (blocked && !task_.done()) {
       const Duration before = time_on(CLOCK_THREAD_CPUTIME_ID);
-      if (const auto cycle = watch_.beat(*stalls, alone)) end_deadlock(*cycle);
-      next_beat_ =
-          std::max(next_beat_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
+      if (const auto cycle = detector_.poll(*blocked, alone)) end_deadlock(*cycle);
+      next_poll_ =
+          std::max(next_poll_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
     }
   }
 
@@ -93,19 +95,19 @@ class Wait {
   }
 
   void cancel(const Error& cause) {
-    engine_.cancel(task_, cause);
-    for (; !task_.done(); std::this_thread::yield()) engine_.pass(view_, kNobody);
+    scheduler_.cancel(task_, cause);
+    for (; !task_.done(); std::this_thread::yield()) scheduler_.pass(view_, kNobody);
   }
 
   Runtime& runtime_;
-  Engine& engine_;
+  Scheduler& scheduler_;
   Task& task_;
   Duration limit_;
-  Engine::View view_;
-  CycleWatch watch_{runtime_};
-  std::uint64_t moves_ = engine_.moves();
+  Scheduler::View view_;
+  DeadlockDetector detector_{runtime_};
+  std::uint64_t moves_ = scheduler_.moves();
   Clock::time_point quiet_since_;
-  Clock::time_point next_beat_;
+  Clock::time_point next_poll_;
 };
 
 }  // namespace
@@ -119,23 +121,24 @@ void Task::note_wait() {
 
 void Task::wait(Duration limit) {
   note_wait();
-  Engine& engine = runtime_.engine();
+  Scheduler& scheduler = runtime_.scheduler();
   if (!done()) Wait(runtime_, *this, limit).run();
   if (!done()) {
-    const Stall stall = engine.stall_of(*this);
-    throw Error(ErrorKind::kTimeout,
-                cat("timed out after ", seconds(limit), " waiting in ",
-                    stall.awaited.empty() ? "a stream" : describe(stall), ". The call goes on."));
+    const BlockedOn blocked_on = scheduler.blocked_on(*this);
+    throw Error(
+        ErrorKind::kTimeout,
+        cat("timed out after ", seconds(limit), " waiting in ",
+            blocked_on.awaited.empty() ? "a stream" : describe(blocked_on), ". The call goes on."));
   }
-  engine.sweep();
+  scheduler.free_deferred();
   if (!error_) return;
-  engine.mark_reported(*this);
+  scheduler.mark_reported(*this);
   throw Error(*error_);
 }
 
 bool Task::on_done(std::function<void()> callback, bool keeps_place) {
   runtime_.check_not_forked();
-  return runtime_.engine().set_callback(*this, std::move(callback), keeps_place);
+  return runtime_.scheduler().set_callback(*this, std::move(callback), keeps_place);
 }
 
 }  // namespace stretto::detail

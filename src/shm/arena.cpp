@@ -40,7 +40,7 @@ Range Arena::allocate(std::size_t bytes, std::size_t committed_bytes) {
 
 Range Arena::take(std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
-  for (;; add_segment()) {
+  for (;; add_extent()) {
     const auto fit = std::find_if(free_.begin(), free_.end(),
                                   [&](const auto& range) { return range.second >= bytes; });
     if (fit == free_.end()) continue;
@@ -51,10 +51,10 @@ Range Arena::take(std::size_t bytes) {
   }
 }
 
-void Arena::add_segment() {
+void Arena::add_extent() {
   constexpr const char* kAction = "grow shared memory";
-  if (segments_ == Mapping::kSegments) throw_system_error(kAction, ENOMEM);
-  const Offset end = Mapping::segment_start(segments_ + 1);
+  if (extents_ == Mapping::kExtents) throw_system_error(kAction, ENOMEM);
+  const Offset end = Mapping::extent_start(extents_ + 1);
   rlimit limit{};  // Exceeding this one raises SIGXFSZ.
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < end) {
     throw_system_error(kAction, EFBIG);
@@ -62,8 +62,8 @@ void Arena::add_segment() {
   if (ftruncate(mapping_->descriptor(), static_cast<off_t>(end)) != 0) {
     throw_system_error(kAction, errno);
   }
-  free_[Mapping::segment_start(segments_)] = Mapping::segment_bytes(segments_);
-  ++segments_;
+  free_[Mapping::extent_start(extents_)] = Mapping::extent_bytes(extents_);
+  ++extents_;
 }
 
 void Arena::release(Range range) {
@@ -75,7 +75,7 @@ void Arena::release(Range range) {
   const auto join_next = [&](auto first) {
     const auto next = std::next(first);
     if (next != free_.end() && first->first + first->second == next->first &&
-        Mapping::segment_of(first->first) == Mapping::segment_of(next->first)) {
+        Mapping::extent_of(first->first) == Mapping::extent_of(next->first)) {
       first->second += next->second;
       free_.erase(next);
     }

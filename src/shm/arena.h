@@ -29,12 +29,12 @@ class Arena {
 
  private:
   Range take(std::size_t bytes);
-  void add_segment();
+  void add_extent();
 
   std::shared_ptr<Mapping> mapping_;
   std::mutex mutex_;
   std::map<Offset, std::size_t> free_;
-  int segments_ = 0;
+  int extents_ = 0;
 };
 
 }  // namespace stretto::detail

@@ -23,7 +23,7 @@ constexpr int kAnswerMilliseconds = 250;
 constexpr auto kRetryPause = std::chrono::milliseconds(2);
 // Connections that have not yet asked. The oldest makes way for a new one, so that silent strays
 // can neither use up descriptors nor keep a rank out; a rank that is dropped tries again.
-constexpr std::size_t kMostWaiting = 16;
+constexpr std::size_t kMaxWaiting = 16;
 
 Descriptor open_socket() {
   Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
@@ -33,7 +33,7 @@ Descriptor open_socket() {
 
 // Calls bind or connect with the abstract name of `address`.
 template <class Action>
-bool with_name(Action action, const Descriptor& socket, Address address) {
+bool with_name(Action action, const Descriptor& socket, ShmAddress address) {
   sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
   const std::string text = cat("stretto-", std::hex, address.id);
   text.copy(name.sun_path + 1, text.size());
@@ -49,8 +49,8 @@ bool same_user(const Descriptor& socket) {
 }
 
 // One byte, with room for one descriptor.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &data;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -67,13 +67,13 @@ void answer(const Descriptor& client, std::uint64_t secret, int descriptor) {
   std::uint64_t offered = 0;
   if (recv(client.get(), &offered, sizeof offered, 0) != sizeof offered || offered != secret)
     return;
-  Parcel parcel;
-  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
-  sendmsg(client.get(), &parcel.header, MSG_NOSIGNAL);
+  sendmsg(client.get(), &message.header, MSG_NOSIGNAL);
 }
 
 // Empty if the server hung up, or did not answer in time.
@@ -81,10 +81,10 @@ Descriptor ask(const Descriptor& server, std::uint64_t secret) {
   if (send(server.get(), &secret, sizeof secret, MSG_NOSIGNAL) < 0) return Descriptor();
   pollfd reply = {.fd = server.get(), .events = POLLIN, .revents = 0};
   if (poll(&reply, 1, kAnswerMilliseconds) <= 0) return Descriptor();
-  Parcel parcel;
-  if (recvmsg(server.get(), &parcel.header, MSG_CMSG_CLOEXEC) <= 0) return Descriptor();
-  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
-  if (rights == nullptr || (parcel.header.msg_flags & MSG_CTRUNC) != 0) {
+  DescriptorMessage message;
+  if (recvmsg(server.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) return Descriptor();
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights == nullptr || (message.header.msg_flags & MSG_CTRUNC) != 0) {
     throw_system_error("receive a peer's shared memory", EMFILE);
   }
   int descriptor = -1;
@@ -94,7 +94,8 @@ Descriptor ask(const Descriptor& server, std::uint64_t secret) {
 
 }  // namespace
 
-DescriptorServer::DescriptorServer(Address address) : address_(address), listener_(open_socket()) {
+DescriptorServer::DescriptorServer(ShmAddress address)
+    : address_(address), listener_(open_socket()) {
   if (!with_name(bind, listener_, address) || listen(listener_.get(), SOMAXCONN) != 0) {
     throw_system_error("listen on a Unix socket", errno);
   }
@@ -119,7 +120,7 @@ void DescriptorServer::serve(int descriptor) {
     if (!client) {
       std::this_thread::sleep_for(kRetryPause);  // Out of descriptors, perhaps only for now.
     } else if (same_user(client)) {
-      if (waiting.size() == kMostWaiting) waiting.pop_front();
+      if (waiting.size() == kMaxWaiting) waiting.pop_front();
       waiting.push_back(std::move(client));
     }
   }
@@ -127,7 +128,7 @@ void DescriptorServer::serve(int descriptor) {
 
 void DescriptorServer::stop() { shutdown(listener_.get(), SHUT_RDWR); }
 
-std::optional<Descriptor> fetch_descriptor(Address address) {
+std::optional<Descriptor> fetch_descriptor(ShmAddress address) {
   const Descriptor server = open_socket();
   if (!with_name(connect, server, address)) {
     return errno == EAGAIN ? std::nullopt : std::optional(Descriptor());

@@ -9,7 +9,7 @@ namespace stretto::detail {
 
 // How to reach a process's arena. The id names an abstract Unix socket, which anybody can list; the
 // secret travels only through the store.
-struct Address {
+struct ShmAddress {
   std::uint64_t id = 0;
   std::uint64_t secret = 0;
 };
@@ -17,19 +17,19 @@ struct Address {
 // Hands a descriptor to every process of the same user that knows the secret.
 class DescriptorServer {
  public:
-  explicit DescriptorServer(Address address);
+  explicit DescriptorServer(ShmAddress address);
 
   // Returns after stop().
   void serve(int descriptor);
   void stop();
 
  private:
-  Address address_;
+  ShmAddress address_;
   Descriptor listener_;
 };
 
 // The descriptor, or an empty one if nobody of this user serves it. No value means that there has
 // been no answer yet: the process is slow or stopped, or is dead and its child holds the socket.
-std::optional<Descriptor> fetch_descriptor(Address address);
+std::optional<Descriptor> fetch_descriptor(ShmAddress address);
 
 }  // namespace stretto::detail

@@ -8,11 +8,11 @@
 
 namespace stretto::detail {
 
-enum class Life : std::uint8_t {
-  kAlive,
-  kLeft,     // It exited normally.
-  kCrashed,  // It exited with an error status or an uncaught exception.
-  kDied,     // It vanished: a signal, or _exit.
+enum class ExitState : std::uint8_t {
+  kRunning,
+  kClean,   // It exited normally.
+  kError,   // It exited with an error status or an uncaught exception.
+  kKilled,  // It vanished: a signal, or _exit.
 };
 
 // Tells peers whether a process still runs. One of its threads holds a robust mutex for as long as
@@ -27,12 +27,12 @@ class Liveness {
   void let_go();
 
   // Says how the process is about to end. With `now`, peers treat it as gone already.
-  void announce(Life end, bool now) {
+  void announce(ExitState end, bool now) {
     end_.store(end);
     if (now) gone_.store(true);
   }
 
-  Life state() const { return gone_.load() || dead() ? end_.load() : Life::kAlive; }
+  ExitState state() const { return gone_.load() || dead() ? end_.load() : ExitState::kRunning; }
 
   // It will never touch memory again.
   bool dead() const {
@@ -41,7 +41,7 @@ class Liveness {
 
  private:
   pthread_mutex_t mutex_{};
-  std::atomic<Life> end_ = Life::kDied;
+  std::atomic<ExitState> end_ = ExitState::kKilled;
   std::atomic<bool> gone_ = false;
 };
 

@@ -17,28 +17,28 @@ std::size_t page_bytes() {
 }
 
 Mapping::~Mapping() {
-  for (int segment = 0; segment < kSegments; ++segment) {
-    if (std::byte* base = bases_[segment]) munmap(base, segment_bytes(segment));
+  for (int extent = 0; extent < kExtents; ++extent) {
+    if (std::byte* base = bases_[extent]) munmap(base, extent_bytes(extent));
   }
 }
 
-std::byte* Mapping::map(int segment) {
+std::byte* Mapping::map(int extent) {
   const std::scoped_lock lock(mutex_);
-  if (std::byte* base = bases_[segment]) return base;
-  const std::size_t bytes = segment_bytes(segment);
+  if (std::byte* base = bases_[extent]) return base;
+  const std::size_t bytes = extent_bytes(extent);
   void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file_.get(),
-                    static_cast<off_t>(segment_start(segment)));
+                    static_cast<off_t>(extent_start(extent)));
   if (base == MAP_FAILED) throw_system_error(cat("map ", bytes, " bytes of shared memory"), errno);
   madvise(base, bytes, MADV_DONTDUMP);  // A core dump would fill in every hole.
-  return bases_[segment] = static_cast<std::byte*>(base);
+  return bases_[extent] = static_cast<std::byte*>(base);
 }
 
 void Mapping::make_private() {
-  for (int segment = 0; segment < kSegments; ++segment) {
-    if (std::byte* base = bases_[segment]) {
-      const std::size_t bytes = segment_bytes(segment);
+  for (int extent = 0; extent < kExtents; ++extent) {
+    if (std::byte* base = bases_[extent]) {
+      const std::size_t bytes = extent_bytes(extent);
       if (mmap(base, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-               file_.get(), static_cast<off_t>(segment_start(segment))) != MAP_FAILED) {
+               file_.get(), static_cast<off_t>(extent_start(extent))) != MAP_FAILED) {
         madvise(base, bytes, MADV_DONTDUMP);
       }
     }
@@ -46,13 +46,13 @@ void Mapping::make_private() {
 }
 
 std::optional<Offset> Mapping::find(const std::byte* data, std::size_t bytes) const {
-  for (int segment = 0; segment < kSegments; ++segment) {
-    const std::byte* base = bases_[segment].load(std::memory_order_acquire);
+  for (int extent = 0; extent < kExtents; ++extent) {
+    const std::byte* base = bases_[extent].load(std::memory_order_acquire);
     const auto distance =
         reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(base);
-    const std::size_t room = segment_bytes(segment);
+    const std::size_t room = extent_bytes(extent);
     if (base != nullptr && distance < room && bytes <= room - distance) {
-      return segment_start(segment) + distance;
+      return extent_start(extent) + distance;
     }
   }
   return std::nullopt;

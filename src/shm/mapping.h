@@ -16,20 +16,20 @@ namespace stretto::detail {
 // A place in a process's arena, which means the same to all its peers.
 using Offset = std::uint64_t;
 
-// This process's view of one arena, its own or a peer's. The arena's file is a row of segments,
+// This process's view of one arena, its own or a peer's. The arena's file is a row of extents,
 // each twice as large as the one before, and each is mapped when first touched. So the address
-// space taken stays in proportion to what is used. No allocation spans two segments.
+// space taken stays in proportion to what is used. No allocation spans two extents.
 class Mapping {
  public:
-  static constexpr std::size_t kFirstSegmentBytes = 32 * kMiB;
-  static constexpr int kSegments = 20;
+  static constexpr std::size_t kFirstExtentBytes = 32 * kMiB;
+  static constexpr int kExtents = 20;
 
-  static constexpr int segment_of(Offset offset) {
-    return static_cast<int>(std::bit_width(offset / kFirstSegmentBytes + 1)) - 1;
+  static constexpr int extent_of(Offset offset) {
+    return static_cast<int>(std::bit_width(offset / kFirstExtentBytes + 1)) - 1;
   }
-  static constexpr std::size_t segment_bytes(int segment) { return kFirstSegmentBytes << segment; }
-  static constexpr Offset segment_start(int segment) {
-    return segment_bytes(segment) - kFirstSegmentBytes;
+  static constexpr std::size_t extent_bytes(int extent) { return kFirstExtentBytes << extent; }
+  static constexpr Offset extent_start(int extent) {
+    return extent_bytes(extent) - kFirstExtentBytes;
   }
 
   explicit Mapping(Descriptor file) : file_(std::move(file)) {}
@@ -39,10 +39,10 @@ class Mapping {
 
   template <class T = std::byte>
   T* at(Offset offset) {
-    const int segment = segment_of(offset);
-    std::byte* base = bases_.at(segment).load(std::memory_order_acquire);
-    if (base == nullptr) base = map(segment);
-    return reinterpret_cast<T*>(base + (offset - segment_start(segment)));
+    const int extent = extent_of(offset);
+    std::byte* base = bases_.at(extent).load(std::memory_order_acquire);
+    if (base == nullptr) base = map(extent);
+    return reinterpret_cast<T*>(base + (offset - extent_start(extent)));
   }
 
   // Where these bytes are, if they are in this arena.
@@ -56,11 +56,11 @@ class Mapping {
   void make_private();
 
  private:
-  std::byte* map(int segment);
+  std::byte* map(int extent);
 
   Descriptor file_;
   std::mutex mutex_;
-  std::array<std::atomic<std::byte*>, kSegments> bases_{};
+  std::array<std::atomic<std::byte*>, kExtents> bases_{};
 };
 
 // A range that is committed from its start, as far as it has been needed.

@@ -4,9 +4,9 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include "base/errors.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "torch/errors.h"
-#include "torch/gloo_fabric.h"
+#include "torch/gloo_engine.h"
 #include "torch/memory.h"
 
 namespace stretto::adapter {
@@ -66,11 +66,11 @@ detail::Setup Backend::setup_for(const Request& request, Store&& store) {
       .size = request.size,
       .options = {.name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()},
       .store = &store,
-      .global_ranks = request.global_ranks.empty() ? detail::numbers_below(request.size)
-                                                   : request.global_ranks};
+      .global_ranks =
+          request.global_ranks.empty() ? detail::iota(request.size) : request.global_ranks};
   setup.known.resize(request.size);
   setup.connect = [&request](const std::string& key) {
-    return gloo_fabric([&] { return request.connect(key); });
+    return gloo_engine([&] { return request.connect(key); });
   };
   for (const auto& other : request.others) {
     // Only the world is sure to be alive on every rank, so that all of them do without the store.
@@ -103,7 +103,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 
 void Backend::abort() {
   communicator().abort();
-  if (cuda_) cuda_->headers().abort();
+  if (cuda_) cuda_->control_group().abort();
 }
 
 void Backend::shutdown() {
@@ -119,7 +119,7 @@ detail::Communicator& Backend::communicator() {
     const std::string& description = getGroupDesc();
     if (!named_.load() && !description.empty() && description != "undefined") {
       communicator_->rename(description);
-      if (cuda_) cuda_->headers().rename(description + " (CUDA)");
+      if (cuda_) cuda_->control_group().rename(description + " (CUDA)");
     }
     named_.store(true);
   }
@@ -129,12 +129,12 @@ detail::Communicator& Backend::communicator() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
   communicator_->set_timeout(detail::limit_from(timeout));
-  if (cuda_) cuda_->headers().set_timeout(detail::limit_from(timeout));
+  if (cuda_) cuda_->control_group().set_timeout(detail::limit_from(timeout));
 }
 
 c10d::ErrorType Backend::getError() {
   auto failure = communicator_->failure();
-  if (!failure && cuda_) failure = cuda_->headers().failure();
+  if (!failure && cuda_) failure = cuda_->control_group().failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   if (failure->kind() == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind() == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR

@@ -119,8 +119,8 @@ class Backend final : public c10d::Backend {
   // launch.cpp.
   Handle launch(Plan& plan, c10d::OpType type, Mode mode);
   Handle run(Plan& plan, c10d::OpType type, bool async);
-  Handle submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job, Tensors results,
-                c10d::OpType type, bool async);
+  Handle submit(detail::TaskKind kind, std::unique_ptr<detail::CallSequence> call_sequence,
+                Tensors results, c10d::OpType type, bool async);
   // Adds it to the coalescing block, if there is one.
   Handle noted(c10::intrusive_ptr<TaskWork> work);
   // Shows the call that `start` makes to the profiler.

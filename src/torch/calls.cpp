@@ -104,11 +104,11 @@ Backend::Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOption
 Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() == 1 && tensors[0].is_sparse()) {
     return guarded([&] {
-      auto job = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op, global_ranks_,
-                                   std::max(options.timeout, {}));
+      auto call_sequence = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op,
+                                             global_ranks_, std::max(options.timeout, {}));
       constexpr OpType kType = OpType::_ALLREDUCE_SPARSE;
       const auto start = [&] {
-        return submit(detail::TaskKind::kCollective, std::move(job), tensors, kType,
+        return submit(detail::TaskKind::kCollective, std::move(call_sequence), tensors, kType,
                       options.asyncOp);
       };
       if (!at::hasCallbacks()) return start();

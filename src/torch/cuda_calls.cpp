@@ -3,14 +3,14 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "base/errors.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 
 namespace stretto::adapter {
 
 CudaCalls::CudaCalls(const detail::Communicator& group) {
   detail::Setup setup = group.whole();
   setup.options.name += " (CUDA)";
-  headers_ = detail::join(std::move(setup));
+  control_group_ = detail::join(std::move(setup));
 }
 
 std::shared_ptr<detail::cuda::DeviceGroup> CudaCalls::group_on(c10::Device device) {
@@ -19,7 +19,8 @@ std::shared_ptr<detail::cuda::DeviceGroup> CudaCalls::group_on(c10::Device devic
     detail::reject("this rank's calls in this group are on ", *device_, ", but this one is on ",
                    device);
   if (!group_)
-    group_ = detail::cuda::DeviceGroup::make(headers_, detail::cuda::open_gpu(device.index()));
+    group_ =
+        detail::cuda::DeviceGroup::make(control_group_, detail::cuda::open_gpu(device.index()));
   device_ = device;
   return group_;
 }
@@ -53,8 +54,8 @@ c10::intrusive_ptr<TaskWork> CudaCalls::run(const Plan& plan, c10d::OpType type,
     results[0].add_(residual);
   }
   if (!async) return nullptr;
-  return c10::make_intrusive<TaskWork>(headers_->rank(), type, sequence, TaskWork::Tasks(), results,
-                                       std::vector<OnDevice>{{std::move(work), device}});
+  return c10::make_intrusive<TaskWork>(control_group_->rank(), type, sequence, TaskWork::Tasks(),
+                                       results, std::vector<OnDevice>{{std::move(work), device}});
 }
 
 void CudaCalls::close() {
@@ -63,7 +64,7 @@ void CudaCalls::close() {
   lock.unlock();
   if (group) group->flush();
   group = nullptr;
-  headers_->close(detail::kClosingGrace);
+  control_group_->close(detail::kClosingGrace);
 }
 
 }  // namespace stretto::adapter

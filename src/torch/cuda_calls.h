@@ -11,7 +11,7 @@ class CudaCalls {
   // Blocks until all of the group's ranks have come.
   explicit CudaCalls(const detail::Communicator& group);
 
-  detail::Communicator& headers() const { return *headers_; }
+  detail::Communicator& control_group() const { return *control_group_; }
   // Null unless it is `async`.
   c10::intrusive_ptr<TaskWork> run(const Plan& plan, c10d::OpType type, std::uint64_t sequence,
                                    bool async);
@@ -20,7 +20,7 @@ class CudaCalls {
  private:
   std::shared_ptr<detail::cuda::DeviceGroup> group_on(c10::Device device);
 
-  std::shared_ptr<detail::Communicator> headers_;
+  std::shared_ptr<detail::Communicator> control_group_;
   std::mutex mutex_;
   std::optional<c10::Device> device_;
   std::shared_ptr<detail::cuda::DeviceGroup> group_;

@@ -51,13 +51,14 @@ Backend::Handle Backend::run(Plan& plan, c10d::OpType type, bool async) {
   }
   const detail::Op op = plan.op();
   Tensors results = plan.results();
-  return submit(kind_of(op), std::move(plan).into_job(), std::move(results), type, async);
+  return submit(kind_of(op), std::move(plan).into_call_sequence(), std::move(results), type, async);
 }
 
-Backend::Handle Backend::submit(detail::TaskKind kind, std::unique_ptr<detail::Job> job,
+Backend::Handle Backend::submit(detail::TaskKind kind,
+                                std::unique_ptr<detail::CallSequence> call_sequence,
                                 Tensors results, c10d::OpType type, bool async) {
   const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
-  auto task = communicator().submit(kind, std::move(job));
+  auto task = communicator().submit(kind, std::move(call_sequence));
   if (!async) {
     task->wait();
     return nullptr;

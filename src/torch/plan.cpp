@@ -8,11 +8,11 @@
 
 namespace stretto::adapter {
 
+using detail::BufferList;
 using detail::Call;
 using detail::name_of;
-using detail::Piece;
 using detail::reject;
-using detail::Side;
+using detail::Segment;
 
 DType dtype_of(at::ScalarType type) {
   using enum at::ScalarType;
@@ -48,9 +48,9 @@ DType dtype_of(at::ScalarType type) {
   reject("tensors of dtype ", type, " are not supported");
 }
 
-class Plan::TensorJob final : public detail::Job {
+class Plan::TensorCalls final : public detail::CallSequence {
  public:
-  explicit TensorJob(Plan& plan)
+  explicit TensorCalls(Plan& plan)
       : calls_(std::move(plan.calls_)),
         packings_(std::move(plan.packings_)),
         lists_(std::move(plan.lists_)) {
@@ -70,7 +70,7 @@ class Plan::TensorJob final : public detail::Job {
  private:
   c10::SmallVector<Call, 1> calls_;
   std::vector<Packing> packings_;
-  std::vector<std::vector<Piece>> lists_;
+  std::vector<std::vector<Segment>> lists_;
   c10::SmallVector<at::Tensor, 2> tensors_;
   std::size_t next_ = 0;
 };
@@ -115,7 +115,7 @@ Call& Plan::add(const at::Tensor& like) {
   return calls_.emplace_back(detail::Signature{.op = op_, .dtype = dtype_of(like)});
 }
 
-Piece Plan::piece(const at::Tensor& tensor, Use use) {
+Segment Plan::segment(const at::Tensor& tensor, Use use) {
   if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided ||
       tensor.is_quantized() || tensor.is_nested()) {
     reject(name_of(op_), ": needs dense tensors on the CPU or a GPU, not ",
@@ -153,32 +153,33 @@ Piece Plan::piece(const at::Tensor& tensor, Use use) {
   return {static_cast<std::byte*>(packings_.back().temporary.data_ptr()), count};
 }
 
-Side Plan::single(const at::Tensor& tensor, Use use) {
-  const Piece whole = piece(tensor, use);
-  return Side::single(whole.data, whole.count);
+BufferList Plan::single(const at::Tensor& tensor, Use use) {
+  const Segment whole = segment(tensor, use);
+  return BufferList::single(whole.data, whole.count);
 }
 
-Side Plan::list(const std::vector<at::Tensor>& tensors, Use use, int size) {
+BufferList Plan::list(const std::vector<at::Tensor>& tensors, Use use, int size) {
   if (std::ssize(tensors) != size) {
     reject(name_of(op_), ": the list has ", tensors.size(), " tensors, but the group has ", size,
            " ranks");
   }
-  std::vector<Piece> pieces;
-  pieces.reserve(size);
-  for (const at::Tensor& tensor : tensors) pieces.push_back(piece(tensor, use));
-  return Side::listed(lists_.emplace_back(std::move(pieces)));
+  std::vector<Segment> segments;
+  segments.reserve(size);
+  for (const at::Tensor& tensor : tensors) segments.push_back(segment(tensor, use));
+  return BufferList::listed(lists_.emplace_back(std::move(segments)));
 }
 
-Side Plan::parts(const at::Tensor& tensor, Use use, std::size_t count, int size) {
-  const Piece whole = piece(tensor, use);
+BufferList Plan::parts(const at::Tensor& tensor, Use use, std::size_t count, int size) {
+  const Segment whole = segment(tensor, use);
   if (whole.count != count * size) {
     reject(name_of(op_), use == Use::kRead ? ": the input has " : ": the output has ", whole.count,
            " elements, but needs ", count, " for each of ", size, " ranks");
   }
-  return Side::even(whole.data, count, count * tensor.itemsize());
+  return BufferList::strided(whole.data, count, count * tensor.itemsize());
 }
 
-Side Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits, int size) {
+BufferList Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits,
+                      int size) {
   const char* which = use == Use::kRead ? "input" : "output";
   const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
   if (splits.empty()) {
@@ -193,15 +194,15 @@ Side Plan::rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& s
     reject("all_to_all: the ", which, " splits ", at::IntArrayRef(splits), " must be ", size,
            " counts that add up to the ", which, "'s ", rows, " rows");
   }
-  std::byte* next = piece(tensor, use).data;
-  std::vector<Piece> pieces;
-  pieces.reserve(size);
+  std::byte* next = segment(tensor, use).data;
+  std::vector<Segment> segments;
+  segments.reserve(size);
   for (const int64_t split : splits) {
-    pieces.push_back(
+    segments.push_back(
         {next, static_cast<std::size_t>(rows > 0 ? tensor.numel() / rows * split : 0)});
-    next += pieces.back().count * tensor.itemsize();
+    next += segments.back().count * tensor.itemsize();
   }
-  return Side::listed(lists_.emplace_back(std::move(pieces)));
+  return BufferList::listed(lists_.emplace_back(std::move(segments)));
 }
 
 void Plan::validate(int rank, int size) const {
@@ -241,6 +242,8 @@ at::IntArrayRef Plan::first_shape(Use wanted) const {
   return {};
 }
 
-std::unique_ptr<detail::Job> Plan::into_job() && { return std::make_unique<TensorJob>(*this); }
+std::unique_ptr<detail::CallSequence> Plan::into_call_sequence() && {
+  return std::make_unique<TensorCalls>(*this);
+}
 
 }  // namespace stretto::adapter

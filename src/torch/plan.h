@@ -38,15 +38,16 @@ class Plan {
   detail::Call& add(const at::Tensor& like);
   detail::Call& add_barrier() { return calls_.emplace_back(); }
 
-  // These make the sides of the last Call added. The tensors must outlive the plan or its job.
-  detail::Side single(const at::Tensor& tensor, Use use);
+  // These make the sides of the last Call added. The tensors must outlive the plan or its call
+  // sequence.
+  detail::BufferList single(const at::Tensor& tensor, Use use);
   // One for each rank.
-  detail::Side list(const std::vector<at::Tensor>& tensors, Use use, int size);
+  detail::BufferList list(const std::vector<at::Tensor>& tensors, Use use, int size);
   // A tensor with `count` elements for each rank.
-  detail::Side parts(const at::Tensor& tensor, Use use, std::size_t count, int size);
+  detail::BufferList parts(const at::Tensor& tensor, Use use, std::size_t count, int size);
   // A tensor with these numbers of rows for each rank; no splits means equal ones.
-  detail::Side rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits,
-                    int size);
+  detail::BufferList rows(const at::Tensor& tensor, Use use, const std::vector<int64_t>& splits,
+                          int size);
 
   void set_timeout(detail::Duration timeout) {
     for (detail::Call& call : calls_) call.timeout = timeout;
@@ -68,7 +69,7 @@ class Plan {
   std::vector<at::Tensor> tensors(Use wanted) const;
   at::IntArrayRef first_shape(Use wanted) const;
 
-  std::unique_ptr<detail::Job> into_job() &&;
+  std::unique_ptr<detail::CallSequence> into_call_sequence() &&;
 
   // For a GPU, where the current stream fills and empties the temporaries.
   void set_residual(const at::Tensor& residual) { residual_ = &residual; }
@@ -78,7 +79,7 @@ class Plan {
   void unpack() const;
 
  private:
-  class TensorJob;
+  class TensorCalls;
 
   // The user's side is plain data, so that no thread of ours touches a tensor that Python knows.
   struct Packing {
@@ -92,7 +93,7 @@ class Plan {
     void copy(bool into_temporary) const;
   };
 
-  detail::Piece piece(const at::Tensor& tensor, Use use);
+  detail::Segment segment(const at::Tensor& tensor, Use use);
 
   detail::Op op_;
   std::optional<c10::Device> device_;
@@ -102,7 +103,7 @@ class Plan {
   c10::SmallVector<std::pair<const at::Tensor*, Use>, 4> tensors_;
   c10::SmallVector<const at::Tensor*, 4> results_;
   std::vector<Packing> packings_;
-  std::vector<std::vector<detail::Piece>> lists_;
+  std::vector<std::vector<detail::Segment>> lists_;
 };
 
 }  // namespace stretto::adapter

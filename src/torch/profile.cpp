@@ -27,17 +27,17 @@ std::string collective_name(const Parameters& parameters) {
     case ALLREDUCE_COALESCED: return "allreduce_coalesced";
     case _ALLGATHER_BASE: return "_allgather_base";
     case _REDUCE_SCATTER_BASE: return "_reduce_scatter_base";
-    case ALLTOALL_BASE: return call.in.pieces || call.out.pieces ? "all_to_allv" : "all_to_all";
+    case ALLTOALL_BASE: return call.in.segments || call.out.segments ? "all_to_allv" : "all_to_all";
     default: return std::string(name_of(op));
   }
   // clang-format on
 }
 
 // In elements; none where they are equal by construction.
-std::vector<int64_t> splits_of(const detail::Side& side, std::size_t size) {
-  std::vector<int64_t> splits(side.pieces != nullptr ? size : 0);
+std::vector<int64_t> splits_of(const detail::BufferList& side, std::size_t size) {
+  std::vector<int64_t> splits(side.segments != nullptr ? size : 0);
   for (std::size_t rank = 0; rank < splits.size(); ++rank) {
-    splits[rank] = static_cast<int64_t>(side.pieces[rank].count);
+    splits[rank] = static_cast<int64_t>(side.segments[rank].count);
   }
   return splits;
 }

@@ -10,12 +10,12 @@
 #include <array>
 #include <unordered_map>
 
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
-#include "torch/python_program.h"
+#include "torch/python_hooks.h"
 #include "torch/split_backward.h"
 
 namespace stretto::adapter {
@@ -106,7 +106,9 @@ auto without_gil(Body body) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-detail::Life life_after(bool clean) { return clean ? detail::Life::kLeft : detail::Life::kCrashed; }
+detail::ExitState exit_state_of(bool clean) {
+  return clean ? detail::ExitState::kClean : detail::ExitState::kError;
+}
 
 }  // namespace
 }  // namespace stretto::adapter
@@ -153,13 +155,13 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   module.def("serve_python", &serve_python);
   module.def(
-      "expect_end", [](bool clean) { stretto::detail::expect_end(life_after(clean)); },
+      "expect_end", [](bool clean) { stretto::detail::expect_end(exit_state_of(clean)); },
       py::call_guard<py::gil_scoped_release>());
   module.def(
       "leave",
       [](bool clean) {
         silence_other_threads();
-        stretto::detail::leave(life_after(clean));
+        stretto::detail::leave(exit_state_of(clean));
       },
       py::call_guard<py::gil_scoped_release>());
 }

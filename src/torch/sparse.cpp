@@ -13,18 +13,18 @@ namespace stretto::adapter {
 namespace {
 
 struct SparseShape {
-  static constexpr int kMostDimensions = 13;
+  static constexpr int kMaxDimensions = 13;
 
   at::IntArrayRef sizes() const { return {extents.data(), static_cast<std::size_t>(dimensions)}; }
 
   int64_t entries = 0;
   int64_t sparse_dimensions = 0;
   int64_t dimensions = 0;
-  std::array<int64_t, kMostDimensions> extents{};
+  std::array<int64_t, kMaxDimensions> extents{};
 };
 
 // Three all-gathers: shapes, indices, values.
-class SparseJob final : public detail::Job {
+class SparseJob final : public detail::CallSequence {
  public:
   SparseJob(at::Tensor tensor, ReduceOp op, std::vector<int> global_ranks, detail::Duration timeout)
       : tensor_(std::move(tensor)),
@@ -33,8 +33,8 @@ class SparseJob final : public detail::Job {
         shapes_(global_ranks_.size()) {
     constexpr std::size_t kWords = sizeof(SparseShape) / sizeof(int64_t);
     call_ = detail::Call(signature(DType::kInt64, detail::Signature::kMoreFollow),
-                         detail::Side::single(&shape_, kWords),
-                         detail::Side::even(shapes_.data(), kWords, sizeof(SparseShape)));
+                         detail::BufferList::single(&shape_, kWords),
+                         detail::BufferList::strided(shapes_.data(), kWords, sizeof(SparseShape)));
     call_.timeout = timeout;
   }
 
@@ -90,16 +90,16 @@ class SparseJob final : public detail::Job {
     for (const SparseShape& shape : shapes_) sizes[0] += shape.entries;
     all = at::empty(sizes, own.options());
     const std::size_t row = sizes[0] > 0 ? all.numel() / sizes[0] : 0;
-    pieces_.clear();
+    segments_.clear();
     auto* next = static_cast<std::byte*>(all.data_ptr());
     for (const SparseShape& shape : shapes_) {
-      pieces_.push_back({next, shape.entries * row});
-      next += pieces_.back().count * all.itemsize();
+      segments_.push_back({next, shape.entries * row});
+      next += segments_.back().count * all.itemsize();
     }
     const detail::Duration timeout = call_.timeout;
     call_ = detail::Call(signature(dtype_of(own), flags),
-                         detail::Side::single(own.const_data_ptr(), own.numel()),
-                         detail::Side::listed(pieces_));
+                         detail::BufferList::single(own.const_data_ptr(), own.numel()),
+                         detail::BufferList::listed(segments_));
     call_.timeout = timeout;
     return &call_;
   }
@@ -130,16 +130,16 @@ class SparseJob final : public detail::Job {
   at::Tensor values_;
   at::Tensor all_indices_;
   at::Tensor all_values_;
-  std::vector<detail::Piece> pieces_;
+  std::vector<detail::Segment> segments_;
   detail::Call call_;
   int step_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceOp op,
-                                               std::vector<int> global_ranks,
-                                               detail::Duration timeout) {
+std::unique_ptr<detail::CallSequence> sparse_all_reduce(const at::Tensor& tensor, ReduceOp op,
+                                                        std::vector<int> global_ranks,
+                                                        detail::Duration timeout) {
   if (!tensor.is_cpu())
     detail::reject("all_reduce: a sparse tensor must be on the CPU, not on ", tensor.device());
   const bool fractional = tensor.is_floating_point() || tensor.is_complex();
@@ -148,8 +148,8 @@ std::unique_ptr<detail::Job> sparse_all_reduce(const at::Tensor& tensor, ReduceO
     detail::reject("all_reduce: the reduction ", detail::name_of(op), " is not defined for sparse ",
                    detail::name_of(dtype_of(tensor)));
   }
-  if (tensor.dim() > SparseShape::kMostDimensions) {
-    detail::reject("all_reduce: a sparse tensor may have ", SparseShape::kMostDimensions,
+  if (tensor.dim() > SparseShape::kMaxDimensions) {
+    detail::reject("all_reduce: a sparse tensor may have ", SparseShape::kMaxDimensions,
                    " dimensions, not ", tensor.dim());
   }
   return std::make_unique<SparseJob>(tensor, op, std::move(global_ranks), timeout);

@@ -12,7 +12,7 @@
 namespace stretto::adapter {
 
 // The handle of one task, or of all that were issued in a coalescing block. It holds the outputs;
-// the tasks' jobs hold the rest, and only until a wait.
+// the tasks' call sequences hold the rest, and only until a wait.
 class TaskWork final : public c10d::Work {
  public:
   using Tasks = std::vector<std::shared_ptr<detail::Task>>;

@@ -30,9 +30,9 @@ std::uint32_t Builder::channel(const std::string& key, std::string_view name,
   if (std::vector<int>& known = trace_.groups[group->second].ranks; known.empty()) {
     const std::set distinct(ranks.begin(), ranks.end());
     if (distinct.size() != ranks.size() ||
-        (!ranks.empty() && (*distinct.begin() < 0 || *distinct.rbegin() >= kMostTracedRanks))) {
+        (!ranks.empty() && (*distinct.begin() < 0 || *distinct.rbegin() >= kMaxTracedRanks))) {
       reject("the ranks of group ", quote(clean_text(name)), " must differ, and be from 0 to ",
-             kMostTracedRanks - 1);
+             kMaxTracedRanks - 1);
     }
     known = std::move(ranks);
   }
@@ -58,8 +58,8 @@ std::uint32_t Builder::keep(RankTrace& rank, Lists lists) {
 }
 
 RankTrace& Builder::add(RankTrace rank) {
-  if (rank.rank < 0 || rank.rank >= kMostTracedRanks) {
-    reject("its rank is ", rank.rank, ", but must be from 0 to ", kMostTracedRanks - 1);
+  if (rank.rank < 0 || rank.rank >= kMaxTracedRanks) {
+    reject("its rank is ", rank.rank, ", but must be from 0 to ", kMaxTracedRanks - 1);
   }
   std::set<std::uint32_t> used;
   for (const Entry& entry : rank.calls) used.insert(entry.channel);
@@ -82,7 +82,7 @@ void Builder::settle_groups() {
     group.guessed = !worlds_.contains(index);
     group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
     if (group.guessed) continue;
-    group.ranks = numbers_below(world);
+    group.ranks = iota(world);
   }
 }
 

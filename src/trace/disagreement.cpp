@@ -66,9 +66,9 @@ std::uint64_t given_to(const Trace& trace, Party party, int place) {
   if (entry.op() == Op::kSend) return entry.signature.root == place ? entry.in : 0;
   if (!flows(entry.signature, own, place)) return 0;
   const auto& splits = party.rank->lists_of(entry).in_splits;
-  return !splits.empty()     ? splits[place]
-         : deals(entry.op()) ? entry.in / group.ranks.size()
-                             : entry.in;
+  return !splits.empty()                 ? splits[place]
+         : input_is_per_peer(entry.op()) ? entry.in / group.ranks.size()
+                                         : entry.in;
 }
 
 std::uint64_t taken_from(const Trace& trace, Party party, int place) {
@@ -77,9 +77,9 @@ std::uint64_t taken_from(const Trace& trace, Party party, int place) {
   if (!flows(entry.signature, place, to_root(entry.op()) ? group.place_of(party.rank->rank) : 0))
     return 0;
   const auto& splits = party.rank->lists_of(entry).out_splits;
-  return !splits.empty()        ? splits[place]
-         : collects(entry.op()) ? entry.out / group.ranks.size()
-                                : entry.out;
+  return !splits.empty()                  ? splits[place]
+         : output_is_per_peer(entry.op()) ? entry.out / group.ranks.size()
+                                          : entry.out;
 }
 
 std::string disagreement_among(const Trace& trace, std::span<const Party> all) {

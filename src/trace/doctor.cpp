@@ -8,7 +8,7 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr std::size_t kMostOfAKind = 8;
+constexpr std::size_t kMaxOfAKind = 8;
 
 class Doctor {
  public:
@@ -27,7 +27,7 @@ class Doctor {
 
  private:
   void add(Finding finding) {
-    if (++told_[finding.kind] <= kMostOfAKind) findings_.push_back(std::move(finding));
+    if (++told_[finding.kind] <= kMaxOfAKind) findings_.push_back(std::move(finding));
   }
 
   std::string call_of(Party party) const {
@@ -58,8 +58,8 @@ class Doctor {
     for (const auto& [number, rank] : trace_.ranks) {
       if (victims.contains(number) || !rank.first_error.empty() || !faults_.mismatches.empty())
         continue;
-      if (rank.life == Life::kDied) killed.push_back(number);
-      if (rank.life != Life::kCrashed) continue;
+      if (rank.life == ExitState::kKilled) killed.push_back(number);
+      if (rank.life != ExitState::kError) continue;
       add({"death",
            {number},
            cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
@@ -127,11 +127,11 @@ class Doctor {
   std::string account(int number, Time before) const {
     const RankTrace& rank = trace_.ranks.at(number);
     const bool left =
-        trace_.format == Format::kRecord && rank.life == Life::kLeft && before == kLatest;
+        trace_.format == Format::kRecord && rank.life == ExitState::kClean && before == kLatest;
     return cat(" Rank ", number, rank.host.empty() ? "" : " (on " + rank.host + ")",
-               rank.life == Life::kAlive ? " still runs, and "
-               : left                    ? " has exited, and "
-                                         : " ",
+               rank.life == ExitState::kRunning ? " still runs, and "
+               : left                           ? " has exited, and "
+                                                : " ",
                last_call(rank, before), ".");
   }
 
@@ -160,7 +160,7 @@ class Doctor {
               entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ",
               call_of(waiting[0]));
       text[0] = 'R';
-      if (waiting[0].rank->life == Life::kAlive && entry.finished == 0) {
+      if (waiting[0].rank->life == ExitState::kRunning && entry.finished == 0) {
         text +=
             cat(", for ", seconds(Duration(waiting[0].rank->read_at - entry.issued)), " so far");
       }

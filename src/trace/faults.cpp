@@ -34,7 +34,8 @@ class FaultFinder {
       return false;
     if (entry.state == State::kFailed)
       return entry.started != 0 || entry.finished - entry.issued > 1'000'000;
-    return party.rank->life != Life::kAlive || party.rank->read_at - entry.issued > kPatience;
+    return party.rank->life != ExitState::kRunning ||
+           party.rank->read_at - entry.issued > kPatience;
   }
 
   // Returns whether later calls of the channel can still mean anything.

@@ -106,7 +106,7 @@ void Loader::read(const Source& source) {
 }
 
 const Trace& Loader::trace() {
-  constexpr std::size_t kMostTold = 5;
+  constexpr std::size_t kMaxTold = 5;
   if (trace_) return *trace_;
   if (totals_.empty()) {
     if (refusals_.empty()) reject("there is no file to read");
@@ -121,10 +121,10 @@ const Trace& Loader::trace() {
       trace.notes.push_back(
           cat("Each ", name_of(format), " is left out; name those alone to read them."));
   }
-  for (std::size_t i = 0; i < std::min(refusals_.size(), kMostTold); ++i)
+  for (std::size_t i = 0; i < std::min(refusals_.size(), kMaxTold); ++i)
     trace.notes.push_back(cat("Left out ", refusals_[i], "."));
-  if (refusals_.size() > kMostTold)
-    trace.notes.push_back(cat("Left out ", refusals_.size() - kMostTold, " more files."));
+  if (refusals_.size() > kMaxTold)
+    trace.notes.push_back(cat("Left out ", refusals_.size() - kMaxTold, " more files."));
   std::vector<int> wrapped;
   for (const auto& [number, rank] : trace.ranks) {
     if (rank.wrapped) wrapped.push_back(number);

@@ -43,13 +43,13 @@ void describe_to_param(JsonOut& out, const Trace& trace, Party party) {
   const std::uint64_t whole = piece * group.ranks.size();
   const bool rooted = has_root(op) || is_transfer(op);
   out.members("dtype", dtype, "in_msg_size",
-              !rooted     ? entry.in * scale
-              : deals(op) ? whole
-                          : piece,
+              !rooted                 ? entry.in * scale
+              : input_is_per_peer(op) ? whole
+                                      : piece,
               "out_msg_size",
-              !rooted        ? entry.out * scale
-              : collects(op) ? whole
-                             : piece);
+              !rooted                  ? entry.out * scale
+              : output_is_per_peer(op) ? whole
+                                       : piece);
   const int other = group.ranks[std::max(entry.signature.root, 0)];
   const int own = party.rank->rank;
   if (is_transfer(op)) {

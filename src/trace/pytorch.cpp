@@ -52,7 +52,7 @@ std::optional<Entry> entry_named(std::string_view operation, std::string_view dt
                       kReduce, kGather, kScatter, kSend, kRecv}) {
     if (name.find(squeezed(name_of(op))) == std::string::npos) continue;
     if (op == kBarrier) return Entry();
-    if (std::max(in, out) > kMostElements) return std::nullopt;
+    if (std::max(in, out) > kMaxElements) return std::nullopt;
     const auto type = dtype_named(dtype);
     const int flags = (type ? 0 : Entry::kNoDType) | (reduces(op) ? Entry::kNoReduction : 0) |
                       (has_root(op) || is_transfer(op) ? Entry::kNoRoot : 0);
@@ -72,7 +72,7 @@ std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
   }
   std::vector<std::uint64_t> counts;
   for (const Json item : list.items()) counts.push_back(item.integer().value_or(-1));
-  const auto too_large = [](std::uint64_t count) { return count > kMostElements; };
+  const auto too_large = [](std::uint64_t count) { return count > kMaxElements; };
   if (!list.is_array() || std::ranges::any_of(counts, too_large)) return std::nullopt;
   return counts;
 }
@@ -80,7 +80,7 @@ std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
 std::vector<int> ranks_in(Json list) {
   std::vector<int> ranks;
   for (const std::uint64_t rank : counts_in(list).value_or(std::vector<std::uint64_t>())) {
-    if (rank >= kMostTracedRanks) return {};
+    if (rank >= kMaxTracedRanks) return {};
     ranks.push_back(static_cast<int>(rank));
   }
   return ranks;
@@ -89,7 +89,7 @@ std::vector<int> ranks_in(Json list) {
 std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int64_t size) {
   if (size == 1) stride = 1;
   if (first < 0 || stride < 1 || size < 1 ||
-      first + __int128_t{stride} * (size - 1) >= kMostTracedRanks)
+      first + __int128_t{stride} * (size - 1) >= kMaxTracedRanks)
     return {};
   std::vector<int> ranks(size);
   for (int i = 0; i < size; ++i) ranks[i] = static_cast<int>(first + i * stride);
@@ -117,7 +117,7 @@ int rank_in_name(const std::string& file) {
   int rank = -1;
   if (end > 0)
     std::from_chars(&name[name.find_last_not_of(kDigits, end - 1) + 1], &name[end], rank);
-  return rank < kMostTracedRanks ? rank : -1;
+  return rank < kMaxTracedRanks ? rank : -1;
 }
 
 void number_in_order(RankTrace& rank) {

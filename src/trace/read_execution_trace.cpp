@@ -11,7 +11,7 @@ constexpr std::string_view kGroupsNode = "## process_group:init ##";
 // A tensor is [id, storage, offset, elements, item size, device]; lists of them may nest.
 std::uint64_t elements_in(Json value) {
   if (value[5].is_text())
-    return std::min<std::uint64_t>(value[3].integer().value_or(0), kMostElements);
+    return std::min<std::uint64_t>(value[3].integer().value_or(0), kMaxElements);
   std::uint64_t total = 0;
   for (const Json item : value.items()) total += elements_in(item);
   return total;
@@ -137,7 +137,7 @@ class ExecutionTraceReader final : public ForeignReader {
     entry.number = seen.number;
     entry.issued = seen.id;
     if (entry.has(Entry::kBlocking)) entry.waited = seen.id;
-    const int place = static_cast<int>(std::clamp<std::int64_t>(seen.place, -1, kMostTracedRanks));
+    const int place = static_cast<int>(std::clamp<std::int64_t>(seen.place, -1, kMaxTracedRanks));
     if (entry.has(Entry::kNoRoot)) {
       entry.signature.root = place;
       entry.flags &= ~Entry::kNoRoot;

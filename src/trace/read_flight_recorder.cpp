@@ -15,7 +15,7 @@ std::uint64_t elements_of(Json shapes) {
     __uint128_t count = 1;
     for (const Json extent : shape.items()) {
       count = std::min<__uint128_t>(
-          count * static_cast<std::uint64_t>(extent.integer().value_or(0)), kMostElements);
+          count * static_cast<std::uint64_t>(extent.integer().value_or(0)), kMaxElements);
     }
     total += static_cast<std::uint64_t>(count);
   }

@@ -52,7 +52,7 @@ class KinetoReader final : public ForeignReader {
     }
     const Json info = top["distributedInfo"];
     rank_.rank = static_cast<int>(std::clamp<std::int64_t>(
-        info["rank"].integer().value_or(std::max(rank_in_name(file), 0)), -1, kMostTracedRanks));
+        info["rank"].integer().value_or(std::max(rank_in_name(file), 0)), -1, kMaxTracedRanks));
     for (const Json config : info["pg_config"].items()) {
       const auto group = groups_.find(std::string(config["pg_name"].text()));
       if (group != groups_.end() && group->second.ranks.empty())

@@ -67,13 +67,13 @@ class RecordReader {
     }
     if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 || header_.places >> 62 != 0 ||
         header_.names_bytes > 64 * kMiB || header_.names_used > header_.names_bytes ||
-        header_.life > static_cast<std::uint64_t>(Life::kDied)) {
+        header_.exit_state > static_cast<std::uint64_t>(ExitState::kKilled)) {
       reject("its header is damaged");
     }
     rank_.rank = header_.rank;
     rank_.host = clean_text(header_.host.view());
     rank_.wrapped = header_.places > header_.slots;
-    rank_.life = source_.running ? Life::kAlive : static_cast<Life>(header_.life);
+    rank_.life = source_.running ? ExitState::kRunning : static_cast<ExitState>(header_.exit_state);
     rank_.read_at = to_time(__int128_t{time_on(CLOCK_REALTIME).count()} + header_.host_offset);
     rank_.first_error = clean_text(header_.first_error.view(), header_.first_error.bytes.size());
   }
@@ -138,7 +138,7 @@ class RecordReader {
     const auto [op, dtype, reduction, flags, root] = issue.signature;
     if (op > Op::kRecv || static_cast<std::size_t>(dtype) >= kDTypes.size() ||
         reduction > ReduceOp::kPremulSum || issue.channel >= channels_.size() ||
-        std::max(issue.in, issue.out) > kMostElements) {
+        std::max(issue.in, issue.out) > kMaxElements) {
       return false;
     }
     const Time time = time_of(issue.time);

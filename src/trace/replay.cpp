@@ -8,8 +8,8 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr int kMostReplayedRanks = 256;
-constexpr std::size_t kMostReplayedCalls = 4'000'000;
+constexpr int kMaxReplayedRanks = 256;
+constexpr std::size_t kMaxReplayedCalls = 4'000'000;
 
 class Matcher {
  public:
@@ -21,9 +21,9 @@ class Matcher {
     std::size_t calls = 0;
     for (const auto& [number, rank] : trace_.ranks)
       calls += rank.calls.size() * size / trace_.ranks.size();
-    if (size > kMostReplayedRanks || calls > kMostReplayedCalls) {
+    if (size > kMaxReplayedRanks || calls > kMaxReplayedCalls) {
       reject("it has ", size, " ranks and ", calls, " calls, but a replay takes at most ",
-             kMostReplayedRanks, " and ", kMostReplayedCalls);
+             kMaxReplayedRanks, " and ", kMaxReplayedCalls);
     }
     for_each_collective(trace_,
                         [&](std::uint32_t, auto parties) { return take_collective(parties); });

@@ -106,7 +106,8 @@ class Rehearsal {
     const double seconds = trace_.timed() ? to_seconds(std::max<Time>(time - origin_, 0)) : 0;
     if (!is_wait) {
       leg.push_back({Step::Kind::kIssue, index, seconds});
-      const bool many = deals(errand.entry.op()) || collects(errand.entry.op());
+      const bool many =
+          input_is_per_peer(errand.entry.op()) || output_is_per_peer(errand.entry.op());
       const auto elements = many ? std::reduce(errand.given.begin(), errand.given.end()) +
                                        std::reduce(errand.taken.begin(), errand.taken.end())
                                  : std::max(errand.entry.in, errand.entry.out);

@@ -9,8 +9,8 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr std::size_t kMostDrawn = 100'000;
-constexpr std::size_t kMostInMatrix = 256;
+constexpr std::size_t kMaxDrawn = 100'000;
+constexpr std::size_t kMaxInMatrix = 256;
 
 constexpr std::array kStates = {"queued", "unfinished", "done", "failed"};
 const char* state_of(const Entry& entry) {
@@ -137,12 +137,12 @@ std::string to_timeline(const Trace& trace) {
   const auto write_ranks = [&] {
     for (const auto& [number, rank] : trace.ranks) {
       const Layout layout =
-          lay_out(trace, rank, span.end, std::max<std::size_t>(kMostDrawn / trace.ranks.size(), 1));
+          lay_out(trace, rank, span.end, std::max<std::size_t>(kMaxDrawn / trace.ranks.size(), 1));
       const auto bars = [&, &rank = rank] {
         for (const Bar& bar : layout.bars) write_bar(rank, bar);
       };
       const auto sent = [&, &rank = rank] {
-        if (trace.ranks.size() > kMostInMatrix) return;
+        if (trace.ranks.size() > kMaxInMatrix) return;
         for (const auto& [taker, bytes] : bytes_sent(trace, rank)) out.array(taker, bytes);
       };
       out.object(

@@ -8,8 +8,8 @@ namespace stretto::detail::trace {
 
 std::uint64_t Entry::piece(std::size_t size) const {
   if (op() == Op::kAllToAll) return in / size;
-  if (deals(op())) return out;
-  return collects(op()) ? in : std::max(in, out);
+  if (input_is_per_peer(op())) return out;
+  return output_is_per_peer(op()) ? in : std::max(in, out);
 }
 
 int GroupInfo::place_of(int rank) const {

@@ -15,8 +15,8 @@
 
 namespace stretto::detail::trace {
 
-inline constexpr std::int64_t kMostTracedRanks = 1 << 20;
-inline constexpr std::uint64_t kMostElements = std::uint64_t{1} << 40;
+inline constexpr std::int64_t kMaxTracedRanks = 1 << 20;
+inline constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 40;
 
 // Nanoseconds, from 1 to kLatest. Zero means unknown.
 using Time = std::int64_t;
@@ -106,7 +106,7 @@ struct RankTrace {
   std::vector<Interval> kernels = {};  // When a GPU computed.
   bool wrapped = false;                // Its first calls are gone.
   bool cut = false;                    // Its last calls are gone.
-  Life life = Life::kLeft;
+  ExitState life = ExitState::kClean;
   Time read_at = 0;  // For a rank that still runs.
   std::string first_error = {};
 };

@@ -5,22 +5,23 @@
 namespace stretto::test {
 namespace {
 
-using detail::Crowding;
+using detail::Oversubscription;
 using detail::Tuning;
 
 Tuning tuning_for(int size, int cpus, double quota = 0, int threads = 1) {
-  detail::Means means = {.machine = {.cpus = {}, .quota_cpus = quota, .l2_bytes = 2 * detail::kMiB},
-                         .threads = threads};
-  std::vector<detail::Means> ranks(size, means);
+  detail::RankResources resources = {
+      .machine = {.cpus = {}, .quota_cpus = quota, .l2_bytes = 2 * detail::kMiB},
+      .threads = threads};
+  std::vector<detail::RankResources> ranks(size, resources);
   for (int cpu = 0; cpu < cpus; ++cpu) ranks[cpu % size].machine.cpus.set(cpu);
   return Tuning::derive(ranks);
 }
 
 TEST(Tuning, CountsTheCpusOfAllRanksAndTheQuota) {
-  EXPECT_EQ(tuning_for(4, 4).crowding, Crowding::kRoomy);
-  EXPECT_EQ(tuning_for(4, 2).crowding, Crowding::kCrowded);
-  EXPECT_EQ(tuning_for(4, 64, 2.5).crowding, Crowding::kThrottled);
-  EXPECT_EQ(tuning_for(4, 64, 4).crowding, Crowding::kRoomy);
+  EXPECT_EQ(tuning_for(4, 4).oversubscription, Oversubscription::kNone);
+  EXPECT_EQ(tuning_for(4, 2).oversubscription, Oversubscription::kCpus);
+  EXPECT_EQ(tuning_for(4, 64, 2.5).oversubscription, Oversubscription::kQuota);
+  EXPECT_EQ(tuning_for(4, 64, 4).oversubscription, Oversubscription::kNone);
 }
 
 TEST(Tuning, LendsARankNoMoreThreadsThanItsShareOfTheCores) {
@@ -36,7 +37,7 @@ TEST(Tuning, KeepsAChannelAndAllRingsUnderEightMebibytesAtAnySize) {
       EXPECT_LT(2 * tuning.buffer + 64 * detail::kKiB, 8 * detail::kMiB);
       EXPECT_LE(tuning.ring * size, 4 * detail::kMiB);
       EXPECT_LE(tuning.cell(size) * size, tuning.buffer);
-      EXPECT_GE(tuning.cell(size), detail::kLineBytes);
+      EXPECT_GE(tuning.cell(size), detail::kCacheLineBytes);
     }
   }
 }

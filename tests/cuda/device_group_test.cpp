@@ -4,15 +4,15 @@
 #include <latch>
 
 #include "cuda/thread_device.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "support/testing.h"
 
 namespace stretto::test {
 namespace {
 
+using detail::BufferList;
 using detail::Call;
 using detail::Op;
-using detail::Side;
 
 // Like PyTorch's caching allocator, it hands memory out again as soon as the host lets go of it.
 class EagerAllocator {
@@ -38,8 +38,8 @@ struct GpuRank {
   explicit GpuRank(Rank& rank, bool one_queue = false)
       : rank(rank.rank),
         device(std::make_shared<ThreadDevice>(rank, one_queue)),
-        headers(detail::join(detail::GroupAccess::communicator(rank.group).whole())),
-        group(detail::cuda::DeviceGroup::make(headers, device,
+        control_group(detail::join(detail::GroupAccess::communicator(rank.group).whole())),
+        group(detail::cuda::DeviceGroup::make(control_group, device,
                                               {.lane_bytes = 128,
                                                .bytes_per_block = 256,
                                                .one_shot_bytes = 100,
@@ -59,7 +59,7 @@ struct GpuRank {
   Error await_failure() const {
     device->synchronize(current.get());
     for (;; std::this_thread::sleep_for(1ms)) {
-      if (const auto failure = headers->failure()) return *failure;
+      if (const auto failure = control_group->failure()) return *failure;
     }
   }
 
@@ -67,13 +67,13 @@ struct GpuRank {
   EagerAllocator allocator;
   std::shared_ptr<ThreadDevice> device;
   std::shared_ptr<void> current = device->new_stream();
-  std::shared_ptr<detail::Communicator> headers;
+  std::shared_ptr<detail::Communicator> control_group;
   std::shared_ptr<detail::cuda::DeviceGroup> group;
 };
 
 Call sum_of(Floats& data, std::size_t count) {
-  return Call({Op::kAllReduce, DType::kFloat32}, Side::single(data.data(), count),
-              Side::single(data.data(), count));
+  return Call({Op::kAllReduce, DType::kFloat32}, BufferList::single(data.data(), count),
+              BufferList::single(data.data(), count));
 }
 
 // Each step fills an input slowly, sums it aside into another block, and drops the input at once.
@@ -88,7 +88,7 @@ void overlap_steps(GpuRank& gpu, int size) {
       std::ranges::fill(*in, step + gpu.rank);
     });
     Call call = sum_of(*in, count);
-    call.out = Side::single(out->data(), count);
+    call.out = BufferList::single(out->data(), count);
     const bool async = step % 4 != 3;
     const auto work = gpu.issue(call, async, async ? in : nullptr);
     in = nullptr;
@@ -145,20 +145,20 @@ TEST(DeviceGroup, GivesNcclWhatTheCpuWouldCompute) {
         Floats in(12);
         std::iota(in.begin(), in.end(), 20 * rank.rank);
         if (op == Op::kBroadcast) out = in;
-        const auto side = [&](Floats& data, bool many, std::vector<detail::Piece>& pieces) {
+        const auto side = [&](Floats& data, bool many, std::vector<detail::Segment>& segments) {
           for (const int place : {2, 0, 1})
-            pieces.push_back({reinterpret_cast<std::byte*>(&data[4 * place]), 4});
-          return many && number % 2 == 1 ? Side::listed(pieces)
-                                         : Side::even(data.data(), 4, many ? 16 : 0);
+            segments.push_back({reinterpret_cast<std::byte*>(&data[4 * place]), 4});
+          return many && number % 2 == 1 ? BufferList::listed(segments)
+                                         : BufferList::strided(data.data(), 4, many ? 16 : 0);
         };
-        std::array<std::vector<detail::Piece>, 2> lists;
+        std::array<std::vector<detail::Segment>, 2> lists;
         Call call({op, DType::kFloat32,
                    reduces(op) ? (number % 2 == 1 ? ReduceOp::kPremulSum : ReduceOp::kAvg)
                                : ReduceOp::kSum,
                    0, from_root(op) || to_root(op) ? 1 : 0});
         if (op != Op::kScatter || rank.rank == 1)
-          call.in = side(op == Op::kBroadcast ? out : in, deals(op), lists[0]);
-        if (!to_root(op) || rank.rank == 1) call.out = side(out, collects(op), lists[1]);
+          call.in = side(op == Op::kBroadcast ? out : in, input_is_per_peer(op), lists[0]);
+        if (!to_root(op) || rank.rank == 1) call.out = side(out, output_is_per_peer(op), lists[1]);
         call.factor = rank.rank + 0.5;
         &out == outputs.data() ? void(gpu.issue(call))
                                : void(detail::GroupAccess::communicator(rank.group).run(call));
@@ -177,10 +177,10 @@ TEST(DeviceGroup, ARingOfSendsNeedsNoOrder) {
       Floats in(3);
       const auto send =
           gpu.issue(Call({.op = Op::kSend, .dtype = DType::kFloat32, .root = (rank.rank + 1) % 3},
-                         Side::single(out.data(), 3)),
+                         BufferList::single(out.data(), 3)),
                     true);
       gpu.issue(Call({.op = Op::kRecv, .dtype = DType::kFloat32, .root = (rank.rank + 2) % 3}, {},
-                     Side::single(in.data(), 3)));
+                     BufferList::single(in.data(), 3)));
       send->wait(gpu.current.get());
       gpu.device->synchronize(gpu.current.get());
       EXPECT_THAT(in, Each((rank.rank + 2) % 3 + step));
@@ -271,13 +271,13 @@ TEST(DeviceGroup, APeerMayLeaveWhileThisGpuIsStillBusy) {
   run_ranks({}, [](Rank& rank) {
     Floats data(3, static_cast<float>(rank.rank));
     GpuRank gpu(rank);
-    const Side side = Side::single(data.data(), 3);
+    const BufferList side = BufferList::single(data.data(), 3);
     if (rank.rank == 0) gpu.compute([] { std::this_thread::sleep_for(400ms); });
     gpu.issue(rank.rank == 1
                   ? Call({Op::kSend, DType::kFloat32}, side)
                   : Call({.op = Op::kRecv, .dtype = DType::kFloat32, .root = 1}, {}, side));
     gpu.group->flush();
-    EXPECT_FALSE(gpu.headers->failure());
+    EXPECT_FALSE(gpu.control_group->failure());
     EXPECT_THAT(data, Each(1));
   });
 }
@@ -287,7 +287,7 @@ TEST(DeviceGroup, AReceiveThatNobodySendsDoesNotHoldUpTheEnd) {
   run_ranks({}, [&](Rank& rank) {
     Floats data(3, static_cast<float>(rank.rank));
     GpuRank gpu(rank);
-    const Side side = Side::single(data.data(), 3);
+    const BufferList side = BufferList::single(data.data(), 3);
     const Call receive({.op = Op::kRecv, .dtype = DType::kFloat32, .root = 1}, {}, side);
     gpu.issue(rank.rank == 1 ? Call({Op::kSend, DType::kFloat32}, side) : receive);
     const auto unmatched = rank.rank == 0 ? gpu.issue(receive, true) : nullptr;
@@ -295,7 +295,7 @@ TEST(DeviceGroup, AReceiveThatNobodySendsDoesNotHoldUpTheEnd) {
     EXPECT_THAT(data, Each(1));
     EXPECT_FALSE(unmatched && unmatched->is_done());
     flushed.arrive_and_wait();
-    gpu.headers->abort();
+    gpu.control_group->abort();
     EXPECT_TRUE(!unmatched || unmatched->failure());
   });
 }

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "cuda/device_group.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "kernels/reduce.h"
 #include "support/ranks.h"
 #include "support/setting.h"
@@ -17,7 +17,7 @@
 namespace stretto::test {
 namespace {
 
-using detail::Side;
+using detail::BufferList;
 using Bytes = std::vector<std::byte>;
 
 constexpr std::size_t kRoom = (std::size_t{4} << 20) + 256;
@@ -86,8 +86,8 @@ class GpuCheck {
   }
 
   void reduce(DType dtype, std::size_t count, const std::byte* in, const std::byte* residual) {
-    detail::Call call({detail::Op::kAllReduce, dtype}, Side::single(in, count),
-                      Side::single(output(), count));
+    detail::Call call({detail::Op::kAllReduce, dtype}, BufferList::single(in, count),
+                      BufferList::single(output(), count));
     call.residual = residual;
     group_->issue({&call, 1}, stream_, false, nullptr);
   }

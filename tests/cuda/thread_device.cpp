@@ -2,7 +2,7 @@
 
 #include "base/system.h"
 #include "cuda/cpu_machine.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "runtime/runtime.h"
 
 namespace stretto::test {
@@ -236,8 +236,8 @@ void ThreadDevice::wait(StreamHandle stream, const Event& event) {
 bool ThreadDevice::is_done(const Event& event) { return static_cast<Flag*>(event.get())->load(); }
 
 std::optional<ThreadDevice::Handle> ThreadDevice::share(std::size_t bytes) {
-  return Handle{.address = rank.runtime.node().self()->mapping().at(
-                    rank.runtime.node().arena().allocate(bytes, bytes).offset)};
+  return Handle{.address = rank.runtime.endpoint().self()->mapping().at(
+                    rank.runtime.endpoint().arena().allocate(bytes, bytes).offset)};
 }
 
 std::shared_ptr<void> ThreadDevice::open(const Handle& handle) {

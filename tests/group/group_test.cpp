@@ -1,7 +1,7 @@
 #include <random>
 
 #include "collectives/host_communicator.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "support/testing.h"
 
 namespace stretto::test {
@@ -62,8 +62,9 @@ TEST(Sums, HaveTheSameBitsWhateverTheSizeOffsetOrAlgorithm) {
   });
 }
 
-detail::Tally tally_of(const Group& group) {
-  return dynamic_cast<detail::HostCommunicator&>(detail::GroupAccess::communicator(group)).tally();
+detail::WorkCounters tally_of(const Group& group) {
+  return dynamic_cast<detail::HostCommunicator&>(detail::GroupAccess::communicator(group))
+      .counters();
 }
 
 TEST(SharedMemory, IsNotStaged) {

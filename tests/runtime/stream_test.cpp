@@ -1,7 +1,7 @@
 #include <future>
 #include <latch>
 
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "runtime/host_work.h"
 #include "support/testing.h"
 
@@ -139,7 +139,7 @@ TEST(Callbacks, IssueTheirCallsInTheSameOrderWhetherTheyRunAtOnceOrLater) {
       if (bucket % 7 == rank.rank * 3) std::this_thread::sleep_for(3ms);
       const auto task =
           communicator.submit(detail::TaskKind::kCollective,
-                              std::make_unique<detail::SingleJob>(detail::Call(), 2, nullptr));
+                              std::make_unique<detail::SingleCall>(detail::Call(), 2, nullptr));
       const auto callback = [&, bucket] {
         std::vector<int> data = {bucket};
         rank.group.all_reduce(data, data);

@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "shm/node.h"
+#include "shm/endpoint.h"
 #include "shm/published.h"
 #include "support/testing.h"
 
@@ -75,7 +75,7 @@ TEST(Published, NeverShowsHalfOfAWrite) {
   }
 }
 
-detail::Descriptor stray_connection(detail::Address address) {
+detail::Descriptor stray_connection(detail::ShmAddress address) {
   detail::Descriptor stray(socket(AF_UNIX, SOCK_SEQPACKET, 0));
   sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = {}};
   const std::size_t length = cat("stretto-", std::hex, address.id).copy(name.sun_path + 1, 99);
@@ -85,7 +85,7 @@ detail::Descriptor stray_connection(detail::Address address) {
   return stray;
 }
 
-bool hands_over(detail::Address address) {
+bool hands_over(detail::ShmAddress address) {
   for (int attempt = 0; attempt < 20; ++attempt) {
     if (const auto answer = detail::fetch_descriptor(address)) return static_cast<bool>(*answer);
   }
@@ -93,7 +93,7 @@ bool hands_over(detail::Address address) {
 }
 
 TEST(Exchange, NeedsTheSecretAndIgnoresStrays) {
-  const detail::Node node(std::make_shared<detail::Directory>());
+  const detail::ShmEndpoint node(std::make_shared<detail::ProcessTable>());
   std::vector<detail::Descriptor> strays(40);
   for (auto& stray : strays) stray = stray_connection(node.address());
   send(strays.back().get(), "GET / HTTP/1.0", 14, MSG_NOSIGNAL);
@@ -105,9 +105,9 @@ TEST(Exchange, NeedsTheSecretAndIgnoresStrays) {
 TEST(ExchangeProcesses, AnotherUserGetsNothingEvenWithTheSecret) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   Processes users(2, [](Store& store, int user) -> std::string {
-    detail::Address address;
+    detail::ShmAddress address;
     if (user == 0) {
-      const detail::Node node(std::make_shared<detail::Directory>());
+      const detail::ShmEndpoint node(std::make_shared<detail::ProcessTable>());
       store.set("address", cat(node.address().id, " ", node.address().secret));
       sleep_for_ever();
     }

@@ -48,7 +48,7 @@ void fill(Buffer buffer, const Formula& formula) {
 struct Step {
   // From 1 to 3, so that sums and products of a few are exact in every dtype.
   double input(int rank, std::size_t i) const {
-    return static_cast<double>(1 + detail::scramble(salt + (i << 8) + rank) % 3);
+    return static_cast<double>(1 + detail::mix64(salt + (i << 8) + rank) % 3);
   }
 
   double reduced(std::size_t i) const {
@@ -69,8 +69,8 @@ struct Step {
   }
 
   // Of an uneven all-to-all.
-  std::size_t split(int giver, int taker) const {
-    const std::uint64_t draw = detail::scramble(salt + (giver << 16) + taker);
+  std::size_t split(int sender, int receiver) const {
+    const std::uint64_t draw = detail::mix64(salt + (sender << 16) + receiver);
     return draw % 4 == 0 ? 0 : (draw >> 8) % (count + 1);
   }
 
@@ -108,7 +108,7 @@ class Player {
  public:
   Player(Rank& rank, const RandomProgram& program)
       : rank_(rank),
-        program_(program),
+        hooks_(program),
         common_(program.seed),
         own_(program.seed * 64 + rank.rank + 1) {}
 
@@ -118,12 +118,12 @@ class Player {
     std::shuffle(members.begin(), members.end(), common_);
     members.resize(1 + common_() % members.size());
     std::optional<Group> subgroup;
-    if (program_.subgroups && std::ranges::count(members, rank_.rank) > 0) {
+    if (hooks_.subgroups && std::ranges::count(members, rank_.rank) > 0) {
       subgroup = rank_.subgroup(members, "some");
     }
     const std::array<Stream, 2> streams = {Stream("a"), Stream("b")};
-    for (std::uint64_t call = 0; call < program_.calls; ++call) {
-      const bool in_subgroup = common_() % 4 == 0 && program_.subgroups;
+    for (std::uint64_t call = 0; call < hooks_.calls; ++call) {
+      const bool in_subgroup = common_() % 4 == 0 && hooks_.subgroups;
       const Step step = draw(in_subgroup ? static_cast<int>(members.size()) : rank_.world.size);
       std::optional<Stream::Scope> scope;
       if (const auto stream = common_() % 6; stream < streams.size())
@@ -174,7 +174,7 @@ class Player {
 
   void issue(Group& group, const Step& step) {
     if (own_() % 16 == 0) std::this_thread::yield();
-    if (own_() % program_.long_delay_odds == 0) std::this_thread::sleep_for(3ms);
+    if (own_() % hooks_.long_delay_odds == 0) std::this_thread::sleep_for(3ms);
     if (step.op == Op::kSend) return shift(group, step);
     Pending& call = pending_.emplace_back(Pending{step.op});
     const Launch launch = own_() % 2 == 0 ? async(call.arrays) : Launch();
@@ -183,8 +183,8 @@ class Player {
 
     const int me = group.rank();
     const std::size_t n = step.count;
-    const std::size_t in_count = n * (deals(step.op) ? step.size : 1);
-    const std::size_t out_count = n * (collects(step.op) ? step.size : 1);
+    const std::size_t in_count = n * (input_is_per_peer(step.op) ? step.size : 1);
+    const std::size_t out_count = n * (output_is_per_peer(step.op) ? step.size : 1);
     const Formula own_input = [=](std::size_t i) { return step.input(me, i); };
     const auto overlap = own_() % 4;  // 0: the usual in-place form; 1: shifted by an element.
     const Array& array =
@@ -197,7 +197,7 @@ class Player {
     const Reduction reduction = {step.reduction, me + 0.5};
     call.out = to_root(step.op) && me != step.root ? Buffer() : out;
     call.expected = [=](std::size_t i) {
-      const std::size_t at = (deals(step.op) ? me * n : 0) + i % n;
+      const std::size_t at = (input_is_per_peer(step.op) ? me * n : 0) + i % n;
       if (reduces(step.op)) return step.reduced(at);
       return step.input(from_root(step.op) ? step.root : static_cast<int>(i / n), at);
     };
@@ -236,7 +236,7 @@ class Player {
       in_counts.push_back(step.split(me, peer));
       out_counts.push_back(step.split(peer, me));
       std::size_t start = 0;
-      for (int taker = 0; taker < me; ++taker) start += step.split(peer, taker);
+      for (int receiver = 0; receiver < me; ++receiver) start += step.split(peer, receiver);
       for (std::size_t i = 0; i < out_counts.back(); ++i)
         expected.push_back(step.input(peer, start + i));
     }
@@ -282,7 +282,7 @@ class Player {
   }
 
   Rank& rank_;
-  RandomProgram program_;
+  RandomProgram hooks_;
   std::mt19937_64 common_;
   std::mt19937_64 own_;
   std::deque<Pending> pending_;

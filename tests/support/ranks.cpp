@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "collectives/host_communicator.h"
-#include "group/assembly.h"
+#include "group/create_group.h"
 #include "runtime/runtime.h"
 #include "support/setting.h"
 
 namespace stretto::test {
 namespace {
 
-class StatedProgram final : public detail::Program {
+class FixedHooks final : public detail::LanguageHooks {
  public:
-  explicit StatedProgram(bool single_threaded) : single_threaded_(single_threaded) {}
+  explicit FixedHooks(bool single_threaded) : single_threaded_(single_threaded) {}
   bool single_threaded() override { return single_threaded_; }
 
  private:
@@ -36,19 +36,19 @@ std::optional<std::string> MemoryStore::get(const std::string& key) {
 }
 
 detail::Tuning tiny_limits(int size) {
-  const std::vector<detail::Means> means(size, {.machine = detail::Machine::read()});
-  detail::Tuning limits = detail::Tuning::derive(means);
+  const std::vector<detail::RankResources> resources(size, {.machine = detail::Machine::read()});
+  detail::Tuning limits = detail::Tuning::derive(resources);
   limits.cores = 4;
   limits.chunk = 256;
   limits.smallest_cell = limits.smallest_step = limits.grain = 64;
   limits.buffer = std::max(256, 64 * size);
   limits.long_step = limits.ring = 512;
   limits.one_shot = 400;
-  limits.in_place = 100;
+  limits.zero_copy = 100;
   limits.uncached = 1000;
-  limits.eager = limits.link_chunk = 200;
-  limits.digest = 512;
-  limits.bundled = limits.least_chunk = 64;
+  limits.eager = limits.max_chunk = 200;
+  limits.summary = 512;
+  limits.bundled = limits.min_chunk = 64;
   return limits;
 }
 
@@ -82,15 +82,15 @@ Group Rank::subgroup(const std::vector<int>& ranks, const std::string& name) con
 }
 
 std::shared_ptr<void> Rank::shared_memory(std::size_t bytes) const {
-  return runtime.node().heap().allocate(bytes);
+  return runtime.endpoint().heap().allocate(bytes);
 }
 
 void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
-  const auto directory = std::make_shared<detail::Directory>();
+  const auto process_table = std::make_shared<detail::ProcessTable>();
   MemoryStore store;
   Wires wires;
   const Setting hosts("STRETTO_PRETEND_HOSTS", world.hosts);
-  StatedProgram program(world.single_threaded);
+  FixedHooks program(world.single_threaded);
   std::mutex mutex;
   std::exception_ptr first;
   std::latch finished(world.size);
@@ -98,8 +98,8 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   threads.reserve(world.size);
   for (int number = 0; number < world.size; ++number) {
     threads.emplace_back([&, number] {
-      detail::Runtime runtime(directory);
-      runtime.set_program(program);
+      detail::Runtime runtime(process_table);
+      runtime.set_hooks(program);
       try {
         Rank rank(runtime, store, number, world, &wires);
         body(rank);

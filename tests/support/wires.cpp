@@ -5,7 +5,7 @@
 
 namespace stretto::test {
 
-class Wires::End final : public detail::Fabric {
+class Wires::End final : public detail::NetEngine {
  public:
   End(Wires& wires, Name name)
       : wires_(wires), name_(std::move(name)), thread_([this] { report(); }) {}
@@ -59,7 +59,7 @@ class Wires::End final : public detail::Fabric {
   std::thread thread_;
 };
 
-std::unique_ptr<detail::Fabric> Wires::connect(const std::string& key, int rank) {
+std::unique_ptr<detail::NetEngine> Wires::connect(const std::string& key, int rank) {
   return std::make_unique<End>(*this, Name(key, rank));
 }
 

@@ -8,7 +8,7 @@
 #include <set>
 #include <string>
 
-#include "hosts/fabric.h"
+#include "hosts/engine.h"
 
 namespace stretto::test {
 
@@ -16,7 +16,7 @@ namespace stretto::test {
 // that is too long for it ends the process.
 class Wires {
  public:
-  std::unique_ptr<detail::Fabric> connect(const std::string& key, int rank);
+  std::unique_ptr<detail::NetEngine> connect(const std::string& key, int rank);
 
   // Nothing more passes between these two ranks, and nobody is told.
   void cut(int a, int b);
@@ -28,7 +28,7 @@ class Wires {
 
   struct Posted {
     std::span<std::byte> bytes;
-    detail::Fabric::Done done;
+    detail::NetEngine::Done done;
   };
 
   struct Wire {

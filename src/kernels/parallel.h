@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <utility>
+
+#include "base/dtype.h"
+#include "kernels/bypass.h"
+#include "kernels/copy.h"
+#include "kernels/reduce.h"
+#include "stretto/group.h"
+
+namespace stretto::detail {
+
+// Runs copies and reductions, and splits large ones over the threads that the program lends.
+class ParallelKernels {
+ public:
+  // It uses at most `cores` threads, and none gets less than `grain_bytes`.
+  ParallelKernels(Parallel parallel, int cores, std::size_t grain_bytes)
+      : parallel_(std::move(parallel)), cores_(cores), grain_bytes_(grain_bytes) {}
+
+  // Keeps the calling thread from ever borrowing: it would start a second team of threads, which
+  // would fight the program's own.
+  static void never_split_on_this_thread();
+
+  // `cached` says that the target is likely to be in this core's cache.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) const {
+    const int parts = bytes < 2 * grain_bytes_ ? 1 : parts_for(bytes);
+    if (parts == 1) return cached ? copy_into_cache(to, from, bytes) : copy_bytes(to, from, bytes);
+    split(parts, bytes, [&](std::size_t begin, std::size_t end) {
+      copy_bytes(to + begin, from + begin, end - begin);
+    });
+  }
+
+  // For a target that this core will not read soon. Copies too short to time are ordinary.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) const;
+
+  void reduce(DType dtype, ReduceOp op, const ReduceArgs& args, std::size_t count) const {
+    const ReduceKernel kernel = reduce_kernel(dtype, op);
+    const std::size_t bytes = count * size_of(dtype) * args.source_count;
+    const int parts = bytes < 2 * grain_bytes_ ? 1 : parts_for(bytes);
+    if (parts == 1) return kernel(args, 0, count);
+    split(parts, count, [&](std::size_t begin, std::size_t end) { kernel(args, begin, end); });
+  }
+
+ private:
+  int parts_for(std::size_t bytes) const;
+  void split(int parts, std::size_t count,
+             const std::function<void(std::size_t, std::size_t)>& body) const;
+
+  Parallel parallel_;
+  int cores_;
+  std::size_t grain_bytes_;
+};
+
+}  // namespace stretto::detail

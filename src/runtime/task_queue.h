@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "stretto/error.h"
+
+namespace stretto::detail {
+
+class Task;
+
+// A local queue whose members run one at a time, in order: a named stream, or a group's calls
+// without one.
+//
+// A blocking call on an idle queue takes it with one exchange and never meets the scheduler's
+// mutex. Whoever queues a task raises `detours` and then tries to take the queue for the first in
+// the queue; whoever leaves frees the queue and then looks at `detours`. All four accesses are
+// seq_cst, so at least one of the two starts the task, and the mutex lets only one do so.
+class TaskQueue {
+ public:
+  // Nothing is running or queued, and no error is waiting to be passed on.
+  bool idle() const { return slow_path_count_.load() == 0 && !busy_.load(); }
+  bool try_enter() { return slow_path_count_.load() == 0 && !busy_.exchange(true); }
+
+ private:
+  friend class Scheduler;
+
+  std::atomic<bool> busy_ = false;
+  std::atomic<std::uint32_t> slow_path_count_ = 0;  // Queued tasks, plus one while tainted.
+
+  // The rest is guarded by the scheduler's mutex.
+  std::deque<std::shared_ptr<Task>> waiting_;
+  std::uint64_t issued_ = 0;
+  // For the queue of a callback's own calls: the queue that those were meant for.
+  std::shared_ptr<TaskQueue> stands_for_;
+
+  // Local tasks issued before a wait reported this error are skipped. Once one has failed or been
+  // skipped the queue is tainted, and calls fail too, because their input cannot be trusted.
+  std::optional<Error> error_;
+  std::uint64_t reported_at_ = 0;
+  bool tainted_ = false;
+};
+
+}  // namespace stretto::detail

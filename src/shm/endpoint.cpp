@@ -1,0 +1,96 @@
+#include "shm/endpoint.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <future>
+#include <new>
+#include <string>
+
+#include "base/text.h"
+
+namespace stretto::detail {
+namespace {
+
+std::uint64_t pid_namespace() {
+  struct stat status = {};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+}  // namespace
+
+bool Process::stopped() const {
+  if (header_->pid_namespace != pid_namespace()) return false;
+  std::string line;
+  std::getline(std::ifstream(cat("/proc/", header_->pid, "/stat")), line);
+  const std::size_t state = line.rfind(") ") + 2;
+  return state < line.size() && (line[state] == 'T' || line[state] == 't');
+}
+
+std::shared_ptr<Process> ProcessTable::find(std::uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = processes_.find(id);
+  return found == processes_.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::shared_ptr<Process>> ProcessTable::all() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Process>> processes;
+  for (const auto& [id, weak] : processes_) {
+    if (auto process = weak.lock()) processes.push_back(std::move(process));
+  }
+  return processes;
+}
+
+std::shared_ptr<Process> ProcessTable::add(std::shared_ptr<Process> process) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(processes_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Process>& entry = processes_[process->header().id];
+  if (auto earlier = entry.lock()) return earlier;
+  entry = process;
+  return process;
+}
+
+ShmEndpoint::ShmEndpoint(std::shared_ptr<ProcessTable> process_table)
+    : process_table_(std::move(process_table)),
+      address_{random_id(), random_id()},
+      server_(address_) {
+  const Range first = arena_.allocate(sizeof(ArenaHeader), sizeof(ArenaHeader));
+  ArenaHeader* header = new (arena_.mapping()->at(first.offset)) ArenaHeader;
+  header->id = address_.id;
+  header->pid_namespace = pid_namespace();
+  header->pid = getpid();
+  self_ = process_table_->add(std::make_shared<Process>(arena_.mapping()));
+
+  const auto holding = std::make_shared<std::promise<void>>();
+  const auto held = holding->get_future();
+  thread_ = start_thread("stretto-life", [this, header, holding] {
+    header->liveness.hold();
+    holding->set_value();
+    server_.serve(self_->mapping().descriptor());
+    // The program may have closed the socket behind our back; the process is still alive then.
+    stopping_.wait(false);
+    header->liveness.announce(ExitState::kClean, true);
+    header->liveness.let_go();
+  });
+  held.wait();
+}
+
+ShmEndpoint::~ShmEndpoint() {
+  server_.stop();
+  stopping_ = true;
+  stopping_.notify_one();
+  thread_.join();
+}
+
+std::optional<std::shared_ptr<Process>> ShmEndpoint::attach(ShmAddress address) {
+  if (auto known = process_table_->find(address.id)) return known;
+  auto file = fetch_descriptor(address);
+  if (!file) return std::nullopt;
+  if (!*file) return nullptr;
+  return process_table_->add(
+      std::make_shared<Process>(std::make_shared<Mapping>(std::move(*file))));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "hosts/engine.h"
+
+namespace stretto::adapter {
+
+// `connect` makes a ProcessGroupGloo that nobody else uses.
+std::unique_ptr<detail::NetEngine> gloo_engine(
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect);
+
+}  // namespace stretto::adapter

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "collectives/host_communicator.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "support/ranks.h"
 
 namespace {

@@ -20,8 +20,8 @@ foreach(
   header
   base/clock.h base/dtype.h base/errors.h base/numbers.h base/system.h base/text.h
   cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h
-  group/create_group.h hosts/engine.h runtime/annotation.h runtime/call.h
-  runtime/communicator.h runtime/task_queue.h runtime/state_machine.h runtime/language_hooks.h runtime/streams.h runtime/task.h
+  comm/create_group.h hosts/engine.h record/annotation.h call/call.h
+  sched/communicator.h sched/task_queue.h sched/state_machine.h sched/language_hooks.h call/streams.h sched/task.h
   shm/doorbell.h shm/liveness.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/${header} DESTINATION stretto/_source/${folder})

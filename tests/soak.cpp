@@ -5,7 +5,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 #include "support/processes.h"
 #include "support/random_program.h"
 

@@ -2,9 +2,9 @@
 
 #include <cstddef>
 
+#include "call/call.h"
+#include "call/route.h"
 #include "collectives/channel.h"
-#include "collectives/route.h"
-#include "runtime/call.h"
 
 namespace stretto::detail {
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "call/streams.h"
 #include "collectives/group_state.h"
-#include "runtime/streams.h"
-#include "runtime/task_queue.h"
+#include "sched/task_queue.h"
 
 namespace stretto::detail {
 

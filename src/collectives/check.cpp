@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "collectives/route.h"
+#include "call/route.h"
 
 namespace stretto::detail {
 namespace {

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string>
 
+#include "call/call.h"
+#include "call/route.h"
 #include "collectives/channel.h"
-#include "collectives/route.h"
-#include "runtime/call.h"
 
 // Whether all ranks made the same call. Every rank reads the same headers, so all reach the same
 // result, in the same words.

@@ -4,11 +4,11 @@
 #include <memory>
 #include <variant>
 
+#include "call/overlap.h"
 #include "collectives/channel.h"
 #include "collectives/direct.h"
 #include "collectives/header_only.h"
 #include "collectives/one_round.h"
-#include "collectives/overlap.h"
 #include "collectives/supervised_call.h"
 #include "collectives/two_shot.h"
 

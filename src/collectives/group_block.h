@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "collectives/tuning.h"
-#include "runtime/status_page.h"
+#include "sched/status_page.h"
 #include "shm/doorbell.h"
 #include "shm/endpoint.h"
 #include "shm/published.h"

@@ -9,7 +9,7 @@
 #include "collectives/group_block.h"
 #include "collectives/shm_bootstrap.h"
 #include "kernels/parallel.h"
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail {
 

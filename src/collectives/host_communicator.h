@@ -8,7 +8,7 @@
 #include "collectives/channel.h"
 #include "collectives/group_state.h"
 #include "collectives/matcher.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail {
 

@@ -1,8 +1,8 @@
 #include "collectives/matcher.h"
 
 #include "base/errors.h"
+#include "call/route.h"
 #include "collectives/channel.h"
-#include "collectives/route.h"
 #include "collectives/supervised_call.h"
 
 namespace stretto::detail {

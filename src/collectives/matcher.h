@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
+#include "call/call.h"
 #include "collectives/ring.h"
-#include "runtime/call.h"
-#include "runtime/state_machine.h"
+#include "sched/state_machine.h"
 
 namespace stretto::detail {
 

@@ -3,9 +3,9 @@
 #include <array>
 #include <utility>
 
+#include "call/overlap.h"
+#include "call/route.h"
 #include "collectives/check.h"
-#include "collectives/overlap.h"
-#include "collectives/route.h"
 #include "collectives/staging_layout.h"
 #include "kernels/copy.h"
 

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "call/call.h"
 #include "collectives/channel.h"
-#include "runtime/call.h"
 
 namespace stretto::detail {
 

@@ -5,7 +5,7 @@
 
 #include "base/errors.h"
 #include "base/host.h"
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail {
 namespace {

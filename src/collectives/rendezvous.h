@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 #include "shm/endpoint.h"
 
 namespace stretto::detail {

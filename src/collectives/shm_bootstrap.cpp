@@ -14,7 +14,7 @@
 
 #include "base/errors.h"
 #include "collectives/rendezvous.h"
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail {
 namespace {

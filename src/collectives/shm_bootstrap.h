@@ -4,7 +4,7 @@
 
 #include "base/settings.h"
 #include "collectives/group_block.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "call/call.h"
 #include "collectives/channel.h"
-#include "runtime/call.h"
 
 namespace stretto::detail {
 

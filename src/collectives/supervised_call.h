@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "collectives/group_state.h"
-#include "runtime/state_machine.h"
+#include "sched/state_machine.h"
 
 namespace stretto::detail {
 

@@ -6,7 +6,7 @@
 
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "runtime/backoff.h"
+#include "sched/backoff.h"
 
 namespace stretto::detail {
 

@@ -4,7 +4,7 @@
 #include "cuda/detached.h"
 #include "cuda/device_group.h"
 #include "cuda/watchdog.h"
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail::cuda {
 

@@ -3,7 +3,7 @@
 #include <future>
 
 #include "base/system.h"
-#include "runtime/backoff.h"
+#include "sched/backoff.h"
 
 namespace stretto::detail::cuda {
 

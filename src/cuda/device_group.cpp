@@ -1,11 +1,11 @@
 #include "cuda/device_group.h"
 
 #include "base/errors.h"
-#include "collectives/overlap.h"
-#include "collectives/route.h"
+#include "call/overlap.h"
+#include "call/route.h"
 #include "cuda/links.h"
 #include "cuda/peer_buffers.h"
-#include "runtime/annotation.h"
+#include "record/annotation.h"
 
 namespace stretto::detail::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cuda/device.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail::cuda {
 

@@ -1,7 +1,7 @@
 #include "cuda/links.h"
 
-#include "runtime/annotation.h"
-#include "runtime/host_work.h"
+#include "record/annotation.h"
+#include "sched/host_work.h"
 
 namespace stretto::detail::cuda {
 

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "collectives/route.h"
+#include "call/route.h"
 #include "cuda/formats.h"
 #include "cuda/library.h"
 #include "cuda/symbols.h"

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "runtime/call.h"
+#include "call/call.h"
 
 namespace stretto::detail::cuda {
 

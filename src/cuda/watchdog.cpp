@@ -2,8 +2,8 @@
 
 #include "base/errors.h"
 #include "cuda/detached.h"
-#include "runtime/annotation.h"
-#include "runtime/runtime.h"
+#include "record/annotation.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "cuda/device.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail::cuda {
 

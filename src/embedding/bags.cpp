@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/errors.h"
-#include "runtime/annotation.h"
-#include "runtime/host_work.h"
-#include "runtime/runtime.h"
+#include "record/annotation.h"
+#include "sched/host_work.h"
+#include "sched/runtime.h"
 
 namespace stretto::detail::embedding {
 namespace {

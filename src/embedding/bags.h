@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "call/streams.h"
 #include "embedding/exchange.h"
 #include "embedding/request.h"
 #include "embedding/shards.h"
-#include "runtime/communicator.h"
-#include "runtime/streams.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail::embedding {
 

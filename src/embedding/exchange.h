@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "call/call.h"
 #include "embedding/block.h"
-#include "runtime/call.h"
 
 namespace stretto::detail::embedding {
 

@@ -3,8 +3,8 @@
 // receiver. Small ones are bundled: one message for each pair of hosts, between a delegate on each
 // side.
 
+#include "call/route.h"
 #include "collectives/check.h"
-#include "collectives/route.h"
 #include "hosts/hierarchical_collective.h"
 
 namespace stretto::detail {

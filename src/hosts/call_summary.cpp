@@ -1,7 +1,7 @@
 #include "hosts/call_summary.h"
 
+#include "call/route.h"
 #include "collectives/header_only.h"
-#include "collectives/route.h"
 #include "hosts/staged_reduction.h"
 
 namespace stretto::detail {

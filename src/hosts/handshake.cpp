@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "base/numbers.h"
+#include "call/route.h"
 #include "collectives/header_only.h"
-#include "collectives/route.h"
 #include "hosts/call_summary.h"
 #include "hosts/hierarchical_collective.h"
 

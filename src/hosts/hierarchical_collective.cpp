@@ -1,7 +1,7 @@
 #include "hosts/hierarchical_collective.h"
 
 #include "base/errors.h"
-#include "collectives/route.h"
+#include "call/route.h"
 
 namespace stretto::detail {
 

@@ -1,7 +1,7 @@
 #include "hosts/multi_host_call.h"
 
 #include "base/errors.h"
-#include "collectives/route.h"
+#include "call/route.h"
 
 namespace stretto::detail {
 

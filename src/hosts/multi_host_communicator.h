@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail {
 

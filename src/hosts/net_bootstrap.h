@@ -1,7 +1,7 @@
 #pragma once
 
 #include "hosts/engine.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail {
 

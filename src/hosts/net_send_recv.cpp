@@ -1,8 +1,8 @@
 #include "hosts/net_send_recv.h"
 
 #include "base/errors.h"
+#include "call/route.h"
 #include "collectives/check.h"
-#include "collectives/route.h"
 
 namespace stretto::detail {
 namespace {

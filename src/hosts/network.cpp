@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 
 namespace stretto::detail {
 namespace {

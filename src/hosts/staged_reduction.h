@@ -4,8 +4,8 @@
 
 #include <span>
 
+#include "call/call.h"
 #include "kernels/reduce.h"
-#include "runtime/call.h"
 
 namespace stretto::detail {
 

@@ -7,7 +7,7 @@
 #include "base/errors.h"
 #include "base/numbers.h"
 #include "base/system.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "hosts/engine.h"
 #include "stretto/mpi.h"
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "runtime/annotation.h"
+#include "record/annotation.h"
 
 namespace stretto::detail::pipeline {
 namespace {

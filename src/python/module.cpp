@@ -2,10 +2,10 @@
 #include <vector>
 
 #include "base/machine.h"
+#include "call/streams.h"
 #include "cuda/device.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"
-#include "runtime/streams.h"
 #include "stretto/error.h"
 
 namespace py = pybind11;

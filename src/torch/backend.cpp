@@ -4,7 +4,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include "base/errors.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "torch/errors.h"
 #include "torch/gloo_engine.h"
 #include "torch/memory.h"

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 #include "torch/cuda_calls.h"
 #include "torch/plan.h"
 #include "torch/work.h"

@@ -3,7 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "base/errors.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 
 namespace stretto::adapter {
 

@@ -1,7 +1,7 @@
 // How a planned call is started, profiled and coalesced.
 
 #include "base/errors.h"
-#include "runtime/annotation.h"
+#include "record/annotation.h"
 #include "torch/backend.h"
 
 namespace stretto::adapter {

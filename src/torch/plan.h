@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "runtime/call.h"
+#include "call/call.h"
 
 namespace stretto::adapter {
 

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "runtime/call.h"
+#include "call/call.h"
 
 namespace stretto::adapter {
 

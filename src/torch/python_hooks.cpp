@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "base/clock.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 
 namespace stretto::adapter {
 namespace {

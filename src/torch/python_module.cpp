@@ -10,7 +10,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
 #include "torch/lazy_views.h"

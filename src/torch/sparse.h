@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/call.h"
+#include "call/call.h"
 
 namespace stretto::adapter {
 

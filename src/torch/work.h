@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/task.h"
+#include "sched/task.h"
 #include "torch/on_device.h"
 #include "torch/profile.h"
 

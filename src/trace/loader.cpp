@@ -1,7 +1,7 @@
 #include "trace/loader.h"
 
 #include "base/errors.h"
-#include "runtime/record_format.h"
+#include "record/format.h"
 #include "trace/pytorch.h"
 #include "trace/read_record.h"
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/errors.h"
-#include "runtime/record_format.h"
+#include "record/format.h"
 
 namespace stretto::detail::trace {
 namespace {

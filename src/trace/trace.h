@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/call.h"
+#include "call/call.h"
 #include "shm/liveness.h"
 
 namespace stretto::detail::trace {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <latch>
 
+#include "comm/create_group.h"
 #include "cuda/thread_device.h"
-#include "group/create_group.h"
 #include "support/testing.h"
 
 namespace stretto::test {

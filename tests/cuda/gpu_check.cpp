@@ -8,8 +8,8 @@
 #include <random>
 
 #include "base/text.h"
+#include "comm/create_group.h"
 #include "cuda/device_group.h"
-#include "group/create_group.h"
 #include "kernels/reduce.h"
 #include "support/ranks.h"
 #include "support/setting.h"

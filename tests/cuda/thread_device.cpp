@@ -1,9 +1,9 @@
 #include "cuda/thread_device.h"
 
 #include "base/system.h"
+#include "comm/create_group.h"
 #include "cuda/cpu_machine.h"
-#include "group/create_group.h"
-#include "runtime/runtime.h"
+#include "sched/runtime.h"
 
 namespace stretto::test {
 namespace {

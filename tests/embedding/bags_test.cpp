@@ -3,7 +3,7 @@
 #include <random>
 #include <thread>
 
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "support/testing.h"
 
 namespace stretto::test {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "runtime/record_format.h"
+#include "record/format.h"
 #include "trace/doctor.h"
 #include "trace/export.h"
 #include "trace/loader.h"

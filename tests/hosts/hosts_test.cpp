@@ -1,7 +1,7 @@
 #include <latch>
 #include <thread>
 
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "support/testing.h"
 
 namespace stretto::test {

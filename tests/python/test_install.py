@@ -92,9 +92,9 @@ def test_the_cpp_example_builds_against_an_installed_library(tmp_path):
 
 def test_the_layer_check_notices_an_upward_include(tmp_path):
     (folder := tmp_path / "src/shm").mkdir(parents=True)
-    (folder / "a.h").write_text('#include "base/x.h"\n#include "runtime/y.h"\n#include <c10/z.h>\n')
+    (folder / "a.h").write_text('#include "base/x.h"\n#include "sched/y.h"\n#include <c10/z.h>\n')
     assert [line.split()[-1] for line in layers.violations(tmp_path)] == [
-        '"runtime/y.h"',
+        '"sched/y.h"',
         "<c10/z.h>",
     ]
 

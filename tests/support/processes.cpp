@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "group/create_group.h"
+#include "comm/create_group.h"
 
 namespace stretto::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/dtype.h"
 #include "base/numbers.h"
 #include "base/text.h"
-#include "runtime/call.h"
+#include "call/call.h"
 
 namespace stretto::test {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "collectives/host_communicator.h"
-#include "group/create_group.h"
-#include "runtime/runtime.h"
+#include "comm/create_group.h"
+#include "sched/runtime.h"
 #include "support/setting.h"
 
 namespace stretto::test {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "collectives/tuning.h"
-#include "runtime/communicator.h"
+#include "sched/communicator.h"
 #include "stretto/stretto.h"
 #include "support/wires.h"
 

@@ -1,7 +1,7 @@
 #include <fstream>
 #include <thread>
 
-#include "group/create_group.h"
+#include "comm/create_group.h"
 #include "support/processes.h"
 #include "support/testing.h"
 #include "trace/doctor.h"

@@ -1,0 +1,119 @@
+#pragma once
+
+// The layout of the call record, in the arena and on disk. docs/traces.md describes it. Files of
+// version 1 must stay readable: give any change a new version.
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string_view>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "call/call.h"
+
+namespace stretto::detail::record {
+
+static_assert(std::endian::native == std::endian::little);
+
+inline constexpr std::string_view kMagic = "STRETTO\n";
+inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::size_t kHeaderBytes = 4096;
+inline constexpr std::size_t kNamesBytes = 4 * kMiB - kHeaderBytes;
+
+// A file is this, the names of its channels, and a ring of slots.
+struct FileHeader {
+  std::array<char, 8> magic;
+  std::uint32_t version;
+  std::int32_t rank;
+  std::uint64_t slots;
+  std::uint64_t names_bytes;
+  std::uint64_t names_used;
+  std::int64_t wall_offset;  // From the clock of the slots to the host's time since 1970.
+  std::int64_t host_offset;  // From there to the time of the first rank's host.
+  std::uint64_t exit_state;  // How it has ended, or will have if it vanishes: a ExitState.
+  std::uint64_t places;      // Taken so far. Place p is in slot p % slots.
+  Text<64> host;
+  Text<2048> first_error;
+};
+
+// The ranks of the group follow as int32, then its name and the stream's, and zeros to a whole
+// word.
+struct ChannelName {
+  std::uint64_t group;  // The same on all ranks.
+  std::uint32_t size;
+  std::uint32_t own_place;
+  std::uint32_t name_bytes;
+  std::uint32_t stream_bytes;
+};
+
+enum class Kind : std::uint8_t { kStart = 1, kIssue, kMore, kBegin, kEnd, kWait };
+
+using Words = std::array<std::uint64_t, 7>;
+using Label = Text<24>;
+
+// A call has been posted. It is the only kind in the arena, and what error messages read.
+struct Start {
+  Signature signature;  // With a global root.
+  std::uint64_t count;
+  std::uint64_t number;
+  std::int32_t tag;
+  std::uint32_t issue_before;  // So many places back; zero if there is none.
+  Label group;
+};
+
+// Its lists follow in kMore slots: the input's and output's splits and shapes, and the label.
+struct Issue {
+  // As its bytes are, but without a way through memory, where narrow stores hold up wide loads.
+  Words words() const {
+    return {static_cast<std::uint64_t>(time),
+            signature.word(),
+            in,
+            out,
+            std::uint64_t{channel} << 32 | static_cast<std::uint32_t>(tag),
+            std::bit_cast<std::uint64_t>(lengths),
+            std::uint64_t{part} << 32 | std::uint64_t{blocking} << 8 | label_bytes};
+  }
+
+  std::int64_t time;
+  Signature signature;
+  std::uint64_t in;  // Elements, in all.
+  std::uint64_t out;
+  std::int32_t tag;
+  std::uint32_t channel;
+  std::array<std::uint16_t, 4> lengths;
+  std::uint8_t label_bytes;
+  std::uint8_t blocking;
+  std::uint16_t unused;
+  std::uint32_t part;  // Above zero, it continues the channel's running call.
+};
+
+// kBegin, kEnd and kWait.
+struct Event {
+  std::int64_t time;
+  std::uint64_t issue;  // Its place, plus one.
+  std::int64_t source = -1;
+  std::uint64_t error = 0;  // An ErrorKind, plus one.
+  std::array<std::uint64_t, 3> unused = {};
+};
+
+constexpr std::uint64_t stamp_of(Kind kind, std::uint64_t place, const Words& words) {
+  std::uint64_t hash = place;
+#pragma GCC unroll 7
+  for (const std::uint64_t word : words) hash = hash * 0x9e3779b97f4a7c15 + word;
+  return mix64(hash) << 8 | static_cast<std::uint8_t>(kind);
+}
+
+struct Slot {
+  // Zero unless the slot holds exactly what was written for that place.
+  Kind kind_at(std::uint64_t place) const {
+    const auto kind = static_cast<Kind>(stamp);
+    return stamp == stamp_of(kind, place, words) ? kind : Kind{};
+  }
+
+  std::uint64_t stamp;
+  Words words;
+};
+static_assert(sizeof(Slot) == kCacheLineBytes);
+
+}  // namespace stretto::detail::record

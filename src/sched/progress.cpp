@@ -1,0 +1,63 @@
+#include "sched/progress.h"
+
+#include "kernels/parallel.h"
+#include "sched/runtime.h"
+
+namespace stretto::detail {
+namespace {
+
+// It keeps ticking this long after the last task, so that a steady run of them need not wake it.
+constexpr Duration kLinger = std::chrono::seconds(1);
+
+}  // namespace
+
+ProgressThread::ProgressThread(Runtime& runtime)
+    : runtime_(runtime), thread_(start_thread("stretto-move", [this] { run(); })) {}
+
+ProgressThread::~ProgressThread() {
+  stopping_.store(true);
+  runtime_.doorbell().ring(kProgress);
+  thread_.join();
+}
+
+void ProgressThread::run() {
+  ParallelKernels::never_split_on_this_thread();
+  Scheduler& scheduler = runtime_.scheduler();
+  Doorbell& bell = runtime_.doorbell();
+  Scheduler::View view;
+  Backoff backoff;
+  auto next_tick = Clock::now();
+  auto next_rest = next_tick + kLinger;
+  for (;;) {
+    const std::uint32_t rings = bell.rings();
+    if (stopping_.load()) return;
+    const auto now = Clock::now();
+    bool moved = false;
+    if (scheduler.take_urgency() || now >= next_tick) {
+      next_tick = now + kTick;
+      if (runtime_.hooks().interrupt_unheard()) {
+        scheduler.cancel_awaited(Error(ErrorKind::kAborted, "it was interrupted"));
+      }
+      scheduler.pool().grow_if_stuck();
+      moved = scheduler.inspect(view);
+    }
+    if (!scheduler.has_driver()) {
+      moved |= scheduler.pass(view, kNobody);
+      const auto policy = SpinPolicy::of_progress(runtime_.oversubscription());
+      if (!moved && !view.tasks.empty() && backoff.pause(now, policy)) continue;
+      moved = moved || scheduler.pass(view, kProgress);
+    }
+    if (moved) {
+      backoff.restart(Clock::now());
+      continue;
+    }
+    Duration limit = next_tick - now;
+    if (now >= next_rest) {
+      next_rest = now + kLinger;
+      if (scheduler.try_go_dormant()) limit = kForever;
+    }
+    bell.sleep(rings, kProgress, limit);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "call/streams.h"
+#include "sched/pool.h"
+#include "sched/task.h"
+#include "shm/doorbell.h"
+
+namespace stretto::detail {
+
+// Orders tasks in their queues and steps those whose turn has come. It has no thread of its own:
+// the progress thread drives it, and so does every caller that waits.
+//
+// No task is left unattended. Whoever stops driving first makes a last pass that asks each task to
+// wake somebody, and rings the progress thread if that pass still moved anything. The progress
+// thread sleeps without such a pass only while a caller is awake, who then owes it. A task that
+// another thread has claimed counts as moving, so nobody sleeps on the strength of a stale look.
+class Scheduler {
+ public:
+  // A driver's copy of the list of running tasks.
+  struct View {
+    std::uint64_t version = 0;
+    std::vector<std::shared_ptr<Task>> tasks;
+  };
+
+  Scheduler(Runtime& runtime, Doorbell& bell) : runtime_(runtime), bell_(bell) {}
+
+  // Takes the first steps on the calling thread, if it is the task's turn.
+  std::shared_ptr<Task> submit(Submission submission);
+
+  // Takes over an operation that a blocking call has begun, and its queue if it holds one. The
+  // caller must wait for the task.
+  std::shared_ptr<Task> adopt(StateMachine& state_machine, std::shared_ptr<TaskQueue> queue,
+                              const void* owner);
+
+  // Ends what TaskQueue::try_enter began.
+  void leave(TaskQueue& queue) {
+    queue.busy_.store(false);
+    if (queue.slow_path_count_.load() != 0) resume(queue);
+  }
+
+  // Destroys the call sequences of finished tasks. Only the program's threads call it.
+  void free_deferred() {
+    if (has_deferred_frees_.load(std::memory_order_acquire)) free_deferred_now();
+  }
+  // At exit, when Python would kill any other thread that drops a tensor.
+  void free_only_on_this_thread();
+  // No thread runs a callback or host work, or sweeps.
+  bool is_quiet();
+
+  // Steps every running task once, and says whether any moved.
+  bool pass(View& view, Sleepers then_wake);
+  // Inspects every running task, and cancels the queued ones of failed groups if asked to.
+  bool inspect(View& view);
+  // What the running tasks that matter are blocked on; empty if any of them moved.
+  std::optional<std::vector<BlockedOn>> survey(View& view);
+  // What this task, or else the one that it is queued behind, is blocked on.
+  BlockedOn blocked_on(Task& task);
+
+  // A caller is awake and driving between these two.
+  void begin_driving() { ++drivers_; }
+  void end_driving(View& view);
+  // Sleeps unless a task moves or `awaited` is done. Only between the two above.
+  void sleep(View& view, const Task& awaited, Duration limit);
+  bool has_driver() const { return drivers_.load() > 0; }
+  // Gets somebody to make a pass.
+  void kick();
+
+  // Has the task fail at its next step.
+  void cancel(Task& task, const Error& cause);
+  void cancel_awaited(const Error& cause);
+  // A group has failed: its tasks and waiters must find out now.
+  void on_failure();
+  // Of `owner`; null means anybody.
+  std::vector<std::shared_ptr<Task>> unfinished(const void* owner);
+  // Returns when `owner` has none of its present tasks left, or none has moved for
+  // `grace`.
+  void drain(const void* owner, Duration grace);
+
+  // Waits for the collectives of `owner`, and ignores their errors.
+  void flush(const void* owner);
+
+  // For Task.
+  bool set_callback(Task& task, std::function<void()> callback, bool keeps_place);
+  static void add_interest(Task& task, int change) { task.interest_ += change; }
+  void mark_reported(Task& task);
+
+  // For the progress thread.
+  bool take_urgency() { return urgent_.exchange(false); }
+  // True if there is nothing to watch; the next submit then rings the progress thread.
+  bool try_go_dormant();
+
+  std::uint64_t moves() const { return moves_.load(); }
+  Pool& pool() { return pool_; }
+
+ private:
+  class CallbackTurn;
+  struct CallbackSlot;
+  enum class StepMode : std::uint8_t { kAdvance, kInspect };
+
+  void refresh(View& view);
+  Progress step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
+  bool try_step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
+  void finish(Task& task, std::optional<Error> error);
+  void resume(TaskQueue& queue);
+  void free_deferred_now();
+  void run_callback(CallbackSlot& slot, StreamId stream, const std::function<void()>& callback);
+  void note_use(std::unique_lock<std::mutex>& lock);
+
+  // These need the mutex.
+  void enqueue(const std::shared_ptr<Task>& task);
+  void start_next(TaskQueue& queue);
+  void activate(const std::shared_ptr<Task>& task);
+  void release_queue(Task& task);
+  void mark_cancelled(Task& task, const Error& cause);
+  static void inherit_error(Task& task);
+  static void pass_on_error(Task& task);
+  static void set_taint(TaskQueue& queue, bool tainted);
+  static void redirect(Task& task);
+
+  static thread_local CallbackSlot* current_slot_;  // Of the callback that this thread runs.
+
+  Runtime& runtime_;
+  Doorbell& bell_;
+
+  std::mutex mutex_;
+  std::list<std::shared_ptr<Task>> unfinished_;
+  std::vector<std::shared_ptr<Task>> running_;
+  std::vector<std::unique_ptr<CallSequence>> deferred_frees_;
+  std::thread::id only_freeing_thread_;
+  int freeing_threads_ = 0;
+  bool dormant_ = false;
+  bool used_ = false;  // Since try_go_dormant last looked.
+
+  std::atomic<std::uint64_t> version_ = 0;  // Of running_.
+  std::atomic<std::uint64_t> activations_ = 0;
+  std::atomic<std::uint64_t> moves_ = 0;
+  std::atomic<int> drivers_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  std::atomic<bool> has_deferred_frees_ = false;
+  std::atomic<bool> urgent_ = false;
+  std::atomic<bool> failure_ = false;
+
+  Pool pool_;  // Last, so that its threads end first.
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,131 @@
+// How drivers step the scheduler's running tasks.
+#include <thread>
+
+#include "base/errors.h"
+#include "sched/scheduler.h"
+
+namespace stretto::detail {
+
+void Scheduler::refresh(View& view) {
+  if (view.version == version_.load()) return;
+  const std::scoped_lock lock(mutex_);
+  view.tasks = running_;
+  view.version = version_.load();
+}
+
+// The caller has claimed the task. A finished task stays claimed.
+Progress Scheduler::step(Task& task, Sleepers then_wake, StepMode mode) {
+  StateMachine& state_machine = *task.state_machine_;
+  std::optional<Error> error;
+  Progress progress = Progress::kDone;
+  try {
+    if (task.cancelled_.load()) {
+      const std::scoped_lock lock(mutex_);
+      error = task.cancel_cause_;
+    } else if (mode == StepMode::kInspect) {
+      progress = state_machine.inspect(task.interest());
+    } else {
+      state_machine.wake_on_change(then_wake);
+      progress = state_machine.advance();
+    }
+  } catch (const std::exception&) {
+    error = as_error(std::current_exception());
+  }
+  if (progress == Progress::kBlocked) return progress;
+  ++moves_;
+  const bool first = task.steps_++ == 0;
+  if (progress == Progress::kDone) {
+    finish(task, error ? std::optional(state_machine.give_up(*error)) : std::nullopt);
+  } else if (first && task.parts_.kind == TaskKind::kTransfer) {
+    const std::scoped_lock lock(mutex_);
+    release_queue(task);
+  }
+  return progress;
+}
+
+bool Scheduler::try_step(Task& task, Sleepers then_wake, StepMode mode) {
+  if (task.claimed_.exchange(true, std::memory_order_acquire)) return true;
+  const Progress progress = step(task, then_wake, mode);
+  if (progress != Progress::kDone) task.claimed_.store(false, std::memory_order_release);
+  return progress != Progress::kBlocked;
+}
+
+bool Scheduler::pass(View& view, Sleepers then_wake) {
+  refresh(view);
+  bool moved = false;
+  for (const auto& task : view.tasks) moved |= try_step(*task, then_wake);
+  return moved;
+}
+
+bool Scheduler::inspect(View& view) {
+  if (failure_.exchange(false)) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& task : unfinished_) {
+      if (task->queued_ && task->state_machine_->group_failed()) {
+        mark_cancelled(*task, Error(ErrorKind::kAborted, "its group has failed"));
+      }
+    }
+  }
+  refresh(view);
+  bool moved = false;
+  for (const auto& task : view.tasks) {
+    // A spinning caller holds the claim most of the time, but only for a moment each time.
+    for (int attempt = 0; attempt < 1000 && task->claimed_.load() && !task->done(); ++attempt) {
+      std::this_thread::yield();
+    }
+    moved |= try_step(*task, kNobody, StepMode::kInspect);
+  }
+  return moved;
+}
+
+std::optional<std::vector<BlockedOn>> Scheduler::survey(View& view) {
+  if (pass(view, kCallers)) return std::nullopt;
+  std::vector<BlockedOn> blocked;
+  for (const auto& task : view.tasks) {
+    // A transfer that nobody wants yet cannot make this process do anything.
+    if (task->parts_.kind == TaskKind::kTransfer && task->interest() == Interest::kNone) continue;
+    if (task->claimed_.exchange(true, std::memory_order_acquire)) return std::nullopt;
+    blocked.push_back(task->state_machine_->blocked_on());
+    task->claimed_.store(false, std::memory_order_release);
+  }
+  return blocked;
+}
+
+BlockedOn Scheduler::blocked_on(Task& task) {
+  std::shared_ptr<Task> blocker = task.shared_from_this();
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& other : running_) {
+      if (task.queued_ && other->holds_queue_ && other->parts_.queue == task.parts_.queue) {
+        blocker = other;
+      }
+    }
+    if (blocker->queued_) return {};
+  }
+  while (blocker->claimed_.exchange(true, std::memory_order_acquire)) {
+    if (blocker->done()) return {};
+    std::this_thread::yield();
+  }
+  BlockedOn blocked_on = blocker->state_machine_->blocked_on();
+  blocker->claimed_.store(false, std::memory_order_release);
+  return blocked_on;
+}
+
+void Scheduler::end_driving(View& view) {
+  if (--drivers_ == 0 && pass(view, kProgress)) kick();
+}
+
+void Scheduler::sleep(View& view, const Task& awaited, Duration limit) {
+  const std::uint32_t rings = bell_.rings();
+  --drivers_;
+  ++sleepers_;
+  if (!pass(view, kCallers) && !awaited.done()) bell_.sleep(rings, kCallers, limit);
+  --sleepers_;
+  ++drivers_;
+}
+
+void Scheduler::kick() {
+  if (!has_driver()) bell_.ring(kProgress);
+}
+
+}  // namespace stretto::detail

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from text_file import read_text
 
-LEAST_BYTES = 65  # One sample, and the byte that follows it.
+MIN_BYTES = 65  # One sample, and the byte that follows it.
 
 
 def train(backend: str, text: Path, steps: int) -> dict[str, float]:
@@ -35,7 +35,7 @@ def main() -> int:
     try:
         if options.steps < 1:
             raise ValueError(f"--steps is {options.steps}, but must be at least 1")
-        data = read_text(options.text, LEAST_BYTES)
+        data = read_text(options.text, MIN_BYTES)
     except ValueError as error:
         parser.exit(2, f"{error}\n")
     print(f"Training on {len(data):,} bytes of {options.text or 'Python help'}", flush=True)

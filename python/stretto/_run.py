@@ -49,10 +49,10 @@ def run(words: list[str], *, bind_numa: bool) -> int:
     arguments = _parse(words)
     try:
         ranks = torchrun.determine_local_world_size(arguments.nproc_per_node)
-        fewest, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
+        min_nodes, max_nodes = torchrun.parse_min_max_nnodes(arguments.nnodes)
     except (ValueError, RuntimeError) as error:
         _wrong_call(str(error))
-    if not 0 < fewest <= most:
+    if not 0 < min_nodes <= max_nodes:
         _wrong_call(f"--nnodes is {arguments.nnodes}, but must be N or MIN:MAX, from 1")
     if arguments.max_restarts < 0:
         _wrong_call(f"--max-restarts is {arguments.max_restarts}, but must be at least 0")

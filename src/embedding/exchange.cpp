@@ -7,70 +7,71 @@
 namespace stretto::detail::embedding {
 namespace {
 
-std::string doing(const Note& note) {
+std::string describe(const ExchangeHeader& header) {
   constexpr std::array kPhases = {"starting", "looking up", "in the backward of",
                                   "in the backward of"};
-  return cat(kPhases.at(static_cast<std::size_t>(note.phase)), " its batch ", note.batch);
+  return cat(kPhases.at(static_cast<std::size_t>(header.phase)), " its batch ", header.batch);
 }
 
-constexpr BufferList kNotes = {.count = sizeof(Note), .stride_bytes = sizeof(Note)};
+constexpr BufferList kHeaderList = {.count = sizeof(ExchangeHeader),
+                                    .stride_bytes = sizeof(ExchangeHeader)};
 
-class ExchangeJob final : public CallSequence {
+class ExchangeCalls final : public CallSequence {
  public:
-  ExchangeJob(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
-              std::shared_ptr<const std::vector<int>> global_ranks)
+  ExchangeCalls(std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
+                std::shared_ptr<const std::vector<int>> global_ranks)
       : exchange_(std::move(exchange)),
         heap_(heap),
         rank_(rank),
         global_ranks_(std::move(global_ranks)),
         size_(global_ranks_->size()),
-        call_({.op = Op::kAllToAll, .dtype = DType::kUInt8}, kNotes, kNotes) {}
+        call_({.op = Op::kAllToAll, .dtype = DType::kUInt8}, kHeaderList, kHeaderList) {}
 
   const Call* first() const override { return &call_; }
 
   const Call* next() override {
-    if (++calls_ == 1) return trade_notes();
-    if (calls_ == 2) return trade_blocks();
+    if (++calls_ == 1) return exchange_headers();
+    if (calls_ == 2) return exchange_buffers();
     exchange_->in[rank_] = exchange_->out[rank_];
     exchange_->out.clear();
     return nullptr;
   }
 
  private:
-  const Call* trade_notes() {
+  const Call* exchange_headers() {
     exchange_->out.resize(size_);
-    exchange_->notes.resize(size_);
-    own_notes_.assign(size_, exchange_->note);
+    exchange_->headers.resize(size_);
+    send_headers_.assign(size_, exchange_->header);
     for (std::size_t rank = 0; rank < size_; ++rank)
-      own_notes_[rank].words = exchange_->out[rank].words;
-    call_.in.data = reinterpret_cast<std::byte*>(own_notes_.data());
-    call_.out.data = reinterpret_cast<std::byte*>(exchange_->notes.data());
+      send_headers_[rank].words = exchange_->out[rank].words;
+    call_.in.data = reinterpret_cast<std::byte*>(send_headers_.data());
+    call_.out.data = reinterpret_cast<std::byte*>(exchange_->headers.data());
     return &call_;
   }
 
-  const Call* trade_blocks() {
-    const std::vector<Note>& notes = exchange_->notes;
+  const Call* exchange_buffers() {
+    const std::vector<ExchangeHeader>& headers = exchange_->headers;
     std::vector<std::size_t> words(size_);
     for (std::size_t rank = 0; rank < size_; ++rank) {
-      if (notes[rank].phase != notes[0].phase || notes[rank].batch != notes[0].batch) {
+      if (headers[rank].phase != headers[0].phase || headers[rank].batch != headers[0].batch) {
         throw Error(ErrorKind::kMismatch,
-                    cat("rank ", global_ranks_->at(0), " is ", doing(notes[0]), ", but rank ",
-                        global_ranks_->at(rank), " is ", doing(notes[rank]),
+                    cat("rank ", global_ranks_->at(0), " is ", describe(headers[0]), ", but rank ",
+                        global_ranks_->at(rank), " is ", describe(headers[rank]),
                         ". All ranks must call a ShardedBags equally often, in the same grad mode, "
                         "read its outputs in the same order, and under prefetch call it first with "
                         "the features that prefetch was shown"));
       }
-      if (rank != rank_) words[rank] = notes[rank].words;
+      if (rank != rank_) words[rank] = headers[rank].words;
     }
-    exchange_->in = allocate_blocks(heap_, words);
+    exchange_->in = allocate_buffers(heap_, words);
     for (std::size_t rank = 0; rank < size_; ++rank) {
-      const Block& out = exchange_->out[rank];
-      given_.push_back(rank == rank_ ? Segment{} : Segment{out.data, out.words});
-      taken_.push_back({exchange_->in[rank].data, words[rank]});
+      const WordBuffer& out = exchange_->out[rank];
+      send_segments_.push_back(rank == rank_ ? Segment{} : Segment{out.data, out.words});
+      recv_segments_.push_back({exchange_->in[rank].data, words[rank]});
     }
-    const DType dtype = notes[0].phase == Phase::kIds ? DType::kInt32 : DType::kFloat32;
-    call_ = Call({.op = Op::kAllToAll, .dtype = dtype}, BufferList::listed(given_),
-                 BufferList::listed(taken_));
+    const DType dtype = headers[0].phase == Phase::kIds ? DType::kInt32 : DType::kFloat32;
+    call_ = Call({.op = Op::kAllToAll, .dtype = dtype}, BufferList::listed(send_segments_),
+                 BufferList::listed(recv_segments_));
     return &call_;
   }
 
@@ -80,9 +81,9 @@ class ExchangeJob final : public CallSequence {
   std::shared_ptr<const std::vector<int>> global_ranks_;
   std::size_t size_;
   int calls_ = 0;
-  std::vector<Note> own_notes_;
-  std::vector<Segment> given_;
-  std::vector<Segment> taken_;
+  std::vector<ExchangeHeader> send_headers_;
+  std::vector<Segment> send_segments_;
+  std::vector<Segment> recv_segments_;
   Call call_;
 };
 
@@ -91,7 +92,7 @@ class ExchangeJob final : public CallSequence {
 std::unique_ptr<CallSequence> exchange_call_sequence(
     std::shared_ptr<Exchange> exchange, Heap& heap, int rank,
     std::shared_ptr<const std::vector<int>> global_ranks) {
-  return std::make_unique<ExchangeJob>(std::move(exchange), heap, rank, std::move(global_ranks));
+  return std::make_unique<ExchangeCalls>(std::move(exchange), heap, rank, std::move(global_ranks));
 }
 
 }  // namespace stretto::detail::embedding

@@ -5,28 +5,28 @@
 #include <vector>
 
 #include "call/call.h"
-#include "embedding/block.h"
+#include "embedding/word_buffer.h"
 
 namespace stretto::detail::embedding {
 
-enum class Phase : std::uint8_t { kIds, kAnswers, kGradients, kConsultation };
+enum class Phase : std::uint8_t { kIds, kResults, kGradients, kGradSync };
 
 // What a rank tells every other along with its blocks.
-struct Note {
+struct ExchangeHeader {
   Phase phase = Phase::kIds;
-  bool faulty = false;   // With kIds: its block is a message, and the batch is void.
-  bool present = false;  // It has a batch of its own, or a gradient.
+  bool has_error = false;  // With kIds: its block is a message, and the batch is void.
+  bool present = false;    // It has a batch of its own, or a gradient.
   std::uint64_t batch = 0;
   double learning_rate = 0;
   std::uint64_t words = 0;
 };
 
-// An all-to-all whose sizes only the senders know. `note` and `out` are read when its turn comes.
+// An all-to-all whose sizes only the senders know. `header` and `out` are read when its turn comes.
 struct Exchange {
-  Note note;
-  std::vector<Block> out = {};  // By rank, or none.
-  std::vector<Note> notes = {};
-  std::vector<Block> in = {};
+  ExchangeHeader header;
+  std::vector<WordBuffer> out = {};  // By rank, or none.
+  std::vector<ExchangeHeader> headers = {};
+  std::vector<WordBuffer> in = {};
 };
 
 // It fails the group if the ranks' phases or batches differ. A rank's block for itself is not

@@ -9,7 +9,7 @@
 
 namespace stretto::detail::embedding {
 
-Shards::Shards(const Plan& plan, int rank, float epsilon)
+Shards::Shards(const ShardingPlan& plan, int rank, float epsilon)
     : plan_(plan), rank_(rank), epsilon_(epsilon) {
   std::vector<Shard> held(plan.tables().size());
   double bytes = 0;
@@ -33,7 +33,7 @@ Shards::Shards(const Plan& plan, int rank, float epsilon)
 void Shards::randomise(int table, std::uint64_t seed) {
   if (weights_[table].words == 0) return;
   const Table& whole = plan_.tables()[table];
-  const Shard shard = own(table);
+  const Shard shard = own_shard(table);
   const auto unit =
       static_cast<float>(std::ldexp(1 / std::sqrt(static_cast<double>(whole.rows)), -31));
   float* next = weights_[table].floats();
@@ -45,95 +45,99 @@ void Shards::randomise(int table, std::uint64_t seed) {
   }
 }
 
-auto Shards::read(const std::vector<Block>& requests, std::vector<std::size_t>& words) const
-    -> std::vector<std::vector<Placed>> {
-  std::vector<std::vector<Placed>> by_table(plan_.tables().size());
+auto Shards::parse_requests(const std::vector<WordBuffer>& requests,
+                            std::vector<std::size_t>& words) const
+    -> std::vector<std::vector<ReceivedRequest>> {
+  std::vector<std::vector<ReceivedRequest>> by_table(plan_.tables().size());
   words.assign(requests.size(), 0);
-  for (int asker = 0; asker < std::ssize(requests); ++asker) {
-    for (BlockReader reader(requests[asker]); !reader.at_end();) {
-      const Order order = Order::read(reader);
-      const int table = plan_.features()[order.feature].table;
-      by_table[table].push_back({order, asker, words[asker]});
-      words[asker] += padded(order.lengths.size() * own(table).columns);
+  for (int requester = 0; requester < std::ssize(requests); ++requester) {
+    for (WordReader reader(requests[requester]); !reader.at_end();) {
+      const LookupRequest request = LookupRequest::read(reader);
+      const int table = plan_.features()[request.feature].table;
+      by_table[table].push_back({request, requester, words[requester]});
+      words[requester] += padded(request.lengths.size() * own_shard(table).columns);
     }
   }
   return by_table;
 }
 
-std::vector<Block> Shards::answer(const std::vector<Block>& requests, Heap& heap) const {
+std::vector<WordBuffer> Shards::look_up(const std::vector<WordBuffer>& requests, Heap& heap) const {
   std::vector<std::size_t> words;
-  const auto by_table = read(requests, words);
-  std::vector<Block> answers = allocate_blocks(heap, words);
+  const auto by_table = parse_requests(requests, words);
+  std::vector<WordBuffer> results = allocate_buffers(heap, words);
   std::vector<const float*> rows;
   for (int t = 0; t < std::ssize(by_table); ++t) {
-    for (const auto& [order, asker, first_word] : by_table[t]) {
-      const std::size_t width = own(t).columns;
+    for (const auto& [request, requester, first_word] : by_table[t]) {
+      const std::size_t width = own_shard(t).columns;
       const float* table = weights_[t].floats();
-      rows.resize(order.ids.size());
-      std::ranges::transform(order.ids, rows.begin(),
+      rows.resize(request.ids.size());
+      std::ranges::transform(request.ids, rows.begin(),
                              [&](std::size_t id) { return table + id * width; });
-      kernels_.sum(
-          {order.lengths, rows, order.weights.empty() ? nullptr : order.weights.data(), width},
-          answers[asker].floats() + first_word);
+      kernels_.sum({request.lengths, rows,
+                    request.weights.empty() ? nullptr : request.weights.data(), width},
+                   results[requester].floats() + first_word);
     }
   }
-  return answers;
+  return results;
 }
 
-bool Shards::consults(int table) const {
+bool Shards::needs_grad_sync(int table) const {
   const auto sharding = plan_.tables()[table].sharding;
   return plan_.shards_of(table).size() > 1 &&
          (sharding == Sharding::kReplicated ||
           (sharding == Sharding::kColumn && plan_.rule() == Rule::kRowwiseAdagrad));
 }
 
-bool Shards::consults() const {
+bool Shards::needs_grad_sync() const {
   for (int t = 0; t < std::ssize(weights_); ++t) {
-    if (consults(t)) return true;
+    if (needs_grad_sync(t)) return true;
   }
   return false;
 }
 
-std::vector<Block> Shards::update(const std::vector<Block>& requests,
-                                  const std::vector<Block>& gradients, Unfinished& rest) {
+std::vector<WordBuffer> Shards::update(const std::vector<WordBuffer>& requests,
+                                       const std::vector<WordBuffer>& gradients,
+                                       PendingUpdate& pending) {
   std::vector<std::size_t> words;
-  const auto by_table = read(requests, words);
-  std::vector<BlockWriter> writers(requests.size());
+  const auto by_table = parse_requests(requests, words);
+  std::vector<WordWriter> writers(requests.size());
   for (int t = 0; t < std::ssize(by_table); ++t) {
     if (weights_[t].words == 0) continue;
-    const std::size_t width = own(t).columns;
-    ByRow gradient(own(t).rows, width);
-    for (const auto& [order, asker, first_word] : by_table[t]) {
-      const bool sent = gradients[asker].words > 0;
-      const float* row = sent ? gradients[asker].floats() + first_word : zeros_.data();
+    const std::size_t width = own_shard(t).columns;
+    SparseGradient gradient(own_shard(t).rows, width);
+    for (const auto& [request, requester, first_word] : by_table[t]) {
+      const bool sent = gradients[requester].words > 0;
+      const float* row = sent ? gradients[requester].floats() + first_word : zeros_.data();
       std::size_t i = 0;
-      for (const std::uint32_t length : order.lengths) {
+      for (const std::uint32_t length : request.lengths) {
         for (const std::size_t end = i + length; i < end; ++i) {
-          gradient.add(order.ids[i], row, order.weights.empty() || !sent ? 1 : order.weights[i]);
+          gradient.add(request.ids[i], row,
+                       request.weights.empty() || !sent ? 1 : request.weights[i]);
         }
         row += sent ? width : 0;
       }
     }
     gradient.group();
-    if (consults(t)) {
-      share(t, gradient, writers);
-      rest.by_table.emplace(t, std::move(gradient));
+    if (needs_grad_sync(t)) {
+      write_sync_data(t, gradient, writers);
+      pending.by_table.emplace(t, std::move(gradient));
     } else {
-      apply(t, gradient, rest.learning_rate, nullptr);
+      apply(t, gradient, pending.learning_rate, nullptr);
     }
   }
-  std::vector<Block> shared;
-  shared.reserve(writers.size());
-  for (BlockWriter& writer : writers) shared.push_back(std::move(writer).finish());
-  return shared;
+  std::vector<WordBuffer> sync_data;
+  sync_data.reserve(writers.size());
+  for (WordWriter& writer : writers) sync_data.push_back(std::move(writer).finish());
+  return sync_data;
 }
 
-void Shards::share(int table, const ByRow& gradient, std::vector<BlockWriter>& writers) const {
+void Shards::write_sync_data(int table, const SparseGradient& gradient,
+                             std::vector<WordWriter>& writers) const {
   const bool replicated = plan_.tables()[table].sharding == Sharding::kReplicated;
-  std::vector<float> numbers(gradient.ids().size() * (replicated ? own(table).columns : 1));
+  std::vector<float> numbers(gradient.ids().size() * (replicated ? own_shard(table).columns : 1));
   (replicated ? kernels_.sum : kernels_.square)(gradient.sums(), numbers.data());
   for (const Shard& shard : plan_.shards_of(table)) {
-    BlockWriter& writer = writers[shard.rank];
+    WordWriter& writer = writers[shard.rank];
     if (replicated) {
       writer.append(gradient.ids().size());
       writer.append(std::span(gradient.ids()));
@@ -142,19 +146,19 @@ void Shards::share(int table, const ByRow& gradient, std::vector<BlockWriter>& w
   }
 }
 
-void Shards::finish_update(const Unfinished& rest, const std::vector<Block>& consulted) {
-  std::vector<BlockReader> readers(consulted.begin(), consulted.end());
-  for (const auto& [table, gradient] : rest.by_table) {
+void Shards::finish_update(const PendingUpdate& pending, const std::vector<WordBuffer>& sync_data) {
+  std::vector<WordReader> readers(sync_data.begin(), sync_data.end());
+  for (const auto& [table, gradient] : pending.by_table) {
     const Table& whole = plan_.tables()[table];
     if (whole.sharding == Sharding::kReplicated) {
-      ByRow total(whole.rows, whole.dim);
-      for (BlockReader& reader : readers) {
+      SparseGradient total(whole.rows, whole.dim);
+      for (WordReader& reader : readers) {
         for (const std::uint32_t id : reader.take<std::uint32_t>(reader.take_number())) {
           total.add(id, reader.take<float>(whole.dim).data(), 1);
         }
       }
       total.group();
-      apply(table, total, rest.learning_rate, nullptr);
+      apply(table, total, pending.learning_rate, nullptr);
       continue;
     }
     // Column shards all got the same ids.
@@ -164,11 +168,11 @@ void Shards::finish_update(const Unfinished& rest, const std::vector<Block>& con
       std::ranges::transform(squares, part, squares.begin(), std::plus());
     }
     for (float& square : squares) square /= static_cast<float>(whole.dim);
-    apply(table, gradient, rest.learning_rate, squares.data());
+    apply(table, gradient, pending.learning_rate, squares.data());
   }
 }
 
-void Shards::apply(int table, const ByRow& gradient, float learning_rate,
+void Shards::apply(int table, const SparseGradient& gradient, float learning_rate,
                    const float* mean_squares) {
   kernels_.update(gradient.sums(), {plan_.rule(), learning_rate, epsilon_, weights_[table].floats(),
                                     states_[table].floats(), gradient.ids().data(), mean_squares});

@@ -11,13 +11,13 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-struct Builder {
+struct ScheduleKind {
   std::string_view kind;
-  Row (*row)(Shape, int rank);
+  Row (*row)(ScheduleSize, int rank);
   int stages_per_rank;
 };
 
-constexpr auto kBuilders = std::to_array<Builder>({
+constexpr auto kScheduleKinds = std::to_array<ScheduleKind>({
     {"gpipe", gpipe, 1},
     {"1f1b", one_f_one_b, 1},
     {"interleaved", interleaved, 2},
@@ -28,7 +28,7 @@ constexpr auto kBuilders = std::to_array<Builder>({
     {"auto", nullptr, 1},
 });
 
-std::string letters_of(std::string_view name) {
+std::string normalised(std::string_view name) {
   std::string letters;
   for (const unsigned char c : name) {
     if (c != '-' && c != '_') letters += static_cast<char>(std::tolower(c));
@@ -36,11 +36,11 @@ std::string letters_of(std::string_view name) {
   return letters;
 }
 
-const Builder& builder_of(std::string_view kind) {
+const ScheduleKind& find_kind(std::string_view kind) {
   std::string known;
-  for (const Builder& builder : kBuilders) {
-    if (letters_of(builder.kind) == letters_of(kind)) return builder;
-    known += cat(known.empty() ? "" : ", ", builder.kind);
+  for (const ScheduleKind& known_kind : kScheduleKinds) {
+    if (normalised(known_kind.kind) == normalised(kind)) return known_kind;
+    known += cat(known.empty() ? "" : ", ", known_kind.kind);
   }
   reject(quote(kind), " is not a kind of schedule; the kinds are ", known);
 }
@@ -48,37 +48,38 @@ const Builder& builder_of(std::string_view kind) {
 }  // namespace
 
 std::vector<std::string_view> schedule_kinds() {
-  std::vector<std::string_view> kinds(kBuilders.size());
-  std::ranges::transform(kBuilders, kinds.begin(), &Builder::kind);
+  std::vector<std::string_view> kinds(kScheduleKinds.size());
+  std::ranges::transform(kScheduleKinds, kinds.begin(), &ScheduleKind::kind);
   return kinds;
 }
 
-Schedule build(std::string_view kind, const Request& request) {
-  const Builder& builder = builder_of(kind);
-  const std::int64_t each = request.stages_per_rank.value_or(builder.stages_per_rank);
-  if (each != builder.stages_per_rank && builder.row != interleaved) {
-    reject(builder.kind, " gives each rank ", builder.stages_per_rank,
-           builder.stages_per_rank == 1 ? " stage" : " stages", ", not ", each);
+Schedule build(std::string_view kind, const BuildOptions& options) {
+  const ScheduleKind& known_kind = find_kind(kind);
+  const std::int64_t stages_per_rank = options.stages_per_rank.value_or(known_kind.stages_per_rank);
+  if (stages_per_rank != known_kind.stages_per_rank && known_kind.row != interleaved) {
+    reject(known_kind.kind, " gives each rank ", known_kind.stages_per_rank,
+           known_kind.stages_per_rank == 1 ? " stage" : " stages", ", not ", stages_per_rank);
   }
-  check_size(request.ranks, each, request.microbatches);
-  check_size(request.ranks, each * request.ranks, request.microbatches);
-  const Shape shape = {static_cast<int>(request.ranks), static_cast<int>(request.microbatches),
-                       static_cast<int>(each)};
-  request.costs.check(shape.ranks * shape.stages_per_rank);
-  if (request.memory && !(*request.memory >= 1)) {
-    reject("the memory limit must be at least 1, for one microbatch, not ", *request.memory);
+  check_size(options.ranks, stages_per_rank, options.microbatches);
+  check_size(options.ranks, stages_per_rank * options.ranks, options.microbatches);
+  const ScheduleSize size = {static_cast<int>(options.ranks),
+                             static_cast<int>(options.microbatches),
+                             static_cast<int>(stages_per_rank)};
+  options.costs.check(size.ranks * size.stages_per_rank);
+  if (options.memory && !(*options.memory >= 1)) {
+    reject("the memory limit must be at least 1, for one microbatch, not ", *options.memory);
   }
-  if (builder.row == nullptr) {
-    return search(shape, request.costs, request.memory.value_or(shape.ranks), request.in_step);
+  if (known_kind.row == nullptr) {
+    return search(size, options.costs, options.memory.value_or(size.ranks), options.step_barrier);
   }
 
-  std::vector<Row> rows(shape.ranks);
-  for (int rank = 0; rank < shape.ranks; ++rank) rows[rank] = builder.row(shape, rank);
+  std::vector<Row> rows(size.ranks);
+  for (int rank = 0; rank < size.ranks; ++rank) rows[rank] = known_kind.row(size, rank);
   Schedule schedule(std::move(rows));
-  if (request.memory) {
-    const double peak = std::ranges::max(simulate(schedule, request.costs).peak_memory);
-    if (peak > *request.memory + kMemorySlack) {
-      reject(builder.kind, " needs a memory of ", peak, ", but the limit is ", *request.memory,
+  if (options.memory) {
+    const double peak = std::ranges::max(simulate(schedule, options.costs).peak_memory);
+    if (peak > *options.memory + kMemorySlack) {
+      reject(known_kind.kind, " needs a memory of ", peak, ", but the limit is ", *options.memory,
              "; auto keeps to any limit");
     }
   }

@@ -25,24 +25,25 @@ constexpr bool is_recv(Kind kind) {
 }
 
 // The computation that a transfer serves, on its own stage.
-Action served_by(const Action& transfer) {
+Action computation_of(const Action& transfer) {
   const bool forward = transfer.kind == Kind::kSendForward || transfer.kind == Kind::kRecvForward ||
-                       transfer.kind == Kind::kAwaitSendForward;
+                       transfer.kind == Kind::kWaitSendForward;
   return {transfer.stage, forward ? Kind::kForward : Kind::kInput, transfer.microbatch};
 }
 
 }  // namespace
 
-std::string Schedule::where(Place place) const {
-  const Action& action = (*this)[place];
-  const Row& row = rows_[place.rank];
-  const auto pairs = std::count_if(row.begin(), row.begin() + place.index,
+std::string Schedule::where(Position position) const {
+  const Action& action = (*this)[position];
+  const Row& row = rows_[position.rank];
+  const auto pairs = std::count_if(row.begin(), row.begin() + position.index,
                                    [](const Action& earlier) { return earlier.paired; });
-  return cat("rank ", place.rank, ", cell ",
-             action.cell > 0 ? action.cell : place.index + 1 - pairs, " (", name_of(action), ")");
+  return cat("rank ", position.rank, ", cell ",
+             action.cell > 0 ? action.cell : position.index + 1 - pairs, " (", name_of(action),
+             ")");
 }
 
-void Schedule::place_stages() {
+void Schedule::assign_stages() {
   check_size(std::ssize(rows_), 1, 1);
   for (int rank = 0; rank < ranks(); ++rank) {
     if (rows_[rank].empty()) reject("rank ", rank, " has nothing to do");
@@ -52,29 +53,29 @@ void Schedule::place_stages() {
         reject(where({rank, index}), ": a schedule has at most ", kMaxStages, " stages and ",
                kMaxMicrobatches, " microbatches");
       }
-      homes_.resize(std::max(stages(), action.stage + 1), -1);
+      stage_to_rank_.resize(std::max(stages(), action.stage + 1), -1);
       microbatches_ = std::max(microbatches_, action.microbatch + 1);
-      const int home = std::exchange(homes_[action.stage], rank);
-      if (home >= 0 && home != rank) {
-        reject(where({rank, index}), ": stage ", action.stage, " is already on rank ", home);
+      const int owner = std::exchange(stage_to_rank_[action.stage], rank);
+      if (owner >= 0 && owner != rank) {
+        reject(where({rank, index}), ": stage ", action.stage, " is already on rank ", owner);
       }
     }
   }
   check_size(ranks(), stages(), microbatches_);
-  if (const auto gap = std::ranges::find(homes_, -1); gap != homes_.end()) {
-    reject("stage ", gap - homes_.begin(), " is missing: no rank has it, but there is a stage ",
-           stages() - 1);
+  if (const auto gap = std::ranges::find(stage_to_rank_, -1); gap != stage_to_rank_.end()) {
+    reject("stage ", gap - stage_to_rank_.begin(),
+           " is missing: no rank has it, but there is a stage ", stages() - 1);
   }
 }
 
 void Schedule::index_actions() {
-  places_.resize(slot(stages(), Kind::kForward, 0));
+  positions_.resize(slot(stages(), Kind::kForward, 0));
   for (int rank = 0; rank < ranks(); ++rank) {
     for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
       const Action& action = rows_[rank][index];
       const auto take = [&](Kind kind) {
-        const Place earlier =
-            std::exchange(places_[slot(action.stage, kind, action.microbatch)], {rank, index});
+        const Position earlier =
+            std::exchange(positions_[slot(action.stage, kind, action.microbatch)], {rank, index});
         if (earlier.rank >= 0) {
           reject(where({rank, index}), ": repeated; ", where(earlier), " has done that");
         }
@@ -84,17 +85,17 @@ void Schedule::index_actions() {
         take(Kind::kWeight);
       } else if (has_microbatch(action.kind)) {
         take(action.kind);
-        has_transfers_ |= !computes(action.kind);
+        has_transfers_ |= !is_compute(action.kind);
       }
     }
   }
 }
 
 void Schedule::check_pass(int stage, int microbatch) const {
-  const Place forward = find(stage, Kind::kForward, microbatch);
-  const Place input = find(stage, Kind::kInput, microbatch);
-  const Place weight = find(stage, Kind::kWeight, microbatch);
-  const auto missing = [&](Kind kind, Place partner) {
+  const Position forward = find(stage, Kind::kForward, microbatch);
+  const Position input = find(stage, Kind::kInput, microbatch);
+  const Position weight = find(stage, Kind::kWeight, microbatch);
+  const auto missing = [&](Kind kind, Position partner) {
     reject(partner.rank >= 0 ? where(partner) : cat("rank ", rank_of(stage)), ": ",
            name_of(Action{stage, kind, microbatch}), " is missing",
            kind == Kind::kBackward ? " (or its I and W)" : "");
@@ -112,26 +113,27 @@ void Schedule::check_pass(int stage, int microbatch) const {
 
 void Schedule::check_transfers(const Action& action) const {
   if (!has_microbatch(action.kind) || action.kind == Kind::kWeight) return;
-  const Action served = computes(action.kind) ? action : served_by(action);
-  const Place place = find(served.stage, served.kind == Kind::kForward ? served.kind : Kind::kInput,
-                           served.microbatch);
-  if (awaits_send(action.kind)) {
-    const Place wait = find(action.stage, action.kind, action.microbatch);
-    const Place send = find(action.stage, send_after(served.kind), action.microbatch);
+  const Action served = is_compute(action.kind) ? action : computation_of(action);
+  const Position position = find(
+      served.stage, served.kind == Kind::kForward ? served.kind : Kind::kInput, served.microbatch);
+  if (is_send_wait(action.kind)) {
+    const Position wait = find(action.stage, action.kind, action.microbatch);
+    const Position send = find(action.stage, send_after(served.kind), action.microbatch);
     if (send.rank < 0 || send.index > wait.index) reject(where(wait), ": no such send precedes it");
   }
-  for (const auto& [kind, partner] : {std::pair{send_after(served.kind), taker_of(served)},
-                                      std::pair{recv_before(served.kind), giver_of(served)}}) {
-    const Place transfer = find(served.stage, kind, served.microbatch);
-    const bool needed = partner.rank >= 0 && partner.rank != place.rank;
+  for (const auto& [kind, partner] : {std::pair{send_after(served.kind), receiver_of(served)},
+                                      std::pair{recv_before(served.kind), sender_of(served)}}) {
+    const Position transfer = find(served.stage, kind, served.microbatch);
+    const bool needed = partner.rank >= 0 && partner.rank != position.rank;
     if (needed && transfer.rank < 0) {
-      reject(where(place), ": ", name_of(Action{served.stage, kind, served.microbatch}),
+      reject(where(position), ": ", name_of(Action{served.stage, kind, served.microbatch}),
              " is missing");
     }
     if (transfer.rank < 0) continue;
     if (!needed) reject(where(transfer), ": there is no stage on another rank at its other end");
-    if (is_send(kind) != (transfer.index > place.index)) {
-      reject(where(transfer), ": must come ", is_send(kind) ? "after " : "before ", where(place));
+    if (is_send(kind) != (transfer.index > position.index)) {
+      reject(where(transfer), ": must come ", is_send(kind) ? "after " : "before ",
+             where(position));
     }
   }
 }
@@ -139,12 +141,12 @@ void Schedule::check_transfers(const Action& action) const {
 // PyTorch matches the transfers between two ranks by their order alone.
 void Schedule::check_transfer_order() const {
   for (int rank = 0; rank < ranks(); ++rank) {
-    std::map<int, Place> last_sends;  // By sender.
+    std::map<int, Position> last_sends;  // By sender.
     for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
       if (!is_recv(rows_[rank][index].kind)) continue;
-      const Action& giver = (*this)[giver_of(served_by(rows_[rank][index]))];
-      const Place send = find(giver.stage, send_after(giver.kind), giver.microbatch);
-      const Place last = std::exchange(last_sends[send.rank], send);
+      const Action& sender = (*this)[sender_of(computation_of(rows_[rank][index]))];
+      const Position send = find(sender.stage, send_after(sender.kind), sender.microbatch);
+      const Position last = std::exchange(last_sends[send.rank], send);
       if (send.index < last.index) {
         reject(where({rank, index}), ": receives are in another order than their sends; ",
                where(send), " is sent before ", where(last));
@@ -164,26 +166,27 @@ void Schedule::check_reductions() const {
                                          ? ": repeated"
                                          : ": it comes before its stage's last backward");
       }
-      if (gives_weight_gradient(action.kind) || action.kind == Kind::kReduceGrad) ++count;
+      if (computes_weight_gradient(action.kind) || action.kind == Kind::kReduceGrad) ++count;
     }
   }
 }
 
-// What the cell that starts at `place` needs and has not got, when rank r has come to next[r].
-Place Schedule::awaited_by(Place place, const std::vector<int>& next) const {
-  if (awaits_send((*this)[place].kind)) {
-    const Action& taker = (*this)[taker_of(served_by((*this)[place]))];
-    const Place recv = find(taker.stage, recv_before(taker.kind), taker.microbatch);
-    return recv.index >= next[recv.rank] ? recv : Place{};
+// What the cell that starts at `position` needs and has not got, when rank r has come to next[r].
+Position Schedule::awaited_by(Position position, const std::vector<int>& next) const {
+  if (is_send_wait((*this)[position].kind)) {
+    const Action& receiver = (*this)[receiver_of(computation_of((*this)[position]))];
+    const Position recv = find(receiver.stage, recv_before(receiver.kind), receiver.microbatch);
+    return recv.index >= next[recv.rank] ? recv : Position{};
   }
-  for (int index = place.index; index <= place.index + ((*this)[place].paired ? 1 : 0); ++index) {
-    Place giver = giver_of(rows_[place.rank][index]);
-    if (giver.rank < 0 || (giver.rank == place.rank && giver.index < index)) continue;
-    if (has_transfers_ && giver.rank != place.rank) {
-      const Action& action = (*this)[giver];
-      giver = find(action.stage, send_after(action.kind), action.microbatch);
+  for (int index = position.index; index <= position.index + ((*this)[position].paired ? 1 : 0);
+       ++index) {
+    Position sender = sender_of(rows_[position.rank][index]);
+    if (sender.rank < 0 || (sender.rank == position.rank && sender.index < index)) continue;
+    if (has_transfers_ && sender.rank != position.rank) {
+      const Action& action = (*this)[sender];
+      sender = find(action.stage, send_after(action.kind), action.microbatch);
     }
-    if (giver.index >= next[giver.rank]) return giver;
+    if (sender.index >= next[sender.rank]) return sender;
   }
   return {};
 }
@@ -197,7 +200,7 @@ void Schedule::find_order() {
     ready.pop_back();
     const int before = next[rank];
     while (next[rank] < std::ssize(rows_[rank])) {
-      if (const Place awaited = awaited_by({rank, next[rank]}, next); awaited.rank >= 0) {
+      if (const Position awaited = awaited_by({rank, next[rank]}, next); awaited.rank >= 0) {
         waiting_for[awaited.rank].push_back(rank);
         break;
       }
@@ -222,7 +225,7 @@ void Schedule::reject_cycle(const std::vector<int>& next) const {
   std::string cycle;
   int shown = 0;
   for (const int first = rank; shown == 0 || rank != first; ++shown) {
-    const Place awaited = awaited_by({rank, next[rank]}, next);
+    const Position awaited = awaited_by({rank, next[rank]}, next);
     if (shown < kMaxShown) {
       cycle += cat(shown > 0 ? "; " : "", where({rank, next[rank]}), " waits for ", where(awaited));
     }

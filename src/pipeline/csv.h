@@ -15,12 +15,13 @@ inline constexpr std::size_t kMaxCsvBytes = std::size_t{128} << 20;
 // kInvalidArgument with the rank and the cell.
 STRETTO_API Schedule read_csv(std::string_view bytes);
 
-enum class Form : std::uint8_t {
+enum class CsvFormat : std::uint8_t {
   kComputeOnly,
   kTransfers,  // PyTorch's "compute_comms", up to 2.14.
   kWaits,      // The same from 2.15, which demands a wait for each send and reduction.
 };
 
-STRETTO_API std::string write_csv(const Schedule& schedule, Form form = Form::kComputeOnly);
+STRETTO_API std::string write_csv(const Schedule& schedule,
+                                  CsvFormat format = CsvFormat::kComputeOnly);
 
 }  // namespace stretto::detail::pipeline

@@ -9,7 +9,7 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-struct Look {
+struct Style {
   std::string_view meaning;
   // For even and odd stages of a rank.
   std::array<std::string_view, 2> fill;
@@ -17,7 +17,7 @@ struct Look {
 };
 
 // In the order of Kind.
-constexpr std::array<Look, 4> kLooks = {{
+constexpr std::array<Style, 4> kStyles = {{
     {"F forward", {"#9ecae1", "#5fa8d6"}, {153, 75}},
     {"I input gradient", {"#fdd0a2", "#fda55b"}, {223, 215}},
     {"W weight gradient", {"#c7e9c0", "#7cc87c"}, {157, 114}},
@@ -32,30 +32,30 @@ struct Box {
   double left;
   double right;
 
-  const Look& look() const { return kLooks.at(static_cast<std::size_t>(action->kind)); }
+  const Style& style() const { return kStyles.at(static_cast<std::size_t>(action->kind)); }
 };
 
-struct Layout {
+struct Chart {
   std::vector<Box> boxes;
   double width = 0;
   double makespan = 0;
 };
 
 // The shortest action gets room for its name, unless that stretches the typical one too far.
-Layout lay_out(const Schedule& schedule, const Costs& costs) {
+Chart lay_out(const Schedule& schedule, const Costs& costs) {
   const Simulation simulation = simulate(schedule, costs);
   const Action widest = {schedule.stages() - 1, Kind::kForward, schedule.microbatches() - 1};
   const double typical =
       simulation.makespan * schedule.ranks() / (3.0 * schedule.stages() * schedule.microbatches());
   double shortest = typical;
-  for (const Place place : schedule.order()) {
-    if (const double time = costs.of(schedule[place]); time > 0)
+  for (const Position position : schedule.order()) {
+    if (const double time = costs.of(schedule[position]); time > 0)
       shortest = std::min(shortest, time);
   }
   const double unit = std::max(shortest, typical / 4);
   const double scale = unit > 0 ? static_cast<double>(name_of(widest).size() + 1) / unit : 0;
 
-  Layout layout = {
+  Chart chart = {
       .boxes = {}, .width = simulation.makespan * scale, .makespan = simulation.makespan};
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
     const std::vector<int> stages = schedule.stages_of(rank);
@@ -64,25 +64,25 @@ Layout lay_out(const Schedule& schedule, const Costs& costs) {
       const Span span = simulation.spans[rank][index];
       if (span.end == span.start) continue;
       const auto shade = (std::ranges::lower_bound(stages, action.stage) - stages.begin()) % 2;
-      layout.boxes.push_back(
+      chart.boxes.push_back(
           {&action, rank, static_cast<int>(shade), span.start * scale, span.end * scale});
     }
   }
-  return layout;
+  return chart;
 }
 
 }  // namespace
 
 std::string draw_text(const Schedule& schedule, const Costs& costs, int columns, bool colour) {
   constexpr double kMaxCharacters = 4e6;
-  const Layout layout = lay_out(schedule, costs);
-  if (layout.width * schedule.ranks() > kMaxCharacters) {
+  const Chart chart = lay_out(schedule, costs);
+  if (chart.width * schedule.ranks() > kMaxCharacters) {
     return "(too large to draw in a terminal; --svg can)\n";
   }
-  const std::size_t width = std::lround(layout.width);
+  const std::size_t width = std::lround(chart.width);
   std::vector<std::string> lines(schedule.ranks(), std::string(width, '.'));
   std::vector<std::vector<int>> colours(schedule.ranks(), std::vector<int>(width));
-  for (const Box& box : layout.boxes) {
+  for (const Box& box : chart.boxes) {
     const std::size_t left = std::lround(box.left);
     const std::size_t length = std::lround(box.right) - left;
     std::string label = name_of(*box.action);
@@ -91,18 +91,19 @@ std::string draw_text(const Schedule& schedule, const Costs& costs, int columns,
     if (length > 1) label.back() = ' ';
     lines[box.rank].replace(left, length, label);
     std::fill_n(colours[box.rank].begin() + static_cast<std::ptrdiff_t>(left),
-                length > 1 ? length - 1 : length, box.look().terminal_colour.at(box.shade));
+                length > 1 ? length - 1 : length, box.style().terminal_colour.at(box.shade));
   }
 
   const std::size_t margin = cat("rank ", schedule.ranks() - 1, " ").size();
-  const std::size_t room = std::max<std::size_t>(std::max(columns, 0), margin + 20) - margin;
+  const std::size_t columns_per_line =
+      std::max<std::size_t>(std::max(columns, 0), margin + 20) - margin;
   std::string text;
-  for (std::size_t from = 0; from < width; from += room) {
+  for (std::size_t from = 0; from < width; from += columns_per_line) {
     for (int rank = 0; rank < schedule.ranks(); ++rank) {
       std::string name = cat("rank ", rank);
       text += name.append(margin - name.size(), ' ');
       int shown = 0;
-      for (std::size_t at = from; at < std::min(width, from + room); ++at) {
+      for (std::size_t at = from; at < std::min(width, from + columns_per_line); ++at) {
         if (colour && std::exchange(shown, colours[rank][at]) != colours[rank][at]) {
           text += shown == 0 ? "\033[0m" : cat("\033[30;48;5;", shown, "m");
         }
@@ -112,21 +113,21 @@ std::string draw_text(const Schedule& schedule, const Costs& costs, int columns,
     }
     text += '\n';
   }
-  for (const Look& look : kLooks) text += cat(look.meaning, ", ");
+  for (const Style& style : kStyles) text += cat(style.meaning, ", ");
   return text + ". idle; a cell is stage, kind, microbatch\n";
 }
 
 std::string draw_svg(const Schedule& schedule, const Costs& costs) {
-  constexpr double kCharacter = 7;
-  constexpr int kRow = 26;
-  constexpr int kMargin = 80;
-  constexpr int kKey = 150;
-  const Layout layout = lay_out(schedule, costs);
+  constexpr double kCharacterPixels = 7;
+  constexpr int kRowPixels = 26;
+  constexpr int kMarginPixels = 80;
+  constexpr int kLegendEntryPixels = 150;
+  const Chart chart = lay_out(schedule, costs);
   const auto x_of = [&](double characters) {
-    return kMargin + std::lround(characters * kCharacter);
+    return kMarginPixels + std::lround(characters * kCharacterPixels);
   };
-  const int bottom = kRow * schedule.ranks() + 6;
-  const auto width = std::max<long>(x_of(layout.width), kMargin + 4 * kKey) + 10;
+  const int bottom = kRowPixels * schedule.ranks() + 6;
+  const auto width = std::max<long>(x_of(chart.width), kMarginPixels + 4 * kLegendEntryPixels) + 10;
   const auto label = [](long x, int y, const std::string& words, std::string_view anchor) {
     return cat(R"(<text x=")", x, R"(" y=")", y, R"(" text-anchor=")", anchor, R"(">)", words,
                "</text>\n");
@@ -142,23 +143,24 @@ std::string draw_svg(const Schedule& schedule, const Costs& costs) {
           R"(" font-family="monospace" font-size="11">)", "\n",
           R"(<rect width="100%" height="100%" fill="#fff"/>)", "\n");
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
-    svg += label(kMargin - 8, kRow * rank + 21, cat("rank ", rank), "end");
-    svg += rectangle(kMargin, kRow * rank + 6, x_of(layout.width) - kMargin, "#f0f0f0", "idle");
+    svg += label(kMarginPixels - 8, kRowPixels * rank + 21, cat("rank ", rank), "end");
+    svg += rectangle(kMarginPixels, kRowPixels * rank + 6, x_of(chart.width) - kMarginPixels,
+                     "#f0f0f0", "idle");
   }
-  for (const Box& box : layout.boxes) {
+  for (const Box& box : chart.boxes) {
     const std::string name = name_of(*box.action);
-    svg += rectangle(x_of(box.left), kRow * box.rank + 6, x_of(box.right) - x_of(box.left),
-                     box.look().fill.at(box.shade), name);
+    svg += rectangle(x_of(box.left), kRowPixels * box.rank + 6, x_of(box.right) - x_of(box.left),
+                     box.style().fill.at(box.shade), name);
     if (box.right - box.left < static_cast<double>(name.size())) continue;
-    svg += label(x_of((box.left + box.right) / 2), kRow * box.rank + 21, name, "middle");
+    svg += label(x_of((box.left + box.right) / 2), kRowPixels * box.rank + 21, name, "middle");
   }
-  svg += label(kMargin, bottom + 12, "0", "start");
-  svg += label(x_of(layout.width), bottom + 12, cat(layout.makespan), "end");
-  long x = kMargin;
-  for (const Look& look : kLooks) {
-    svg += rectangle(x, bottom + 24, 22, look.fill[0], look.meaning);
-    svg += label(x + 26, bottom + 39, std::string(look.meaning), "start");
-    x += kKey;
+  svg += label(kMarginPixels, bottom + 12, "0", "start");
+  svg += label(x_of(chart.width), bottom + 12, cat(chart.makespan), "end");
+  long x = kMarginPixels;
+  for (const Style& style : kStyles) {
+    svg += rectangle(x, bottom + 24, 22, style.fill[0], style.meaning);
+    svg += label(x + 26, bottom + 39, std::string(style.meaning), "start");
+    x += kLegendEntryPixels;
   }
   return svg + "</svg>\n";
 }

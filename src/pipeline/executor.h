@@ -12,17 +12,17 @@
 namespace stretto::detail::pipeline {
 
 // What one stage hands to another, or a transfer under way. The executor never looks inside.
-using Parcel = std::shared_ptr<void>;
+using Payload = std::shared_ptr<void>;
 
 // The work of this rank's stages. A callback reports a failure by its result; an exception ends the
 // step at once, and leaves the other ranks waiting.
-class STRETTO_API Stages {
+class STRETTO_API StageRunner {
  public:
-  virtual ~Stages() = default;
+  virtual ~StageRunner() = default;
 
   // `input` is null for a W, for the first stage's F and for the last one's I or B. A null result
   // is a failure.
-  virtual Parcel compute(const Action& action, Parcel input) = 0;
+  virtual Payload compute(const Action& action, Payload input) = 0;
   // Once, after the last stage's last forward, and before it sends its last gradient.
   virtual void after_forwards(bool failed) = 0;
   // Once for each stage, after its last backward.
@@ -30,15 +30,15 @@ class STRETTO_API Stages {
 };
 
 // Carries parcels between ranks. Each tag is used once in a step.
-class STRETTO_API Wire {
+class STRETTO_API StageComm {
  public:
-  virtual ~Wire() = default;
+  virtual ~StageComm() = default;
 
   // Neither of these waits. A null parcel passes a failure on.
-  virtual Parcel start_send(int peer, int tag, Parcel parcel) = 0;
-  virtual Parcel start_receive(int peer, int tag) = 0;
-  virtual void finish_send(Parcel transfer) = 0;
-  virtual Parcel finish_receive(Parcel transfer) = 0;
+  virtual Payload start_send(int peer, int tag, Payload payload) = 0;
+  virtual Payload start_receive(int peer, int tag) = 0;
+  virtual void finish_send(Payload transfer) = 0;
+  virtual Payload finish_receive(Payload transfer) = 0;
 };
 
 // Runs one rank's row of a schedule.
@@ -54,7 +54,7 @@ class STRETTO_API Executor {
   Executor(const Schedule& schedule, int rank, bool in_order);
 
   // False if a stage failed here, or if word of a failure arrived.
-  bool run(Stages& stages, Wire& wire, bool forward_only);
+  bool run(StageRunner& stages, StageComm& comm, bool forward_only);
 
   // The medians over the latest timings, for this rank's stages. A whole backward counts half
   // as I and half as W, unless split ones were timed too.
@@ -69,20 +69,20 @@ class STRETTO_API Executor {
     bool incoming = false;
     bool forward = false;
     int peer_index = 0;  // Of the action at its other end, in the peer's row.
-    Action taker;
+    Action receiver;
   };
 
-  struct Turn {
+  struct ComputeOp {
     Action action;
     // Indices of messages, or -1.
-    int takes = -1;
-    int gives = -1;
+    int input_message = -1;
+    int output_message = -1;
   };
 
   int last_stage_;
   int microbatches_;
   bool in_order_;
-  std::vector<Turn> turns_;
+  std::vector<ComputeOp> ops_;
   std::vector<Message> messages_;  // In the order that all ranks agree on.
   std::map<int, std::array<std::deque<double>, 4>> seconds_;  // By stage and kind.
 };

@@ -13,15 +13,15 @@ namespace {
 using enum Kind;
 
 // Writes a row. Each stage takes the microbatches in order, and those beyond the last are left out.
-class Writer {
+class RowBuilder {
  public:
-  explicit Writer(int microbatches) : microbatches_(microbatches) {}
+  explicit RowBuilder(int microbatches) : microbatches_(microbatches) {}
 
   // False if it was left out.
   bool add(int stage, Kind kind) {
     const int microbatch = counts_[stage][kind == kForward ? 0 : 1]++;
-    if (kind == kInput) owed_.push_back({stage, kWeight, microbatch});
-    return put({stage, kind, microbatch});
+    if (kind == kInput) pending_weights_.push_back({stage, kWeight, microbatch});
+    return append_if_in_range({stage, kind, microbatch});
   }
   void add_pair(int forward_stage, int backward_stage) {
     const bool first = add(forward_stage, kForward);
@@ -29,10 +29,11 @@ class Writer {
   }
   // The oldest W that is owed, by this stage if one is named.
   void add_weight(int stage = -1) {
-    const auto owed = stage < 0 ? owed_.begin() : std::ranges::find(owed_, stage, &Action::stage);
-    if (owed == owed_.end()) return;
-    put(*owed);
-    owed_.erase(owed);
+    const auto pending = stage < 0 ? pending_weights_.begin()
+                                   : std::ranges::find(pending_weights_, stage, &Action::stage);
+    if (pending == pending_weights_.end()) return;
+    append_if_in_range(*pending);
+    pending_weights_.erase(pending);
   }
   void add_split(int stage) {
     add(stage, kInput);
@@ -40,19 +41,19 @@ class Writer {
   }
 
   Row finish() {
-    while (!owed_.empty()) add_weight();
+    while (!pending_weights_.empty()) add_weight();
     return std::move(row_);
   }
 
  private:
-  bool put(const Action& action) {
+  bool append_if_in_range(const Action& action) {
     if (action.microbatch < microbatches_) row_.push_back(action);
     return action.microbatch < microbatches_;
   }
 
   int microbatches_;
   std::map<int, std::array<int, 2>> counts_;
-  std::deque<Action> owed_;
+  std::deque<Action> pending_weights_;
   Row row_;
 };
 
@@ -61,11 +62,11 @@ void repeat(int times, Body body) {
   for (int i = 0; i < times; ++i) body();
 }
 
-// A stage a rank: `ahead` forwards, then F and backward in turn, with W trailing by `lag`.
-Row alternate(Shape shape, int rank, int ahead, Kind backward, int lag) {
-  Writer row(shape.microbatches);
-  repeat(std::min(ahead, shape.microbatches), [&] { row.add(rank, kForward); });
-  for (int done = 1; done <= shape.microbatches; ++done) {
+// A stage a rank: `warm_up` forwards, then F and backward in turn, with W trailing by `lag`.
+Row alternate(ScheduleSize size, int rank, int warm_up, Kind backward, int lag) {
+  RowBuilder row(size.microbatches);
+  repeat(std::min(warm_up, size.microbatches), [&] { row.add(rank, kForward); });
+  for (int done = 1; done <= size.microbatches; ++done) {
     row.add(rank, kForward);
     row.add(rank, backward);
     if (done > lag) row.add_weight();
@@ -75,52 +76,53 @@ Row alternate(Shape shape, int rank, int ahead, Kind backward, int lag) {
 
 }  // namespace
 
-Row gpipe(Shape shape, int rank) {
-  return alternate(shape, rank, shape.microbatches, kBackward, 0);
+Row gpipe(ScheduleSize size, int rank) {
+  return alternate(size, rank, size.microbatches, kBackward, 0);
 }
 
-Row one_f_one_b(Shape shape, int rank) {
-  return alternate(shape, rank, shape.ranks - 1 - rank, kBackward, 0);
+Row one_f_one_b(ScheduleSize size, int rank) {
+  return alternate(size, rank, size.ranks - 1 - rank, kBackward, 0);
 }
 
-Row zb_h1(Shape shape, int rank) {
-  return alternate(shape, rank, shape.ranks - 1 - rank, kInput, rank);
+Row zb_h1(ScheduleSize size, int rank) {
+  return alternate(size, rank, size.ranks - 1 - rank, kInput, rank);
 }
 
-Row zb_h2(Shape shape, int rank) {
-  return alternate(shape, rank, 2 * (shape.ranks - 1 - rank), kInput, 2 * rank);
+Row zb_h2(ScheduleSize size, int rank) {
+  return alternate(size, rank, 2 * (size.ranks - 1 - rank), kInput, 2 * rank);
 }
 
 // Microbatches go in rounds of at least one for each rank, through one stage after another.
-Row interleaved(Shape shape, int rank) {
-  const auto [ranks, microbatches, chunks] = shape;
+Row interleaved(ScheduleSize size, int rank) {
+  const auto [ranks, microbatches, chunks] = size;
   const int rounds = std::max(1, microbatches / ranks);
   const auto round_size = [&](int round) {
-    return (shape.microbatches + rounds - 1 - round) / rounds;
+    return (size.microbatches + rounds - 1 - round) / rounds;
   };
-  std::vector<int> turns;
+  std::vector<int> chunk_order;
   for (int round = 0; round < rounds; ++round) {
     for (int chunk = 0; chunk < chunks; ++chunk)
-      turns.insert(turns.end(), round_size(round), chunk);
+      chunk_order.insert(chunk_order.end(), round_size(round), chunk);
   }
-  const int total = static_cast<int>(turns.size());
-  const int ahead = std::min(total, (chunks - 1) * round_size(0) + 2 * (ranks - 1 - rank));
-  Writer row(microbatches);
-  for (int turn = 0; turn < total + ahead; ++turn) {
-    if (turn < total) row.add(turns[turn] * ranks + rank, kForward);
-    if (turn >= ahead) row.add((chunks - 1 - turns[turn - ahead]) * ranks + rank, kBackward);
+  const int total = static_cast<int>(chunk_order.size());
+  const int warm_up = std::min(total, (chunks - 1) * round_size(0) + 2 * (ranks - 1 - rank));
+  RowBuilder row(microbatches);
+  for (int step = 0; step < total + warm_up; ++step) {
+    if (step < total) row.add(chunk_order[step] * ranks + rank, kForward);
+    if (step >= warm_up)
+      row.add((chunks - 1 - chunk_order[step - warm_up]) * ranks + rank, kBackward);
   }
   return row.finish();
 }
 
 // In both V schedules a microbatch goes down the ranks, and comes back up through a second stage.
-Row zb_v(Shape shape, int rank) {
+Row zb_v(ScheduleSize size, int rank) {
   const int down = rank;
-  const int up = 2 * shape.ranks - 1 - rank;
-  const int below = shape.ranks - rank;  // Counting this rank.
-  const int microbatches = std::max(shape.microbatches, 2 * shape.ranks - 1);
-  Writer row(shape.microbatches);
-  const auto turn_up = [&] {
+  const int up = 2 * size.ranks - 1 - rank;
+  const int below = size.ranks - rank;  // Counting this rank.
+  const int microbatches = std::max(size.microbatches, 2 * size.ranks - 1);
+  RowBuilder row(size.microbatches);
+  const auto step_up = [&] {
     row.add(up, kForward);
     row.add_split(up);
   };
@@ -129,11 +131,11 @@ Row zb_v(Shape shape, int rank) {
     row.add(up, kForward);
     row.add(down, kForward);
   });
-  repeat(below, turn_up);
-  repeat(microbatches - shape.ranks, [&] {
+  repeat(below, step_up);
+  repeat(microbatches - size.ranks, [&] {
     row.add(down, kForward);
     row.add_split(down);
-    turn_up();
+    step_up();
   });
   repeat(rank, [&] {
     row.add(down, kInput);
@@ -143,12 +145,12 @@ Row zb_v(Shape shape, int rank) {
   return row.finish();
 }
 
-Row dual_pipe_v(Shape shape, int rank) {
+Row dual_pipe_v(ScheduleSize size, int rank) {
   const int down = rank;
-  const int up = 2 * shape.ranks - 1 - rank;
-  const int below = shape.ranks - 1 - rank;
-  const int microbatches = std::max(shape.microbatches, 2 * shape.ranks);
-  Writer row(shape.microbatches);
+  const int up = 2 * size.ranks - 1 - rank;
+  const int below = size.ranks - 1 - rank;
+  const int microbatches = std::max(size.microbatches, 2 * size.ranks);
+  RowBuilder row(size.microbatches);
   repeat(2 * below, [&] { row.add(down, kForward); });
   repeat(rank + 1, [&] {
     row.add(down, kForward);
@@ -158,8 +160,8 @@ Row dual_pipe_v(Shape shape, int rank) {
     row.add_split(up);
     row.add(up, kForward);
   });
-  for (int turn = 0; turn <= microbatches - 2 * shape.ranks + rank; ++turn) {
-    if (turn == 0 && below == 0) {  // A pair would keep the rank above waiting.
+  for (int step = 0; step <= microbatches - 2 * size.ranks + rank; ++step) {
+    if (step == 0 && below == 0) {  // A pair would keep the rank above waiting.
       row.add(down, kForward);
       row.add(up, kBackward);
     } else {
@@ -171,8 +173,8 @@ Row dual_pipe_v(Shape shape, int rank) {
     row.add(up, kBackward);
     row.add_pair(up, down);
   });
-  for (int turn = 0; turn < 2 * (rank + 1); ++turn) {
-    row.add(turn % 2 == 0 ? up : down, turn <= rank ? kBackward : kInput);
+  for (int step = 0; step < 2 * (rank + 1); ++step) {
+    row.add(step % 2 == 0 ? up : down, step <= rank ? kBackward : kInput);
   }
   repeat(below, [&] {
     row.add_weight();

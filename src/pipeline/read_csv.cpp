@@ -12,7 +12,7 @@ namespace stretto::detail::pipeline {
 namespace {
 
 constexpr std::string_view kPairSuffix = ")OVERLAP_F_B";
-constexpr std::size_t kLongestCell = 200;
+constexpr std::size_t kMaxCellBytes = 200;
 // With transfers a pass has nine actions, and PyTorch may add two for FSDP to each computation.
 constexpr std::int64_t kMaxActions = 15 * kMaxPasses;
 
@@ -74,7 +74,7 @@ class CsvReader {
       if (!rows_.empty() || has_action(line)) read_row(line);
     }
     if (rows_.empty()) reject("it has no cells such as 0F0, so it is not a schedule");
-    settle_dialect();
+    convert_old_dialect();
     return std::move(rows_);
   }
 
@@ -95,7 +95,7 @@ class CsvReader {
         ++column_;
       } else if (c != ' ' && c != '"' && c != '\'') {
         cell += static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-        if (cell.size() > kLongestCell) reject_cell(cell);
+        if (cell.size() > kMaxCellBytes) reject_cell(cell);
       }
     }
     if (rows_.back().empty()) rows_.pop_back();
@@ -113,7 +113,7 @@ class CsvReader {
     row.back().paired = true;
     const std::size_t length = cell.size() - kPairSuffix.size() - middle - 1;
     row.push_back(action_of(cell.substr(middle + 1, length), cell));
-    if (!computes(row.back().kind) || !computes(row[row.size() - 2].kind)) reject_cell(cell);
+    if (!is_compute(row.back().kind) || !is_compute(row[row.size() - 2].kind)) reject_cell(cell);
   }
 
   Action action_of(std::string_view text, std::string_view cell) {
@@ -122,7 +122,7 @@ class CsvReader {
     text.remove_prefix(name.size());
     const auto microbatch = take_number(text);
     if (name == "BW" && stage && microbatch) {
-      wholes_.emplace(*stage, *microbatch);
+      bw_cells_.emplace(*stage, *microbatch);
       name = "B";
     }
     for (int index = 0; index < kKinds && stage && text.empty(); ++index) {
@@ -143,14 +143,14 @@ class CsvReader {
   }
 
   // In 2024, B was what is now I, and BW what is now B. A file with a W for each B means that too.
-  void settle_dialect() {
+  void convert_old_dialect() {
     const auto count = [&](Kind kind) { return counts_.at(static_cast<std::size_t>(kind)); };
     if (count(Kind::kInput) > 0) return;
-    if (wholes_.empty() && count(Kind::kBackward) != count(Kind::kWeight)) return;
+    if (bw_cells_.empty() && count(Kind::kBackward) != count(Kind::kWeight)) return;
     for (Row& row : rows_) {
       for (Action& action : row) {
         if (action.kind == Kind::kBackward &&
-            !wholes_.contains({action.stage, action.microbatch})) {
+            !bw_cells_.contains({action.stage, action.microbatch})) {
           action.kind = Kind::kInput;
         }
       }
@@ -161,7 +161,7 @@ class CsvReader {
   int column_ = 0;
   std::int64_t actions_ = 0;
   std::array<std::int64_t, kKinds> counts_{};
-  std::set<std::pair<int, int>> wholes_;  // The stage and microbatch of each BW.
+  std::set<std::pair<int, int>> bw_cells_;  // The stage and microbatch of each BW.
 };
 
 }  // namespace

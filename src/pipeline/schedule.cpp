@@ -8,7 +8,7 @@
 namespace stretto::detail::pipeline {
 
 Schedule::Schedule(std::vector<Row> rows) : rows_(std::move(rows)) {
-  place_stages();
+  assign_stages();
   index_actions();
   for (int stage = 0; stage < stages(); ++stage) {
     for (int microbatch = 0; microbatch < microbatches_; ++microbatch) {
@@ -28,26 +28,26 @@ Schedule::Schedule(std::vector<Row> rows) : rows_(std::move(rows)) {
 std::vector<int> Schedule::stages_of(int rank) const {
   std::vector<int> found;
   for (int stage = 0; stage < stages(); ++stage) {
-    if (homes_[stage] == rank) found.push_back(stage);
+    if (stage_to_rank_[stage] == rank) found.push_back(stage);
   }
   return found;
 }
 
-Place Schedule::giver_of(const Action& action) const {
+Position Schedule::sender_of(const Action& action) const {
   if (action.kind == Kind::kForward && action.stage > 0) {
     return find(action.stage - 1, Kind::kForward, action.microbatch);
   }
-  if (gives_input_gradient(action.kind) && action.stage + 1 < stages()) {
+  if (computes_input_gradient(action.kind) && action.stage + 1 < stages()) {
     return find(action.stage + 1, Kind::kInput, action.microbatch);
   }
   return {};
 }
 
-Place Schedule::taker_of(const Action& action) const {
+Position Schedule::receiver_of(const Action& action) const {
   if (action.kind == Kind::kForward && action.stage + 1 < stages()) {
     return find(action.stage + 1, Kind::kForward, action.microbatch);
   }
-  if (gives_input_gradient(action.kind) && action.stage > 0) {
+  if (computes_input_gradient(action.kind) && action.stage > 0) {
     return find(action.stage - 1, Kind::kInput, action.microbatch);
   }
   return {};
@@ -70,8 +70,9 @@ std::string name_of(const Action& action) {
 }
 
 void check_size(std::int64_t ranks, std::int64_t stages, std::int64_t microbatches) {
-  const auto check = [](const char* what, std::int64_t count, std::int64_t most) {
-    if (count < 1 || count > most) reject("a schedule has 1 to ", most, " ", what, ", not ", count);
+  const auto check = [](const char* what, std::int64_t count, std::int64_t limit) {
+    if (count < 1 || count > limit)
+      reject("a schedule has 1 to ", limit, " ", what, ", not ", count);
   };
   check("ranks", ranks, kMaxRanks);
   check("stages", stages, kMaxStages);

@@ -25,24 +25,24 @@ enum class Kind : std::uint8_t {
   kRecvForward,
   kSendBackward,
   kRecvBackward,
-  kAwaitSendForward,
-  kAwaitSendBackward,
+  kWaitSendForward,
+  kWaitSendBackward,
   kUnshard,
   kReshard,
   kReduceGrad,
-  kAwaitReduceGrad,
+  kWaitReduceGrad,
 };
 inline constexpr int kKinds = 14;
 
-constexpr bool computes(Kind kind) { return kind <= Kind::kBackward; }
-constexpr bool awaits_send(Kind kind) {
-  return kind == Kind::kAwaitSendForward || kind == Kind::kAwaitSendBackward;
+constexpr bool is_compute(Kind kind) { return kind <= Kind::kBackward; }
+constexpr bool is_send_wait(Kind kind) {
+  return kind == Kind::kWaitSendForward || kind == Kind::kWaitSendBackward;
 }
 constexpr bool has_microbatch(Kind kind) { return kind < Kind::kUnshard; }
-constexpr bool gives_input_gradient(Kind kind) {
+constexpr bool computes_input_gradient(Kind kind) {
   return kind == Kind::kInput || kind == Kind::kBackward;
 }
-constexpr bool gives_weight_gradient(Kind kind) {
+constexpr bool computes_weight_gradient(Kind kind) {
   return kind == Kind::kWeight || kind == Kind::kBackward;
 }
 
@@ -58,7 +58,7 @@ struct Action {
 using Row = std::vector<Action>;
 
 // Where an action stands in a schedule.
-struct Place {
+struct Position {
   int rank = -1;
   int index = 0;
 };
@@ -70,24 +70,24 @@ class STRETTO_API Schedule {
   explicit Schedule(std::vector<Row> rows);
 
   const std::vector<Row>& rows() const { return rows_; }
-  const Action& operator[](Place place) const { return rows_[place.rank][place.index]; }
+  const Action& operator[](Position position) const { return rows_[position.rank][position.index]; }
   int ranks() const { return static_cast<int>(rows_.size()); }
-  int stages() const { return static_cast<int>(homes_.size()); }
+  int stages() const { return static_cast<int>(stage_to_rank_.size()); }
   int microbatches() const { return microbatches_; }
-  int rank_of(int stage) const { return homes_[stage]; }
+  int rank_of(int stage) const { return stage_to_rank_[stage]; }
   std::vector<int> stages_of(int rank) const;
 
   // Of the F, the I or B (kInput), the W or B (kWeight), or a transfer. Rank -1 if there is none.
-  Place find(int stage, Kind kind, int microbatch) const {
-    return places_[slot(stage, kind, microbatch)];
+  Position find(int stage, Kind kind, int microbatch) const {
+    return positions_[slot(stage, kind, microbatch)];
   }
   // The computation whose result this one takes from a neighbouring stage, if any.
-  Place giver_of(const Action& action) const;
+  Position sender_of(const Action& action) const;
   // The one that takes its result.
-  Place taker_of(const Action& action) const;
+  Position receiver_of(const Action& action) const;
 
   // All actions, each after those that it needs.
-  const std::vector<Place>& order() const { return order_; }
+  const std::vector<Position>& order() const { return order_; }
 
  private:
   static constexpr int kSlotsPerPass = static_cast<int>(Kind::kUnshard);
@@ -98,23 +98,23 @@ class STRETTO_API Schedule {
   }
 
   // check.cpp
-  void place_stages();
+  void assign_stages();
   void index_actions();
   void check_pass(int stage, int microbatch) const;
   void check_transfers(const Action& action) const;
   void check_transfer_order() const;
   void check_reductions() const;
   void find_order();
-  Place awaited_by(Place place, const std::vector<int>& next) const;
+  Position awaited_by(Position position, const std::vector<int>& next) const;
   [[noreturn]] void reject_cycle(const std::vector<int>& next) const;
-  std::string where(Place place) const;
+  std::string where(Position position) const;
 
   std::vector<Row> rows_;
-  std::vector<int> homes_;
+  std::vector<int> stage_to_rank_;
   int microbatches_ = 0;
   bool has_transfers_ = false;
-  std::vector<Place> places_;
-  std::vector<Place> order_;
+  std::vector<Position> positions_;
+  std::vector<Position> order_;
 };
 
 // As in PyTorch's files: "F", "SEND_B".

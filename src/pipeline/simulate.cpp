@@ -9,8 +9,8 @@ namespace {
 
 double memory_change(Kind kind, double weight_memory) {
   if (kind == Kind::kForward) return 1;
-  return (gives_input_gradient(kind) ? weight_memory - 1 : 0) -
-         (gives_weight_gradient(kind) ? weight_memory : 0);
+  return (computes_input_gradient(kind) ? weight_memory - 1 : 0) -
+         (computes_weight_gradient(kind) ? weight_memory : 0);
 }
 
 }  // namespace
@@ -18,20 +18,20 @@ double memory_change(Kind kind, double weight_memory) {
 double Costs::of(const Action& action) const {
   const StageCost& cost = of(action.stage);
   return (action.kind == Kind::kForward ? cost.forward : 0) +
-         (gives_input_gradient(action.kind) ? cost.input : 0) +
-         (gives_weight_gradient(action.kind) ? cost.weight : 0);
+         (computes_input_gradient(action.kind) ? cost.input : 0) +
+         (computes_weight_gradient(action.kind) ? cost.weight : 0);
 }
 
 void Costs::check(int stage_count) const {
-  constexpr double kHighest = 1e15;
+  constexpr double kMaxCost = 1e15;
   if (stages.size() != 1 && std::ssize(stages) != stage_count) {
     reject("there are costs for ", stages.size(), " stages, but the schedule has ", stage_count,
            "; give one set, or one for each stage");
   }
   for (const StageCost& cost : stages) {
     for (const double time : {cost.forward, cost.input, cost.weight, cost.transfer}) {
-      if (!(time >= 0 && time <= kHighest)) {
-        reject("a cost must be from 0 to ", kHighest, ", not ", time);
+      if (!(time >= 0 && time <= kMaxCost)) {
+        reject("a cost must be from 0 to ", kMaxCost, ", not ", time);
       }
     }
   }
@@ -45,18 +45,19 @@ Simulation simulate(const Schedule& schedule, const Costs& costs) {
   Simulation result;
   for (const Row& row : schedule.rows()) result.spans.emplace_back(row.size());
   std::vector<double> clocks(schedule.ranks());
-  const auto arrival = [&](Place place) {
-    const Place giver = schedule.giver_of(schedule[place]);
-    if (giver.rank < 0 || giver.rank == place.rank) return 0.0;
-    const int last = giver.index + (schedule[giver].paired ? 1 : 0);
-    return result.spans[giver.rank][last].end +
-           costs.of(std::min(schedule[giver].stage, schedule[place].stage)).transfer;
+  const auto arrival = [&](Position position) {
+    const Position sender = schedule.sender_of(schedule[position]);
+    if (sender.rank < 0 || sender.rank == position.rank) return 0.0;
+    const int last = sender.index + (schedule[sender].paired ? 1 : 0);
+    return result.spans[sender.rank][last].end +
+           costs.of(std::min(schedule[sender].stage, schedule[position].stage)).transfer;
   };
-  for (const Place place : schedule.order()) {
-    double start = std::max(clocks[place.rank], arrival(place));
-    if (schedule[place].paired) start = std::max(start, arrival({place.rank, place.index + 1}));
-    clocks[place.rank] = start + costs.of(schedule[place]);
-    result.spans[place.rank][place.index] = {start, clocks[place.rank]};
+  for (const Position position : schedule.order()) {
+    double start = std::max(clocks[position.rank], arrival(position));
+    if (schedule[position].paired)
+      start = std::max(start, arrival({position.rank, position.index + 1}));
+    clocks[position.rank] = start + costs.of(schedule[position]);
+    result.spans[position.rank][position.index] = {start, clocks[position.rank]};
   }
 
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
@@ -69,7 +70,7 @@ Simulation simulate(const Schedule& schedule, const Costs& costs) {
       memory += memory_change(action.kind, costs.weight_memory);
       peak = std::max(peak, memory);
     }
-    const auto first = std::ranges::find_if(row, computes, &Action::kind) - row.begin();
+    const auto first = std::ranges::find_if(row, is_compute, &Action::kind) - row.begin();
     const double span = clocks[rank] - result.spans[rank][first].start;
     result.makespan = std::max(result.makespan, clocks[rank]);
     result.longest_span = std::max(result.longest_span, span);
@@ -80,13 +81,14 @@ Simulation simulate(const Schedule& schedule, const Costs& costs) {
   return result;
 }
 
-std::vector<Place> in_order_of_time(const Schedule& schedule) {
+std::vector<Position> computations_by_end_time(const Schedule& schedule) {
   const Simulation simulation = simulate(schedule, {});
-  std::vector<Place> places = schedule.order();
-  std::erase_if(places, [&](Place place) { return !computes(schedule[place].kind); });
-  std::ranges::stable_sort(
-      places, {}, [&](Place place) { return simulation.spans[place.rank][place.index].end; });
-  return places;
+  std::vector<Position> positions = schedule.order();
+  std::erase_if(positions, [&](Position position) { return !is_compute(schedule[position].kind); });
+  std::ranges::stable_sort(positions, {}, [&](Position position) {
+    return simulation.spans[position.rank][position.index].end;
+  });
+  return positions;
 }
 
 }  // namespace stretto::detail::pipeline

@@ -44,6 +44,6 @@ struct Simulation {
 STRETTO_API Simulation simulate(const Schedule& schedule, const Costs& costs);
 
 // The computations in the order in which they end when all take equally long.
-std::vector<Place> in_order_of_time(const Schedule& schedule);
+std::vector<Position> computations_by_end_time(const Schedule& schedule);
 
 }  // namespace stretto::detail::pipeline

@@ -13,7 +13,7 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
   for (int stage = 0; stage < schedule.stages(); ++stage) {
     rows[schedule.rank_of(stage)].push_back({stage, Kind::kUnshard});
   }
-  for (const Place last : in_order_of_time(schedule)) {
+  for (const Position last : computations_by_end_time(schedule)) {
     if (schedule[last].paired) continue;
     const Row& source = schedule.rows()[last.rank];
     const int count = last.index > 0 && source[last.index - 1].paired ? 2 : 1;
@@ -22,23 +22,23 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
     row.insert(row.end(), cell.begin(), cell.end());
     for (const Action& action : cell) {
       const bool forward = action.kind == Kind::kForward;
-      if (const Place taker = schedule.taker_of(action);
-          taker.rank >= 0 && taker.rank != last.rank) {
+      if (const Position receiver = schedule.receiver_of(action);
+          receiver.rank >= 0 && receiver.rank != last.rank) {
         row.push_back(
             {action.stage, forward ? Kind::kSendForward : Kind::kSendBackward, action.microbatch});
-        rows[taker.rank].push_back({schedule[taker].stage,
-                                    forward ? Kind::kRecvForward : Kind::kRecvBackward,
-                                    action.microbatch});
+        rows[receiver.rank].push_back({schedule[receiver].stage,
+                                       forward ? Kind::kRecvForward : Kind::kRecvBackward,
+                                       action.microbatch});
       }
       // A gradient shows that the activation has arrived.
-      const Place giver = schedule.giver_of(action);
-      if (waits && !forward && giver.rank >= 0 && giver.rank != last.rank) {
-        row.push_back({action.stage, Kind::kAwaitSendForward, action.microbatch});
+      const Position sender = schedule.sender_of(action);
+      if (waits && !forward && sender.rank >= 0 && sender.rank != last.rank) {
+        row.push_back({action.stage, Kind::kWaitSendForward, action.microbatch});
       }
-      if (gives_weight_gradient(action.kind) &&
+      if (computes_weight_gradient(action.kind) &&
           ++backwards[action.stage] == schedule.microbatches()) {
         row.push_back({action.stage, Kind::kReduceGrad});
-        if (waits) row.push_back({action.stage, Kind::kAwaitReduceGrad});
+        if (waits) row.push_back({action.stage, Kind::kWaitReduceGrad});
         row.push_back({action.stage, Kind::kReshard});
       }
     }
@@ -46,7 +46,7 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
   for (Row& row : rows) {
     for (const Action& action : waits ? row : Row()) {
       if (action.kind != Kind::kSendBackward) continue;
-      row.push_back({action.stage, Kind::kAwaitSendBackward, action.microbatch});
+      row.push_back({action.stage, Kind::kWaitSendBackward, action.microbatch});
     }
   }
   return rows;
@@ -54,13 +54,13 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
 
 }  // namespace
 
-std::string write_csv(const Schedule& schedule, Form form) {
-  const bool transfers = form != Form::kComputeOnly;
+std::string write_csv(const Schedule& schedule, CsvFormat format) {
+  const bool transfers = format != CsvFormat::kComputeOnly;
   std::string text;
   for (const Row& row :
-       transfers ? with_transfers(schedule, form == Form::kWaits) : schedule.rows()) {
+       transfers ? with_transfers(schedule, format == CsvFormat::kWaits) : schedule.rows()) {
     for (auto action = row.begin(); action != row.end(); ++action) {
-      if (!transfers && !computes(action->kind)) continue;
+      if (!transfers && !is_compute(action->kind)) continue;
       if (action->paired) {
         text += "(" + name_of(*action) + ";";
         text += name_of(*++action) + ")OVERLAP_F_B,";

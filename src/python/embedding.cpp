@@ -20,8 +20,8 @@ std::span<const T> span_of(Memory memory) {
   return {reinterpret_cast<const T*>(memory.first), memory.second};
 }
 
-em::Batch batch_of(const std::vector<RawInput>& inputs, const std::string& fault) {
-  em::Batch batch = {.inputs = {}, .fault = fault};
+em::Batch batch_of(const std::vector<RawInput>& inputs, const std::string& error) {
+  em::Batch batch = {.inputs = {}, .error = error};
   for (const auto& [ids, lengths, weights, unpooled] : inputs) {
     batch.inputs.push_back({span_of<std::int64_t>(ids), span_of<std::int64_t>(lengths),
                             weights ? std::optional(span_of<float>(*weights)) : std::nullopt,
@@ -30,7 +30,7 @@ em::Batch batch_of(const std::vector<RawInput>& inputs, const std::string& fault
   return batch;
 }
 
-em::Plan plan_of(const std::vector<RawTable>& raw, int rule, int ranks) {
+em::ShardingPlan plan_of(const std::vector<RawTable>& raw, int rule, int ranks) {
   std::vector<em::Table> tables;
   for (const auto& [name, rows, dim, pooling, features, sharding, ids_per_bag] : raw) {
     tables.push_back(
@@ -45,9 +45,9 @@ em::Plan plan_of(const std::vector<RawTable>& raw, int rule, int ranks) {
 void bind_embedding(const py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
-  py::class_<em::Block>(module, "Block", py::buffer_protocol())
-      .def_readonly("words", &em::Block::words)
-      .def_buffer([](const em::Block& self) {
+  py::class_<em::WordBuffer>(module, "WordBuffer", py::buffer_protocol())
+      .def_readonly("words", &em::WordBuffer::words)
+      .def_buffer([](const em::WordBuffer& self) {
         return py::buffer_info(self.floats(), static_cast<py::ssize_t>(self.words));
       });
   py::class_<em::Shard>(module, "Shard")
@@ -56,16 +56,16 @@ void bind_embedding(const py::module_& module) {
       .def_readonly("rows", &em::Shard::rows)
       .def_readonly("first_column", &em::Shard::first_column)
       .def_readonly("columns", &em::Shard::columns);
-  py::class_<em::Plan>(module, "Plan")
+  py::class_<em::ShardingPlan>(module, "ShardingPlan")
       .def(py::init(&plan_of))
-      .def("shards_of", &em::Plan::shards_of)
-      .def("describe", &em::Plan::describe);
+      .def("shards_of", &em::ShardingPlan::shards_of)
+      .def("describe", &em::ShardingPlan::describe);
   py::class_<em::Batch>(module, "Batch").def(py::init(&batch_of));
-  py::class_<em::Ticket, em::Bags::TicketPointer>(module, "Ticket")
-      .def("is_of", &em::Ticket::is_of);
+  py::class_<em::BatchHandle, em::Bags::HandlePointer>(module, "BatchHandle")
+      .def("matches", &em::BatchHandle::matches);
 
   py::class_<em::Bags>(module, "Bags")
-      .def(py::init([](const py::capsule& communicator, const em::Plan& plan,
+      .def(py::init([](const py::capsule& communicator, const em::ShardingPlan& plan,
                        const std::string& name, float epsilon) {
         return std::make_unique<em::Bags>(
             *communicator.get_pointer<std::shared_ptr<detail::Communicator>>(), plan, name,
@@ -78,18 +78,18 @@ void bind_embedding(const py::module_& module) {
       .def("look_up", &em::Bags::look_up, without_gil)
       .def("forward", &em::Bags::forward, without_gil)
       .def("outputs", &em::Bags::outputs, without_gil)
-      .def("absent", &em::Bags::absent, without_gil)
-      .def("settle_debt", &em::Bags::settle_debt, without_gil)
+      .def("ranks_without_batch", &em::Bags::ranks_without_batch, without_gil)
+      .def("send_empty_gradient", &em::Bags::send_empty_gradient, without_gil)
       .def("flush", &em::Bags::flush, without_gil)
       .def(
           "backward",
-          [](em::Bags& self, const em::Bags::TicketPointer& ticket, const std::vector<Memory>& raw,
+          [](em::Bags& self, const em::Bags::HandlePointer& handle, const std::vector<Memory>& raw,
              double learning_rate) {
             std::vector<em::Gradient> gradients;
             gradients.reserve(raw.size());
             for (const Memory& rows : raw)
               gradients.push_back({span_of<float>({rows.first, 0}).data(), rows.second});
-            self.backward(ticket, gradients, learning_rate);
+            self.backward(handle, gradients, learning_rate);
           },
           without_gil);
 }

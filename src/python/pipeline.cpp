@@ -10,21 +10,21 @@ namespace {
 using namespace detail::pipeline;
 
 // Parcels are Python objects, and the executor runs with the GIL held.
-Parcel parcel_of(py::object object) {
+Payload payload_of(py::object object) {
   return object.is_none() ? nullptr : std::make_shared<py::object>(std::move(object));
 }
 
-py::object object_in(const Parcel& parcel) {
-  return parcel ? std::move(*std::static_pointer_cast<py::object>(parcel)) : py::none();
+py::object object_in(const Payload& payload) {
+  return payload ? std::move(*std::static_pointer_cast<py::object>(payload)) : py::none();
 }
 
-class PythonStages final : public Stages {
+class PythonStageRunner final : public StageRunner {
  public:
-  explicit PythonStages(py::object self) : self_(std::move(self)) {}
+  explicit PythonStageRunner(py::object self) : self_(std::move(self)) {}
 
-  Parcel compute(const Action& action, Parcel input) override {
-    return parcel_of(self_.attr("compute")(action.stage, name_of(action.kind), action.microbatch,
-                                           object_in(input)));
+  Payload compute(const Action& action, Payload input) override {
+    return payload_of(self_.attr("compute")(action.stage, name_of(action.kind), action.microbatch,
+                                            object_in(input)));
   }
   void after_forwards(bool failed) override { self_.attr("after_forwards")(failed); }
   void after_backwards(int stage, bool failed) override {
@@ -35,19 +35,19 @@ class PythonStages final : public Stages {
   py::object self_;
 };
 
-class PythonWire final : public Wire {
+class PythonStageComm final : public StageComm {
  public:
-  explicit PythonWire(py::object self) : self_(std::move(self)) {}
+  explicit PythonStageComm(py::object self) : self_(std::move(self)) {}
 
-  Parcel start_send(int peer, int tag, Parcel parcel) override {
-    return parcel_of(self_.attr("start_send")(peer, tag, object_in(parcel)));
+  Payload start_send(int peer, int tag, Payload payload) override {
+    return payload_of(self_.attr("start_send")(peer, tag, object_in(payload)));
   }
-  Parcel start_receive(int peer, int tag) override {
-    return parcel_of(self_.attr("start_receive")(peer, tag));
+  Payload start_receive(int peer, int tag) override {
+    return payload_of(self_.attr("start_receive")(peer, tag));
   }
-  void finish_send(Parcel transfer) override { self_.attr("finish_send")(object_in(transfer)); }
-  Parcel finish_receive(Parcel transfer) override {
-    return parcel_of(self_.attr("finish_receive")(object_in(transfer)));
+  void finish_send(Payload transfer) override { self_.attr("finish_send")(object_in(transfer)); }
+  Payload finish_receive(Payload transfer) override {
+    return payload_of(self_.attr("finish_receive")(object_in(transfer)));
   }
 
  private:
@@ -62,7 +62,7 @@ Costs costs_of(const std::vector<std::array<double, 4>>& stages, double weight_m
   return costs;
 }
 
-py::dict figures_of(const Schedule& schedule, const Costs& costs) {
+py::dict metrics_of(const Schedule& schedule, const Costs& costs) {
   using namespace py::literals;
   const Simulation result = simulate(schedule, costs);
   return py::dict("ranks"_a = schedule.ranks(), "stages"_a = schedule.stages(),
@@ -76,7 +76,7 @@ py::dict figures_of(const Schedule& schedule, const Costs& costs) {
 
 void bind_pipeline(py::module_ module) {
   module.attr("SCHEDULE_KINDS") = schedule_kinds();
-  module.attr("MOST_CSV_BYTES") = kMaxCsvBytes;
+  module.attr("MAX_CSV_BYTES") = kMaxCsvBytes;
   module.attr("WEIGHT_MEMORY") = Costs().weight_memory;
   py::class_<Costs>(module, "Costs").def(py::init(&costs_of));
 
@@ -87,11 +87,11 @@ void bind_pipeline(py::module_ module) {
       .def("stages_of", &Schedule::stages_of)
       .def("csv",
            [](const Schedule& self, bool transfers, bool waits) {
-             return write_csv(self, !transfers ? Form::kComputeOnly
-                                    : waits    ? Form::kWaits
-                                               : Form::kTransfers);
+             return write_csv(self, !transfers ? CsvFormat::kComputeOnly
+                                    : waits    ? CsvFormat::kWaits
+                                               : CsvFormat::kTransfers);
            })
-      .def("simulate", &figures_of)
+      .def("simulate", &metrics_of)
       .def("draw_text", &draw_text)
       .def("draw_svg", &draw_svg);
   module.def("read_schedule", [](const py::bytes& bytes) { return read_csv(bytes); });
@@ -99,18 +99,18 @@ void bind_pipeline(py::module_ module) {
       "build_schedule",
       [](const std::string& kind, std::int64_t ranks, std::int64_t microbatches,
          std::optional<std::int64_t> stages_per_rank, const Costs& costs,
-         std::optional<double> memory, bool in_step) {
-        return build(kind, {ranks, microbatches, stages_per_rank, costs, memory, in_step});
+         std::optional<double> memory, bool step_barrier) {
+        return build(kind, {ranks, microbatches, stages_per_rank, costs, memory, step_barrier});
       },
       py::call_guard<py::gil_scoped_release>());
 
   py::class_<Executor>(module, "Executor")
       .def(py::init<const Schedule&, int, bool>())
       .def("run",
-           [](Executor& self, py::object stages, py::object wire, bool forward_only) {
-             PythonStages python_stages(std::move(stages));
-             PythonWire python_wire(std::move(wire));
-             return self.run(python_stages, python_wire, forward_only);
+           [](Executor& self, py::object stages, py::object comm, bool forward_only) {
+             PythonStageRunner python_stages(std::move(stages));
+             PythonStageComm python_comm(std::move(comm));
+             return self.run(python_stages, python_comm, forward_only);
            })
       .def("measured", [](const Executor& self) {
         std::map<int, std::array<double, 3>> seconds;

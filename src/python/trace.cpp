@@ -32,48 +32,48 @@ py::list findings_of(tr::Loader& loader) {
 py::list channels_of(tr::Loader& loader) {
   py::list channels;
   for (const auto& [index, stream] : loader.trace().channels) {
-    const tr::GroupInfo& group = loader.trace().groups[index];
+    const tr::TracedGroup& group = loader.trace().groups[index];
     channels.append(py::make_tuple(index, group.name, group.ranks, stream));
   }
   return channels;
 }
 
 void bind_replay(const py::module_& module) {
-  using Errand = const tr::Errand&;
-  py::class_<tr::Errand>(module, "Errand")
-      .def_property_readonly("operation", [](Errand self) { return name_of(self.entry.op()); })
+  using Self = const tr::ReplayOp&;
+  py::class_<tr::ReplayOp>(module, "ReplayOp")
+      .def_property_readonly("operation", [](Self self) { return name_of(self.entry.op()); })
+      .def_property_readonly("dtype",
+                             [](Self self) { return detail::name_of(self.entry.signature.dtype); })
       .def_property_readonly(
-          "dtype", [](Errand self) { return detail::name_of(self.entry.signature.dtype); })
-      .def_property_readonly(
-          "reduction", [](Errand self) { return detail::name_of(self.entry.signature.reduction); })
-      .def_property_readonly("root", [](Errand self) { return self.entry.signature.root; })
-      .def_property_readonly("tag", [](Errand self) { return self.entry.tag; })
-      .def_property_readonly("channel", [](Errand self) { return self.entry.channel; })
-      .def_property_readonly("number", [](Errand self) { return self.entry.number; })
+          "reduction", [](Self self) { return detail::name_of(self.entry.signature.reduction); })
+      .def_property_readonly("root", [](Self self) { return self.entry.signature.root; })
+      .def_property_readonly("tag", [](Self self) { return self.entry.tag; })
+      .def_property_readonly("channel", [](Self self) { return self.entry.channel; })
+      .def_property_readonly("number", [](Self self) { return self.entry.number; })
       .def_property_readonly("seconds",
-                             [](Errand self) {
+                             [](Self self) {
                                return self.entry.started != 0
                                           ? tr::to_seconds(std::max<tr::Time>(
                                                 self.entry.finished - self.entry.started, 0))
                                           : 0;
                              })
-      .def_readonly("given", &tr::Errand::given)
-      .def_readonly("taken", &tr::Errand::taken)
-      .def_readonly("shape", &tr::Errand::shape)
-      .def_readonly("meeting", &tr::Errand::meeting);
+      .def_readonly("send_counts", &tr::ReplayOp::send_counts)
+      .def_readonly("recv_counts", &tr::ReplayOp::recv_counts)
+      .def_readonly("shape", &tr::ReplayOp::shape)
+      .def_readonly("match_id", &tr::ReplayOp::match_id);
 
   py::class_<tr::Replay>(module, "Replay")
       .def_readonly("notes", &tr::Replay::notes)
       .def_readonly("peak_bytes", &tr::Replay::peak_bytes)
       .def_property_readonly("size", [](const tr::Replay& self) { return self.ranks.size(); })
-      .def_property_readonly("legs",
-                             [](const tr::Replay& self) { return self.ranks[0].legs.size(); })
-      .def("steps", [](const tr::Replay& self, std::size_t rank, std::size_t leg) {
+      .def_property_readonly("sections",
+                             [](const tr::Replay& self) { return self.ranks[0].sections.size(); })
+      .def("steps", [](const tr::Replay& self, std::size_t rank, std::size_t section) {
         constexpr std::array kKinds = {"issue", "wait", "call"};
         py::list steps;
-        for (const auto& [kind, errand, seconds] : self.ranks.at(rank).legs.at(leg)) {
-          steps.append(py::make_tuple(kKinds.at(static_cast<std::size_t>(kind)), errand, seconds,
-                                      self.ranks[rank].errands[errand]));
+        for (const auto& [kind, replay_op, seconds] : self.ranks.at(rank).sections.at(section)) {
+          steps.append(py::make_tuple(kKinds.at(static_cast<std::size_t>(kind)), replay_op, seconds,
+                                      self.ranks[rank].ops[replay_op]));
         }
         return steps;
       });

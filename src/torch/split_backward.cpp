@@ -68,24 +68,24 @@ struct SplitBackward::Product {
   Operands operands{};
   edge_list cut;  // The node's edges, with those that are not cut left invalid.
   at::Tensor gradient;
-  std::array<SavedVariable, 2> kept;
+  std::array<SavedVariable, 2> saved_operands;
 };
 
 // The last hook before the node runs, so the gradient has been through all the others.
-class SplitBackward::Capture final : public torch::autograd::FunctionPreHook {
+class SplitBackward::CaptureHook final : public torch::autograd::FunctionPreHook {
  public:
-  explicit Capture(const std::shared_ptr<Product>& product) : product_(product) {}
+  explicit CaptureHook(const std::shared_ptr<Product>& product) : product_(product) {}
 
   variable_list operator()(const variable_list& gradients) override {
     const auto product = product_.lock();
     if (!product) return gradients;
     product->gradient = gradients[0];
-    for (std::size_t i = 0; i < product->kept.size(); ++i) {
+    for (std::size_t i = 0; i < product->saved_operands.size(); ++i) {
       // Under activation checkpointing this recomputes the tensor, and may be done only once.
       const at::Tensor saved = product->operands[i]->unpack();
       const at::Tensor operand = saved.defined() ? saved.detach() : saved;
       *product->operands[i] = SavedVariable(operand, /*is_output=*/false);
-      product->kept[i] = SavedVariable(operand, /*is_output=*/false);
+      product->saved_operands[i] = SavedVariable(operand, /*is_output=*/false);
     }
     return gradients;
   }
@@ -115,7 +115,7 @@ SplitBackward::SplitBackward(const std::vector<at::Tensor>& outputs,
       }
       if (std::ranges::any_of(cut, &Edge::is_valid)) {
         products_.push_back(std::make_shared<Product>(Product{edge, operands, std::move(cut)}));
-        node.add_pre_hook(std::make_unique<Capture>(products_.back()));
+        node.add_pre_hook(std::make_unique<CaptureHook>(products_.back()));
       }
     }
     unvisited.insert(unvisited.end(), edges.begin(), edges.end());
@@ -138,8 +138,8 @@ void SplitBackward::finish() {
   variable_list gradients;
   for (const auto& product : std::exchange(products_, {})) {
     if (!product->gradient.defined()) continue;
-    for (std::size_t i = 0; i < product->kept.size(); ++i) {
-      *product->operands[i] = std::move(product->kept[i]);
+    for (std::size_t i = 0; i < product->saved_operands.size(); ++i) {
+      *product->operands[i] = std::move(product->saved_operands[i]);
     }
     roots.push_back(product->root);
     gradients.push_back(std::move(product->gradient));

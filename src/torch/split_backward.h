@@ -24,7 +24,7 @@ class SplitBackward {
 
  private:
   struct Product;
-  class Capture;
+  class CaptureHook;
 
   std::vector<std::shared_ptr<Product>> products_;
 };

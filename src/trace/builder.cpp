@@ -8,8 +8,8 @@
 
 namespace stretto::detail::trace {
 
-std::string clean_text(std::string_view text, std::size_t most_bytes) {
-  const std::string padded = std::string(text.substr(0, most_bytes)) + std::string(4, '\0');
+std::string clean_text(std::string_view text, std::size_t max_bytes) {
+  const std::string padded = std::string(text.substr(0, max_bytes)) + std::string(4, '\0');
   std::string clean;
   for (std::size_t at = 0; at + 4 < padded.size();) {
     rapidjson::StringStream in(&padded[at]);
@@ -23,8 +23,8 @@ std::string clean_text(std::string_view text, std::size_t most_bytes) {
   return clean;
 }
 
-std::uint32_t Builder::channel(const std::string& key, std::string_view name,
-                               std::vector<int> ranks, std::string_view stream) {
+std::uint32_t TraceBuilder::channel(const std::string& key, std::string_view name,
+                                    std::vector<int> ranks, std::string_view stream) {
   const auto [group, new_group] = groups_.try_emplace(key, trace_.groups.size());
   if (new_group) trace_.groups.push_back({clean_text(name), {}});
   if (std::vector<int>& known = trace_.groups[group->second].ranks; known.empty()) {
@@ -42,28 +42,28 @@ std::uint32_t Builder::channel(const std::string& key, std::string_view name,
   return channel->second;
 }
 
-void Builder::suggest(std::uint32_t channel, std::span<const int> ranks) {
+void TraceBuilder::add_known_members(std::uint32_t channel, std::span<const int> ranks) {
   seen_in_[trace_.channels[channel].group].insert(ranks.begin(), ranks.end());
 }
 
-std::uint32_t Builder::keep(RankTrace& rank, Lists lists) {
-  for (auto* splits : {&lists.in_splits, &lists.out_splits}) {
+std::uint32_t TraceBuilder::intern_details(RankTrace& rank, CallDetails details) {
+  for (auto* splits : {&details.in_splits, &details.out_splits}) {
     if (std::ranges::adjacent_find(*splits, std::not_equal_to()) == splits->end()) splits->clear();
   }
-  if (!keep_lists_ || lists == rank.lists[0]) return 0;
-  if (rank.lists.size() == 1) lists_.clear();
-  const auto [place, is_new] = lists_.try_emplace(lists, rank.lists.size());
-  if (is_new) rank.lists.push_back(std::move(lists));
-  return place->second;
+  if (!keep_details_ || details == rank.details[0]) return 0;
+  if (rank.details.size() == 1) details_.clear();
+  const auto [found, is_new] = details_.try_emplace(details, rank.details.size());
+  if (is_new) rank.details.push_back(std::move(details));
+  return found->second;
 }
 
-RankTrace& Builder::add(RankTrace rank) {
+RankTrace& TraceBuilder::add(RankTrace rank) {
   if (rank.rank < 0 || rank.rank >= kMaxTracedRanks) {
     reject("its rank is ", rank.rank, ", but must be from 0 to ", kMaxTracedRanks - 1);
   }
   std::set<std::uint32_t> used;
   for (const Entry& entry : rank.calls) used.insert(entry.channel);
-  for (const std::uint32_t channel : used) suggest(channel, {{rank.rank}});
+  for (const std::uint32_t channel : used) add_known_members(channel, {{rank.rank}});
   if (const auto earlier = trace_.ranks.find(rank.rank); earlier != trace_.ranks.end()) {
     trace_.notes.push_back(
         cat(earlier->second.file, " is left out: ", rank.file, " is of rank ", rank.rank, " too."));
@@ -72,12 +72,12 @@ RankTrace& Builder::add(RankTrace rank) {
   return trace_.ranks.insert_or_assign(number, std::move(rank)).first->second;
 }
 
-void Builder::settle_groups() {
+void TraceBuilder::infer_group_ranks() {
   int world = trace_.ranks.empty() ? 0 : trace_.ranks.rbegin()->first + 1;
   for (const auto& [group, seen] : seen_in_)
     world = std::max(world, seen.empty() ? 0 : *seen.rbegin() + 1);
   for (std::uint32_t index = 0; index < trace_.groups.size(); ++index) {
-    GroupInfo& group = trace_.groups[index];
+    TracedGroup& group = trace_.groups[index];
     if (!group.ranks.empty()) continue;
     group.guessed = !worlds_.contains(index);
     group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
@@ -86,23 +86,23 @@ void Builder::settle_groups() {
   }
 }
 
-Trace Builder::finish() && {
-  settle_groups();
+Trace TraceBuilder::finish() && {
+  infer_group_ranks();
   for (auto& [number, rank] : trace_.ranks) {
     std::vector<bool> is_member;
     is_member.reserve(trace_.channels.size());
-    for (const ChannelInfo& channel : trace_.channels) {
-      is_member.push_back(trace_.groups[channel.group].place_of(number) >= 0);
+    for (const TracedChannel& channel : trace_.channels) {
+      is_member.push_back(trace_.groups[channel.group].group_rank_of(number) >= 0);
     }
     for (Entry& entry : rank.calls) {
       const std::size_t size = trace_.group_of(entry.channel).ranks.size();
-      const Lists& lists = rank.lists_of(entry);
+      const CallDetails& details = rank.details_of(entry);
       const auto fits = [&](const std::vector<std::uint64_t>& splits, std::uint64_t total) {
         return splits.empty() || (splits.size() == size && std::ranges::max(splits) <= total &&
                                   std::reduce(splits.begin(), splits.end()) == total);
       };
-      if (!fits(lists.in_splits, entry.in) || !fits(lists.out_splits, entry.out)) {
-        entry.lists = 0;
+      if (!fits(details.in_splits, entry.in) || !fits(details.out_splits, entry.out)) {
+        entry.details = 0;
         entry.flags |= Entry::kNoSplits;
       }
       const int lowest = entry.op() == Op::kRecv ? kAnySource : 0;

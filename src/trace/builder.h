@@ -9,12 +9,13 @@
 namespace stretto::detail::trace {
 
 // Valid UTF-8 of a bounded length, with a question mark for each control character or stray byte.
-std::string clean_text(std::string_view text, std::size_t most_bytes = 256);
+std::string clean_text(std::string_view text, std::size_t max_bytes = 256);
 
 // Collects the files of one format into a Trace, and sees to it that what they claim fits together.
-class Builder {
+class TraceBuilder {
  public:
-  explicit Builder(Format format, bool keep_lists) : trace_{format}, keep_lists_(keep_lists) {}
+  explicit TraceBuilder(Format format, bool keep_details)
+      : trace_{format}, keep_details_(keep_details) {}
 
   Trace& trace() { return trace_; }
 
@@ -22,26 +23,26 @@ class Builder {
   std::uint32_t channel(const std::string& key, std::string_view name, std::vector<int> ranks,
                         std::string_view stream = {});
   // For a group whose ranks no file lists: it has at least these.
-  void suggest(std::uint32_t channel, std::span<const int> ranks);
-  void suggest_world(std::uint32_t channel) { worlds_.insert(trace_.channels[channel].group); }
+  void add_known_members(std::uint32_t channel, std::span<const int> ranks);
+  void mark_as_world(std::uint32_t channel) { worlds_.insert(trace_.channels[channel].group); }
 
   // The index for `Entry::lists`, in the rank that is being read.
-  std::uint32_t keep(RankTrace& rank, Lists lists);
+  std::uint32_t intern_details(RankTrace& rank, CallDetails details);
 
   // A later file of the same rank replaces an earlier one.
   RankTrace& add(RankTrace rank);
   Trace finish() &&;
 
  private:
-  void settle_groups();
+  void infer_group_ranks();
 
   Trace trace_;
-  bool keep_lists_;
+  bool keep_details_;
   std::map<std::string, std::uint32_t> groups_;
   std::map<std::pair<std::uint32_t, std::string>, std::uint32_t> channels_;
   std::map<std::uint32_t, std::set<int>> seen_in_;  // By group.
   std::set<std::uint32_t> worlds_;
-  std::map<Lists, std::uint32_t> lists_;
+  std::map<CallDetails, std::uint32_t> details_;
 };
 
 }  // namespace stretto::detail::trace

@@ -17,7 +17,7 @@ void describe_to_chakra(Proto& node, const Trace& trace, int rank, const Entry& 
   constexpr int kInt64 = 9;
   constexpr std::array kCollectiveTypes = {9, 0, 1, 7, 5, 4, 3, 2, 6};  // In the order of Op.
   const Op op = entry.op();
-  const GroupInfo& group = trace.group_of(entry.channel);
+  const TracedGroup& group = trace.group_of(entry.channel);
   node.text(2, name_of(op)).number(3, op == Op::kSend ? 5 : op == Op::kRecv ? 6 : 7);
   node.message(10, chakra_attribute("is_cpu_op", 27, 0))
       .message(10, chakra_attribute(
@@ -49,34 +49,34 @@ std::string to_chakra(const Trace& trace, int rank) {
   std::uint64_t nodes = 0;
   std::vector<std::uint64_t> ids(calls.size());
   std::map<std::uint32_t, std::uint64_t> last_on_channel;
-  std::vector<std::uint64_t> behind;  // What the program's next step follows.
+  std::vector<std::uint64_t> dependencies;  // What the program's next step follows.
   Time now = calls.empty() ? 0 : calls[0].issued;
   const auto new_node = [&](Time begin, Time end) {
     Proto node =
         Proto().number(1, ++nodes).number(6, micros(begin - origin)).number(7, micros(end - begin));
-    for (const std::uint64_t id : behind) node.number(5, id);
+    for (const std::uint64_t id : dependencies) node.number(5, id);
     return node;
   };
-  for (const auto& [time, is_wait, index] : moments_of(calls)) {
+  for (const auto& [time, is_wait, index] : program_events(calls)) {
     const Entry& entry = calls[index];
-    if (micros(time - now) > 0 || behind.size() > 8) {
+    if (micros(time - now) > 0 || dependencies.size() > 8) {
       file.framed(new_node(now, time)
                       .text(2, "compute")
                       .number(3, 4)
                       .message(10, chakra_attribute("is_cpu_op", 27, 0))
                       .bytes);
-      behind = {nodes};
+      dependencies = {nodes};
     }
     now = std::max({now, time, is_wait ? entry.finished : 0});
     if (is_wait) {
-      behind.push_back(ids[index]);
+      dependencies.push_back(ids[index]);
       continue;
     }
     Proto node = new_node(entry.started != 0 ? entry.started : entry.issued, entry.finished);
     ids[index] = nodes;
     const std::uint64_t before =
         is_transfer(entry.op()) ? 0 : std::exchange(last_on_channel[entry.channel], nodes);
-    if (before != 0 && std::ranges::count(behind, before) == 0) node.number(5, before);
+    if (before != 0 && std::ranges::count(dependencies, before) == 0) node.number(5, before);
     describe_to_chakra(node, trace, rank, entry);
     file.framed(node.bytes);
   }

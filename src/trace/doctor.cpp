@@ -16,10 +16,10 @@ class Doctor {
 
   std::vector<Finding> examine() && {
     for (const Finding& mismatch : faults_.mismatches) add(mismatch);
-    tell_deaths();
-    tell_cycle();
-    tell_standstills();
-    tell_errors();
+    report_deaths();
+    report_cycle();
+    report_stuck_calls();
+    report_errors();
     if (const auto straggler = findings_.empty() ? find_straggler(trace_) : std::nullopt)
       add(*straggler);
     return std::move(findings_);
@@ -27,16 +27,16 @@ class Doctor {
 
  private:
   void add(Finding finding) {
-    if (++told_[finding.kind] <= kMaxOfAKind) findings_.push_back(std::move(finding));
+    if (++count_by_kind_[finding.kind] <= kMaxOfAKind) findings_.push_back(std::move(finding));
   }
 
-  std::string call_of(Party party) const {
-    const std::string& label = party.rank->lists_of(*party.entry).label;
-    return cat(trace_.where(*party.entry), ": ", trace_.describe(*party.entry),
+  std::string call_of(RankCall participant) const {
+    const std::string& label = participant.rank->details_of(*participant.entry).label;
+    return cat(trace_.where(*participant.entry), ": ", trace_.describe(*participant.entry),
                label.empty() ? "" : " for " + quote(label));
   }
 
-  std::string last_call(const RankTrace& rank, Time before = kLatest) const {
+  std::string last_call(const RankTrace& rank, Time before = kMaxTime) const {
     for (auto entry = rank.calls.rbegin(); entry != rank.calls.rend(); ++entry) {
       if (entry->issued > before) continue;
       const bool open = entry->state == State::kQueued || entry->state == State::kStarted;
@@ -46,20 +46,21 @@ class Doctor {
   }
 
   // A launcher kills the other ranks too. Those that were waiting for somebody are not the cause.
-  void tell_deaths() {
+  void report_deaths() {
     std::set<int> victims;
-    for (const Standstill& still : faults_.standstills) {
-      const bool explained = !still.absent.empty() || !still.unknown.empty();
-      for (const Party& party : still.waiting) {
-        if (explained || party.entry->state == State::kFailed) victims.insert(party.rank->rank);
+    for (const StuckCall& stuck : faults_.stuck_calls) {
+      const bool explained = !stuck.absent.empty() || !stuck.unknown.empty();
+      for (const RankCall& participant : stuck.waiting) {
+        if (explained || participant.entry->state == State::kFailed)
+          victims.insert(participant.rank->rank);
       }
     }
     std::vector<int> killed;
     for (const auto& [number, rank] : trace_.ranks) {
       if (victims.contains(number) || !rank.first_error.empty() || !faults_.mismatches.empty())
         continue;
-      if (rank.life == ExitState::kKilled) killed.push_back(number);
-      if (rank.life != ExitState::kError) continue;
+      if (rank.exit_state == ExitState::kKilled) killed.push_back(number);
+      if (rank.exit_state != ExitState::kError) continue;
       add({"death",
            {number},
            cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
@@ -72,7 +73,7 @@ class Doctor {
   }
 
   struct Edge {
-    Party from;
+    RankCall from;
     int to;
   };
 
@@ -81,20 +82,22 @@ class Doctor {
     std::multimap<int, Edge> edges;
     for (const bool blocked : {true, false}) {
       const auto known = edges;
-      for (const Standstill& still : faults_.standstills) {
-        for (const Party& party : still.waiting) {
-          if ((party.entry->waited != 0) != blocked || known.contains(party.rank->rank)) continue;
-          for (const int rank : still.absent) edges.insert({party.rank->rank, {party, rank}});
+      for (const StuckCall& stuck : faults_.stuck_calls) {
+        for (const RankCall& participant : stuck.waiting) {
+          if ((participant.entry->waited != 0) != blocked || known.contains(participant.rank->rank))
+            continue;
+          for (const int rank : stuck.absent)
+            edges.insert({participant.rank->rank, {participant, rank}});
         }
       }
     }
     return edges;
   }
 
-  void tell_cycle() {
+  void report_cycle() {
     const auto edges = waits();
     const auto end_of = [](const Entry& entry) {
-      return entry.finished != 0 ? entry.finished : kLatest;
+      return entry.finished != 0 ? entry.finished : kMaxTime;
     };
     std::set<int> cleared;
     for (const auto& [start, first] : edges) {
@@ -124,43 +127,43 @@ class Doctor {
     }
   }
 
-  std::string account(int number, Time before) const {
+  std::string describe_rank(int number, Time before) const {
     const RankTrace& rank = trace_.ranks.at(number);
-    const bool left =
-        trace_.format == Format::kRecord && rank.life == ExitState::kClean && before == kLatest;
+    const bool left = trace_.format == Format::kRecord && rank.exit_state == ExitState::kClean &&
+                      before == kMaxTime;
     return cat(" Rank ", number, rank.host.empty() ? "" : " (on " + rank.host + ")",
-               rank.life == ExitState::kRunning ? " still runs, and "
-               : left                           ? " has exited, and "
-                                                : " ",
+               rank.exit_state == ExitState::kRunning ? " still runs, and "
+               : left                                 ? " has exited, and "
+                                                      : " ",
                last_call(rank, before), ".");
   }
 
-  std::string strangers_to(std::uint32_t channel) const {
+  std::string describe_non_members(std::uint32_t channel) const {
     std::vector<int> ranks;
     for (const auto& [number, rank] : trace_.ranks) {
-      if (trace_.group_of(channel).place_of(number) < 0) ranks.push_back(number);
+      if (trace_.group_of(channel).group_rank_of(number) < 0) ranks.push_back(number);
     }
     if (ranks.empty()) return ", but all that have files arrived.";
     return cat(". If it has any of ", rank_list(ranks), ", that one never arrived.");
   }
 
-  void tell_standstills() {
-    for (const auto& [waiting, absent, unknown] : faults_.standstills) {
+  void report_stuck_calls() {
+    for (const auto& [waiting, absent, unknown] : faults_.stuck_calls) {
       const Entry& entry = *waiting[0].entry;
       if (absent.empty() && unknown.empty() &&
-          (told_.contains("death") || !faults_.mismatches.empty()))
+          (count_by_kind_.contains("death") || !faults_.mismatches.empty()))
         continue;
       if (in_cycle_.contains(waiting[0].rank->rank) && waiting.size() == 1) continue;
       if (!faults_.mismatches.empty() && entry.state == State::kFailed) continue;
       std::vector<int> present;
       present.reserve(waiting.size());
-      for (const Party& party : waiting) present.push_back(party.rank->rank);
+      for (const RankCall& participant : waiting) present.push_back(participant.rank->rank);
       std::string text =
           cat(rank_list(present),
               entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ",
               call_of(waiting[0]));
       text[0] = 'R';
-      if (waiting[0].rank->life == ExitState::kRunning && entry.finished == 0) {
+      if (waiting[0].rank->exit_state == ExitState::kRunning && entry.finished == 0) {
         text +=
             cat(", for ", seconds(Duration(waiting[0].rank->read_at - entry.issued)), " so far");
       }
@@ -172,7 +175,7 @@ class Doctor {
         text += cat(". All others arrived, so the suspect is ", rank_list(unknown),
                     ", of which the trace does not tell.");
       } else if (trace_.group_of(entry.channel).guessed) {
-        text += ". The trace does not list the group's ranks" + strangers_to(entry.channel);
+        text += ". The trace does not list the group's ranks" + describe_non_members(entry.channel);
       } else {
         const bool partly_known =
             (entry.flags & (Entry::kNoRoot | Entry::kNoReduction | Entry::kNoSplits)) != 0;
@@ -184,13 +187,13 @@ class Doctor {
       }
       for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && in_cycle_.empty();
            ++i) {
-        text += account(absent[i], entry.finished != 0 ? entry.finished : kLatest);
+        text += describe_rank(absent[i], entry.finished != 0 ? entry.finished : kMaxTime);
       }
       add({"absence", absent.empty() ? unknown : absent, text});
     }
   }
 
-  void tell_errors() {
+  void report_errors() {
     std::map<std::string, std::vector<int>> errors;
     for (const auto& [number, rank] : trace_.ranks) {
       if (!rank.first_error.empty()) errors[rank.first_error].push_back(number);
@@ -202,7 +205,7 @@ class Doctor {
   const Trace& trace_;
   Faults faults_;
   std::set<int> in_cycle_;
-  std::map<std::string, std::size_t> told_;
+  std::map<std::string, std::size_t> count_by_kind_;
   std::vector<Finding> findings_;
 };
 

@@ -5,8 +5,8 @@
 namespace stretto::detail::trace {
 
 // A call that some ranks are in, and that cannot finish for want of others.
-struct Standstill {
-  std::vector<Party> waiting = {};
+struct StuckCall {
+  std::vector<RankCall> waiting = {};
   std::vector<int> absent = {};
   std::vector<int> unknown = {};  // Their files are missing, or do not reach that far.
 
@@ -16,7 +16,7 @@ struct Standstill {
 // The first fault of each channel, and those of transfers. Each list has the earliest first.
 struct Faults {
   std::vector<Finding> mismatches;
-  std::vector<Standstill> standstills;
+  std::vector<StuckCall> stuck_calls;
 };
 
 Faults faults_in(const Trace& trace);

@@ -11,15 +11,15 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr int kDeepest = 64;
-constexpr std::size_t kLargestItem = 32 * kMiB;
+constexpr int kMaxDepth = 64;
+constexpr std::size_t kMaxItemBytes = 32 * kMiB;
 
 // RapidJSON's input stream, over a Source. It ends in zeros.
-class Input {
+class JsonStream {
  public:
   using Ch = char;
 
-  explicit Input(const Source& source) : source_(source), buffer_(256 * kKiB + 1) {
+  explicit JsonStream(const Source& source) : source_(source), buffer_(256 * kKiB + 1) {
     refill();
     if (std::string_view(next_, end_).starts_with("\xef\xbb\xbf")) next_ += 3;
   }
@@ -43,8 +43,8 @@ class Input {
 
  private:
   [[gnu::noinline]] void refill() {
-    if (offset_ - item_offset_ > kLargestItem) {
-      reject("at byte ", item_offset_, " it has an item of more than ", kLargestItem / kMiB,
+    if (offset_ - item_offset_ > kMaxItemBytes) {
+      reject("at byte ", item_offset_, " it has an item of more than ", kMaxItemBytes / kMiB,
              " MiB");
     }
     const std::size_t got = source_.read(offset_, std::span(buffer_).first(buffer_.size() - 1));
@@ -63,9 +63,9 @@ class Input {
 };
 
 // Builds each item, or top-level member, as a small document of its own.
-class Splitter {
+class ItemParser {
  public:
-  Splitter(Input& input, JsonVisitor& visitor) : input_(input), visitor_(visitor) {}
+  ItemParser(JsonStream& input, JsonVisitor& visitor) : input_(input), visitor_(visitor) {}
 
   // NOLINTBEGIN(readability-identifier-naming)
   bool Null() {
@@ -139,7 +139,7 @@ class Splitter {
 
   template <class Add>
   bool open(Add add) {
-    if (++depth_ > kDeepest) reject("it is nested more than ", kDeepest, " deep");
+    if (++depth_ > kMaxDepth) reject("it is nested more than ", kMaxDepth, " deep");
     if (!dropped_) add();
     return true;
   }
@@ -164,7 +164,7 @@ class Splitter {
     input_.begin_item();
   }
 
-  Input& input_;
+  JsonStream& input_;
   JsonVisitor& visitor_;
   std::vector<char> memory_ = std::vector<char>(64 * kKiB);
   rapidjson::MemoryPoolAllocator<> pool_{memory_.data(), memory_.size()};
@@ -212,9 +212,9 @@ std::optional<double> Json::number() const {
 std::string visit_json(const Source& source, JsonVisitor& visitor) {
   constexpr unsigned kFlags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseTrailingCommasFlag |
                               rapidjson::kParseStopWhenDoneFlag;
-  Input input(source);
-  Splitter splitter(input, visitor);
-  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(input, splitter);
+  JsonStream input(source);
+  ItemParser parser(input, visitor);
+  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(input, parser);
   if (result) return {};
   if (input.at_end()) return cat("it ends early, at byte ", input.Tell());
   std::string cause = rapidjson::GetParseError_En(result.Code());

@@ -8,15 +8,15 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr const char* kForeign =
+constexpr const char* kUnknownFormat =
     "it is not a Stretto record, a Kineto trace, an execution trace or a flight-recorder dump";
 
 }  // namespace
 
 // Hands a JSON file to the reader that its main list calls for.
-class Loader::Sorter final : public JsonVisitor {
+class Loader::FormatDetector final : public JsonVisitor {
  public:
-  explicit Sorter(Loader& loader) : loader_(loader) { top.SetObject(); }
+  explicit FormatDetector(Loader& loader) : loader_(loader) { top.SetObject(); }
 
   bool opens(std::string_view key) override {
     if (reader) return false;
@@ -42,10 +42,10 @@ class Loader::Sorter final : public JsonVisitor {
 
   rapidjson::Document top;
   Format format = Format::kKineto;
-  std::unique_ptr<ForeignReader> reader;
+  std::unique_ptr<PyTorchReader> reader;
 
  private:
-  void start(Format found, std::unique_ptr<ForeignReader> (*make)(Builder&)) {
+  void start(Format found, std::unique_ptr<PyTorchReader> (*make)(TraceBuilder&)) {
     format = found;
     reader = make(loader_.builder_for(found));
   }
@@ -53,7 +53,7 @@ class Loader::Sorter final : public JsonVisitor {
   Loader& loader_;
 };
 
-Builder& Loader::builder_for(Format format) {
+TraceBuilder& Loader::builder_for(Format format) {
   return builders_.try_emplace(format, format, !totals_only_).first->second;
 }
 
@@ -77,26 +77,28 @@ void Loader::read(const Source& source) {
   if (start == record::kMagic) {
     rank = read_record(source, builder_for(format));
   } else {
-    Sorter sorter(*this);
-    const std::string flaw = visit_json(source, sorter);
+    FormatDetector detector(*this);
+    const std::string parse_error = visit_json(source, detector);
     // A rank that has made no call dumps no entries.
-    if (Json(sorter.top)["pg_config"]) sorter.opens("entries");
+    if (Json(detector.top)["pg_config"]) detector.opens("entries");
     const bool claims_json = start.find('{') != std::string::npos;
-    if (!sorter.reader) reject(flaw.empty() || !claims_json ? kForeign : flaw);
-    format = sorter.format;
+    if (!detector.reader)
+      reject(parse_error.empty() || !claims_json ? kUnknownFormat : parse_error);
+    format = detector.format;
     try {
-      rank = sorter.reader->finish(sorter.top, source.name);
+      rank = detector.reader->finish(detector.top, source.name);
     } catch (const Error&) {
-      if (flaw.empty()) throw;
-      reject(flaw, ", and there is no call before that");
+      if (parse_error.empty()) throw;
+      reject(parse_error, ", and there is no call before that");
     }
-    if (format == Format::kFlightRecorder && rank.calls.empty() && !Json(sorter.top)["pg_config"]) {
-      reject(flaw.empty() ? kForeign : flaw);
+    if (format == Format::kFlightRecorder && rank.calls.empty() &&
+        !Json(detector.top)["pg_config"]) {
+      reject(parse_error.empty() ? kUnknownFormat : parse_error);
     }
-    rank.cut = !flaw.empty();
-    if (rank.cut) {
+    rank.truncated = !parse_error.empty();
+    if (rank.truncated) {
       builder_for(format).trace().notes.push_back(
-          cat(source.name, ": ", flaw, "; what precedes that has been used."));
+          cat(source.name, ": ", parse_error, "; what precedes that has been used."));
     }
   }
   rank.file = source.name;
@@ -106,13 +108,13 @@ void Loader::read(const Source& source) {
 }
 
 const Trace& Loader::trace() {
-  constexpr std::size_t kMaxTold = 5;
+  constexpr std::size_t kMaxReported = 5;
   if (trace_) return *trace_;
   if (totals_.empty()) {
     if (refusals_.empty()) reject("there is no file to read");
-    const auto telling = std::ranges::find_if(
-        refusals_, [](const std::string& text) { return !text.ends_with(kForeign); });
-    reject(telling != refusals_.end() ? *telling : refusals_[0],
+    const auto specific = std::ranges::find_if(
+        refusals_, [](const std::string& text) { return !text.ends_with(kUnknownFormat); });
+    reject(specific != refusals_.end() ? *specific : refusals_[0],
            refusals_.size() > 1 ? " (nor can any other file be used)" : "");
   }
   Trace& trace = trace_.emplace(std::move(builder_for(totals_.begin()->first)).finish());
@@ -121,10 +123,10 @@ const Trace& Loader::trace() {
       trace.notes.push_back(
           cat("Each ", name_of(format), " is left out; name those alone to read them."));
   }
-  for (std::size_t i = 0; i < std::min(refusals_.size(), kMaxTold); ++i)
+  for (std::size_t i = 0; i < std::min(refusals_.size(), kMaxReported); ++i)
     trace.notes.push_back(cat("Left out ", refusals_[i], "."));
-  if (refusals_.size() > kMaxTold)
-    trace.notes.push_back(cat("Left out ", refusals_.size() - kMaxTold, " more files."));
+  if (refusals_.size() > kMaxReported)
+    trace.notes.push_back(cat("Left out ", refusals_.size() - kMaxReported, " more files."));
   std::vector<int> wrapped;
   for (const auto& [number, rank] : trace.ranks) {
     if (rank.wrapped) wrapped.push_back(number);

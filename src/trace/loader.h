@@ -23,13 +23,13 @@ class STRETTO_API Loader {
   std::string summary();
 
  private:
-  class Sorter;
+  class FormatDetector;
 
-  Builder& builder_for(Format format);
+  TraceBuilder& builder_for(Format format);
   void read(const Source& source);
 
   bool totals_only_;
-  std::map<Format, Builder> builders_;
+  std::map<Format, TraceBuilder> builders_;
   std::map<Format, std::map<int, Totals>> totals_;
   std::vector<std::string> refusals_;
   std::optional<Trace> trace_;

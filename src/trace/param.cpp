@@ -26,32 +26,32 @@ std::pair<const char*, std::size_t> param_dtype(DType dtype) {
   return {"uint8", size_of(dtype)};
 }
 
-void describe_to_param(JsonOut& out, const Trace& trace, Party party) {
-  const Entry& entry = *party.entry;
-  const GroupInfo& group = trace.group_of(entry.channel);
-  const Lists& lists = party.rank->lists_of(entry);
+void describe_to_param(JsonOut& out, const Trace& trace, RankCall participant) {
+  const Entry& entry = *participant.entry;
+  const TracedGroup& group = trace.group_of(entry.channel);
+  const CallDetails& details = participant.rank->details_of(entry);
   const Op op = entry.op();
-  const bool uneven = op == Op::kAllToAll && (!lists.in_splits.empty() ||
-                                              !lists.out_splits.empty() || entry.in != entry.out);
+  const bool uneven = op == Op::kAllToAll && (!details.in_splits.empty() ||
+                                              !details.out_splits.empty() || entry.in != entry.out);
   const bool blocks = entry.has(Entry::kBlocking);
   out.members("comms",
               uneven ? "all_to_allv" : cat(is_transfer(op) && !blocks ? "i" : "", name_of(op)),
-              "markers", std::vector(lists.label.empty() ? 0 : 1, lists.label));
+              "markers", std::vector(details.label.empty() ? 0 : 1, details.label));
   if (op == Op::kBarrier) return;
   const auto [dtype, scale] = param_dtype(entry.signature.dtype);
-  const std::uint64_t piece = entry.piece(group.ranks.size()) * scale;
-  const std::uint64_t whole = piece * group.ranks.size();
+  const std::uint64_t count_per_peer = entry.count_per_peer(group.ranks.size()) * scale;
+  const std::uint64_t whole = count_per_peer * group.ranks.size();
   const bool rooted = has_root(op) || is_transfer(op);
   out.members("dtype", dtype, "in_msg_size",
               !rooted                 ? entry.in * scale
               : input_is_per_peer(op) ? whole
-                                      : piece,
+                                      : count_per_peer,
               "out_msg_size",
               !rooted                  ? entry.out * scale
               : output_is_per_peer(op) ? whole
-                                       : piece);
+                                       : count_per_peer);
   const int other = group.ranks[std::max(entry.signature.root, 0)];
-  const int own = party.rank->rank;
+  const int own = participant.rank->rank;
   if (is_transfer(op)) {
     out.members("src_rank", op == Op::kSend ? own : other, "dst_rank",
                 op == Op::kSend ? other : own, "use_batch", false);
@@ -59,13 +59,13 @@ void describe_to_param(JsonOut& out, const Trace& trace, Party party) {
     out.members("root", other);
   }
   if (!uneven) return;
-  std::vector<std::uint64_t> given;
-  std::vector<std::uint64_t> taken;
-  for (int place = 0; place < std::ssize(group.ranks); ++place) {
-    given.push_back(given_to(trace, party, place) * scale);
-    taken.push_back(taken_from(trace, party, place) * scale);
+  std::vector<std::uint64_t> send_counts;
+  std::vector<std::uint64_t> recv_counts;
+  for (int group_rank = 0; group_rank < std::ssize(group.ranks); ++group_rank) {
+    send_counts.push_back(send_count(trace, participant, group_rank) * scale);
+    recv_counts.push_back(recv_count(trace, participant, group_rank) * scale);
   }
-  out.members("in_split", given, "out_split", taken);
+  out.members("in_split", send_counts, "out_split", recv_counts);
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ std::string to_param(const Trace& trace, int rank) {
       out.object("comms", "init", "pg_id", id, "global_ranks", trace.groups[id].ranks, "world_size",
                  trace.groups[id].ranks.size());
     }
-    for (const auto& [time, is_wait, index] : moments_of(own.calls)) {
+    for (const auto& [time, is_wait, index] : program_events(own.calls)) {
       const Entry& entry = own.calls[index];
       out.object(
           [&, is_wait = is_wait] {

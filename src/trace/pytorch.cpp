@@ -6,7 +6,7 @@
 namespace stretto::detail::trace {
 namespace {
 
-std::string squeezed(std::string_view name) {
+std::string letters_and_digits(std::string_view name) {
   std::string letters;
   for (const unsigned char c : name) {
     if (std::isalnum(c) != 0) letters += static_cast<char>(std::tolower(c));
@@ -33,10 +33,10 @@ std::optional<DType> dtype_named(std::string_view given) {
                                                  {"complexfloat", kComplex64},
                                                  {"complexdouble", kComplex128}};
     for (std::size_t i = 0; i < kDTypes.size(); ++i)
-      all->emplace(squeezed(kDTypes[i].name), static_cast<DType>(i));
+      all->emplace(letters_and_digits(kDTypes[i].name), static_cast<DType>(i));
     return all;
   }();
-  const std::string name = squeezed(given.starts_with("c10::") ? given.substr(5) : given);
+  const std::string name = letters_and_digits(given.starts_with("c10::") ? given.substr(5) : given);
   const auto found = names->find(name);
   return found != names->end() ? std::optional(found->second) : std::nullopt;
 }
@@ -46,11 +46,11 @@ std::optional<DType> dtype_named(std::string_view given) {
 std::optional<Entry> entry_named(std::string_view operation, std::string_view dtype,
                                  std::uint64_t in, std::uint64_t out) {
   using enum Op;
-  const std::string name = squeezed(operation);
+  const std::string name = letters_and_digits(operation);
   // Some names contain others, so the order matters.
   for (const Op op : {kBarrier, kReduceScatter, kAllReduce, kAllGather, kAllToAll, kBroadcast,
                       kReduce, kGather, kScatter, kSend, kRecv}) {
-    if (name.find(squeezed(name_of(op))) == std::string::npos) continue;
+    if (name.find(letters_and_digits(name_of(op))) == std::string::npos) continue;
     if (op == kBarrier) return Entry();
     if (std::max(in, out) > kMaxElements) return std::nullopt;
     const auto type = dtype_named(dtype);
@@ -96,7 +96,7 @@ std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int6
   return ranks;
 }
 
-void set_splits(Entry& entry, Json in, Json out, RankTrace& rank, Builder& builder) {
+void set_splits(Entry& entry, Json in, Json out, RankTrace& rank, TraceBuilder& builder) {
   const auto scaled = [&](Json given, std::uint64_t total) {
     auto splits = counts_in(given);
     if (!splits) {
@@ -107,7 +107,7 @@ void set_splits(Entry& entry, Json in, Json out, RankTrace& rank, Builder& build
     for (std::uint64_t& split : *splits) split *= rows > 0 ? total / rows : 1;
     return *splits;
   };
-  entry.lists = builder.keep(rank, {scaled(in, entry.in), scaled(out, entry.out)});
+  entry.details = builder.intern_details(rank, {scaled(in, entry.in), scaled(out, entry.out)});
 }
 
 int rank_in_name(const std::string& file) {
@@ -130,8 +130,8 @@ void number_in_order(RankTrace& rank) {
 }
 
 // Disjoint groups that were made together may share a name.
-std::uint32_t channel_for(Builder& builder, const std::string& name, const std::string& description,
-                          const std::vector<int>& ranks) {
+std::uint32_t channel_for(TraceBuilder& builder, const std::string& name,
+                          const std::string& description, const std::vector<int>& ranks) {
   const bool described = !description.empty() && description != "undefined";
   return builder.channel(cat(name, "/", ranks.empty() ? 0 : ranks[0]),
                          described ? description : name, ranks);

@@ -23,9 +23,9 @@ std::string_view dtype_in(std::string_view type) {
   return type.substr(0, type.find(')'));
 }
 
-class ExecutionTraceReader final : public ForeignReader {
+class ExecutionTraceReader final : public PyTorchReader {
  public:
-  explicit ExecutionTraceReader(Builder& builder) : builder_(builder) {}
+  explicit ExecutionTraceReader(TraceBuilder& builder) : builder_(builder) {}
 
   bool keeps(std::string_view key, std::string_view text) override {
     return key != "name" || text == "record_param_comms" || text == kGroupsNode;
@@ -33,9 +33,11 @@ class ExecutionTraceReader final : public ForeignReader {
 
   void item(Json node) override {
     const bool flat = node["inputs"].is_array();
-    const auto side = [&](const char* name) { return flat ? node[name] : node[name]["values"]; };
-    const Json values = side("inputs");
-    if (node["name"].text() == kGroupsNode) return take_groups(values[0].text());
+    const auto values_of = [&](const char* name) {
+      return flat ? node[name] : node[name]["values"];
+    };
+    const Json values = values_of("inputs");
+    if (node["name"].text() == kGroupsNode) return read_groups(values[0].text());
     // The values are [tensors,] sequence, group, rank, operation, splits, splits, and later
     // first rank, stride, size and whether it is asynchronous.
     const std::size_t at = values[3].is_text() ? 0 : 1;
@@ -46,32 +48,32 @@ class ExecutionTraceReader final : public ForeignReader {
     const std::uint64_t in = at > 0 ? elements_in(values[0]) : 0;
     const Json sequence = values[at];
     const Json group = values[at + 1];
-    Seen seen = {
+    RawCall raw = {
         .entry = entry_named(
             operation, in > 0 ? types("inputs", "input_types") : types("outputs", "output_types"),
-            in, elements_in(side("outputs")[0])),
+            in, elements_in(values_of("outputs")[0])),
         .id = to_time(node["id"].integer().value_or(0)),
         .number = static_cast<std::uint64_t>(
             (sequence.is_array() ? sequence[0] : sequence).integer().value_or(0)),
         .transfer = sequence[1].integer() == 1,
-        .place = values[at + 2].integer().value_or(0)};
-    if (group.is_array()) seen.group = group[0].text();
-    if (const auto pointer = group.integer().value_or(0)) seen.group = cat("@", pointer);
-    if (!seen.entry) {
-      if (operation == "wait") seen_.push_back(std::move(seen));
+        .group_rank = values[at + 2].integer().value_or(0)};
+    if (group.is_array()) raw.group = group[0].text();
+    if (const auto pointer = group.integer().value_or(0)) raw.group = cat("@", pointer);
+    if (!raw.entry) {
+      if (operation == "wait") raw_calls_.push_back(std::move(raw));
       return;
     }
-    if (values[at + 9].integer() == 0) seen.entry->flags |= Entry::kBlocking;
-    set_splits(*seen.entry, values[at + 4], values[at + 5], rank_, builder_);
-    Group& known = groups_[seen.group];
+    if (values[at + 9].integer() == 0) raw.entry->flags |= Entry::kBlocking;
+    set_splits(*raw.entry, values[at + 4], values[at + 5], rank_, builder_);
+    Group& known = groups_[raw.group];
     known.name = group[1].text();
-    known.least_size = std::max(known.least_size, values[at + 4].items().size());
+    known.min_size = std::max(known.min_size, values[at + 4].items().size());
     if (known.ranks.empty()) {
       known.ranks =
           spaced_ranks(values[at + 6].integer().value_or(-1), values[at + 7].integer().value_or(-1),
                        values[at + 8].integer().value_or(0));
     }
-    seen_.push_back(std::move(seen));
+    raw_calls_.push_back(std::move(raw));
   }
 
   RankTrace finish(Json top, const std::string& file) override {
@@ -80,9 +82,9 @@ class ExecutionTraceReader final : public ForeignReader {
       reject("this execution trace has the unknown schema ", quote(clean_text(schema)),
              "; 1.0 and 1.1 can be read");
     }
-    std::ranges::stable_sort(seen_, {}, &Seen::id);
+    std::ranges::stable_sort(raw_calls_, {}, &RawCall::id);
     rank_.rank = -1;
-    for (const Seen& seen : seen_) seen.entry ? add_call(seen, *seen.entry) : add_wait(seen);
+    for (const RawCall& raw : raw_calls_) raw.entry ? add_call(raw, *raw.entry) : add_wait(raw);
     if (rank_.calls.empty()) {
       reject(
           "this execution trace has no collective parameters: Gloo records none. Trace on Stretto, "
@@ -97,20 +99,20 @@ class ExecutionTraceReader final : public ForeignReader {
   struct Group {
     std::string name;
     std::vector<int> ranks;
-    std::size_t least_size = 1;
+    std::size_t min_size = 1;
     std::optional<std::uint32_t> channel;
   };
 
-  struct Seen {
+  struct RawCall {
     std::optional<Entry> entry;  // Empty for a wait.
     Time id;
     std::uint64_t number;
     bool transfer;
-    std::int64_t place;  // The root or the peer, or else this rank's own.
+    std::int64_t group_rank;  // The root or the peer, or else this rank's own.
     std::string group = {};
   };
 
-  void take_groups(std::string_view text) {
+  void read_groups(std::string_view text) {
     rapidjson::Document list;
     list.Parse<rapidjson::kParseIterativeFlag>(text.data(), text.size());
     for (const Json group : Json(list).items()) {
@@ -126,46 +128,48 @@ class ExecutionTraceReader final : public ForeignReader {
     const std::string key = name.starts_with('@') ? cat(unnamed_++) : name;
     const std::uint32_t channel = channel_for(builder_, key, group.name, group.ranks);
     if (group.ranks.empty()) {
-      builder_.suggest(channel, spaced_ranks(0, 1, static_cast<std::int64_t>(group.least_size)));
+      builder_.add_known_members(channel,
+                                 spaced_ranks(0, 1, static_cast<std::int64_t>(group.min_size)));
     }
     return *(group.channel = channel);
   }
 
-  void add_call(const Seen& seen, Entry entry) {
-    Group& group = groups_.at(seen.group);
-    entry.channel = channel_of(seen.group, group);
-    entry.number = seen.number;
-    entry.issued = seen.id;
-    if (entry.has(Entry::kBlocking)) entry.waited = seen.id;
-    const int place = static_cast<int>(std::clamp<std::int64_t>(seen.place, -1, kMaxTracedRanks));
+  void add_call(const RawCall& raw, Entry entry) {
+    Group& group = groups_.at(raw.group);
+    entry.channel = channel_of(raw.group, group);
+    entry.number = raw.number;
+    entry.issued = raw.id;
+    if (entry.has(Entry::kBlocking)) entry.waited = raw.id;
+    const int group_rank =
+        static_cast<int>(std::clamp<std::int64_t>(raw.group_rank, -1, kMaxTracedRanks));
     if (entry.has(Entry::kNoRoot)) {
-      entry.signature.root = place;
+      entry.signature.root = group_rank;
       entry.flags &= ~Entry::kNoRoot;
-    } else if (rank_.rank < 0 && place >= 0) {
-      rank_.rank = place < std::ssize(group.ranks) ? group.ranks[place] : place;
+    } else if (rank_.rank < 0 && group_rank >= 0) {
+      rank_.rank = group_rank < std::ssize(group.ranks) ? group.ranks[group_rank] : group_rank;
     }
-    by_number_[{seen.group, seen.number, seen.transfer}] = rank_.calls.size();
-    by_number_[{"", seen.number, seen.transfer}] = rank_.calls.size();
+    by_number_[{raw.group, raw.number, raw.transfer}] = rank_.calls.size();
+    by_number_[{"", raw.number, raw.transfer}] = rank_.calls.size();
     rank_.calls.push_back(entry);
   }
 
-  void add_wait(const Seen& seen) {
-    const auto call = by_number_.find({seen.group, seen.number, seen.transfer});
+  void add_wait(const RawCall& raw) {
+    const auto call = by_number_.find({raw.group, raw.number, raw.transfer});
     if (call != by_number_.end() && rank_.calls[call->second].waited == 0)
-      rank_.calls[call->second].waited = seen.id;
+      rank_.calls[call->second].waited = raw.id;
   }
 
-  Builder& builder_;
+  TraceBuilder& builder_;
   RankTrace rank_;
   std::map<std::string, Group> groups_;
-  std::vector<Seen> seen_;
+  std::vector<RawCall> raw_calls_;
   std::map<std::tuple<std::string, std::uint64_t, bool>, std::size_t> by_number_;
   int unnamed_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<ForeignReader> execution_trace_reader(Builder& builder) {
+std::unique_ptr<PyTorchReader> execution_trace_reader(TraceBuilder& builder) {
   return std::make_unique<ExecutionTraceReader>(builder);
 }
 

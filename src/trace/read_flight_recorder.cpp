@@ -22,9 +22,9 @@ std::uint64_t elements_of(Json shapes) {
   return total;
 }
 
-class FlightRecorderReader final : public ForeignReader {
+class FlightRecorderReader final : public PyTorchReader {
  public:
-  explicit FlightRecorderReader(Builder& builder) : builder_(builder) {}
+  explicit FlightRecorderReader(TraceBuilder& builder) : builder_(builder) {}
 
   void item(Json item) override {
     const std::string_view title = item["profiling_name"].text();
@@ -36,7 +36,7 @@ class FlightRecorderReader final : public ForeignReader {
     const bool done =
         item["state"].text() == "completed" ||
         (item["retired"].integer() == 1 && !title.substr(0, title.find(':')).ends_with("ccl"));
-    if (seen_++ == 0) rank_.wrapped = item["record_id"].integer().value_or(0) > 0;
+    if (items_read_++ == 0) rank_.wrapped = item["record_id"].integer().value_or(0) > 0;
     // The parts of a coalesced call come first, and only the entry that closes it has a state.
     for (std::size_t i = groups_.size(); operation == "coalesced" && i-- > 0;) {
       if (groups_[i] != group || rank_.calls[i].number != number) break;
@@ -48,7 +48,7 @@ class FlightRecorderReader final : public ForeignReader {
     if (!entry && operation != "coalesced") ++unknown_;
     if (!entry) return;
     const auto time = [&](const char* key) {
-      return std::clamp<Time>(item[key].integer().value_or(0), 0, kLatest);
+      return std::clamp<Time>(item[key].integer().value_or(0), 0, kMaxTime);
     };
     entry->number = number;
     entry->state = done ? State::kDone : State::kStarted;
@@ -97,8 +97,8 @@ class FlightRecorderReader final : public ForeignReader {
       const std::uint32_t channel = channels[name] =
           channel_for(builder_, name, description, ranks);
       if (description != "default_pg") continue;
-      builder_.suggest_world(channel);
-      builder_.suggest(channel, ranks_in(top["pg_config"][""]["ranks"]));
+      builder_.mark_as_world(channel);
+      builder_.add_known_members(channel, ranks_in(top["pg_config"][""]["ranks"]));
     }
     for (std::size_t i = 0; i < groups_.size(); ++i) rank_.calls[i].channel = channels[groups_[i]];
     number_in_order(rank_);
@@ -106,9 +106,9 @@ class FlightRecorderReader final : public ForeignReader {
   }
 
  private:
-  Builder& builder_;
+  TraceBuilder& builder_;
   RankTrace rank_;
-  std::size_t seen_ = 0;
+  std::size_t items_read_ = 0;
   std::vector<std::string> groups_;  // Of the calls.
   std::map<std::string, std::string> descriptions_;
   std::size_t unknown_ = 0;
@@ -117,7 +117,7 @@ class FlightRecorderReader final : public ForeignReader {
 
 }  // namespace
 
-std::unique_ptr<ForeignReader> flight_recorder_reader(Builder& builder) {
+std::unique_ptr<PyTorchReader> flight_recorder_reader(TraceBuilder& builder) {
   return std::make_unique<FlightRecorderReader>(builder);
 }
 

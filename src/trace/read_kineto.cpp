@@ -9,9 +9,9 @@
 namespace stretto::detail::trace {
 namespace {
 
-class KinetoReader final : public ForeignReader {
+class KinetoReader final : public PyTorchReader {
  public:
-  explicit KinetoReader(Builder& builder) : builder_(builder) {}
+  explicit KinetoReader(TraceBuilder& builder) : builder_(builder) {}
 
   bool keeps(std::string_view key, std::string_view text) override {
     if (key == "ph") return text == "X";
@@ -32,15 +32,15 @@ class KinetoReader final : public ForeignReader {
     const double micros = event["ts"].number().value_or(0);
     const Interval time = {nanoseconds(micros),
                            nanoseconds(micros + std::max(event["dur"].number().value_or(0), 0.0))};
-    const std::int64_t link = args["External id"].integer().value_or(-1);
+    const std::int64_t external_id = args["External id"].integer().value_or(-1);
     if (event["cat"].text().ends_with("ernel")) {
       const bool communicates =
           args["Collective name"] || name.starts_with("nccl") || name.starts_with("rccl");
-      communicates ? void(kernels_[link] = time) : rank_.kernels.push_back(time);
+      communicates ? void(kernels_[external_id] = time) : rank_.kernels.push_back(time);
     } else if (name.starts_with("stretto:") || name.starts_with("gloo:")) {
       spans_.push_back(time);
     } else if (name == "record_param_comms") {
-      take_call(args, time, link);
+      read_call(args, time, external_id);
     }
   }
 
@@ -61,9 +61,9 @@ class KinetoReader final : public ForeignReader {
     for (auto& [name, group] : groups_) {
       group.channel = channel_for(builder_, name, group.description, group.ranks);
     }
-    std::ranges::stable_sort(calls_, {}, [](const Seen& seen) { return seen.time.begin; });
+    std::ranges::stable_sort(calls_, {}, [](const RawCall& raw) { return raw.time.begin; });
     std::ranges::sort(spans_, {}, &Interval::begin);
-    for (const Seen& seen : calls_) seen.entry ? add_call(seen, *seen.entry) : add_wait(seen);
+    for (const RawCall& raw : calls_) raw.entry ? add_call(raw, *raw.entry) : add_wait(raw);
     const __int128_t base = top["baseTimeNanoseconds"].integer().value_or(0);
     const auto shift = [&](Time& time) { time = time != 0 ? to_time(base + time) : 0; };
     for (Entry& entry : rank_.calls) {
@@ -85,32 +85,32 @@ class KinetoReader final : public ForeignReader {
     std::uint32_t channel = 0;
   };
 
-  struct Seen {
+  struct RawCall {
     std::optional<Entry> entry;  // Empty for a wait.
     std::string group;
     std::uint64_t number;
     Interval time;
-    std::int64_t link;
+    std::int64_t external_id;
   };
 
   static Time nanoseconds(double micros) {
     return to_time(static_cast<__int128_t>(std::round(micros * 1e3)));
   }
 
-  void take_call(Json args, Interval time, std::int64_t link) {
+  void read_call(Json args, Interval time, std::int64_t external_id) {
     const std::string_view operation = args["Collective name"].text();
-    Seen seen = {
+    RawCall raw = {
         entry_named(operation, args["dtype"].text(), args["In msg nelems"].integer().value_or(0),
                     args["Out msg nelems"].integer().value_or(0)),
         std::string(args["Process Group Name"].text()),
-        static_cast<std::uint64_t>(args["Seq"].integer().value_or(0)), time, link};
-    if (!seen.entry) {
-      if (operation == "wait") calls_.push_back(std::move(seen));
+        static_cast<std::uint64_t>(args["Seq"].integer().value_or(0)), time, external_id};
+    if (!raw.entry) {
+      if (operation == "wait") calls_.push_back(std::move(raw));
       return;
     }
-    Entry& entry = *seen.entry;
-    const auto [place, is_new] = groups_.try_emplace(seen.group);
-    Group& group = place->second;
+    Entry& entry = *raw.entry;
+    const auto [found, is_new] = groups_.try_emplace(raw.group);
+    Group& group = found->second;
     if (is_new) {
       group = {std::string(args["Process Group Description"].text()),
                ranks_in(args["Process Group Ranks"])};
@@ -131,16 +131,16 @@ class KinetoReader final : public ForeignReader {
     }
     if (args["Is asynchronized op"].integer() == 0) entry.flags |= Entry::kBlocking;
     set_splits(entry, args["In split size"], args["Out split size"], rank_, builder_);
-    calls_.push_back(std::move(seen));
+    calls_.push_back(std::move(raw));
   }
 
-  void add_call(const Seen& seen, Entry entry) {
-    entry.channel = groups_.at(seen.group).channel;
-    entry.number = seen.number;
-    entry.issued = seen.time.begin;
-    const auto span = std::ranges::lower_bound(spans_, seen.time.begin, {}, &Interval::begin);
-    Interval runs = span != spans_.end() && span->begin <= seen.time.end ? *span : Interval{};
-    if (const auto kernel = kernels_.find(seen.link); kernel != kernels_.end())
+  void add_call(const RawCall& raw, Entry entry) {
+    entry.channel = groups_.at(raw.group).channel;
+    entry.number = raw.number;
+    entry.issued = raw.time.begin;
+    const auto span = std::ranges::lower_bound(spans_, raw.time.begin, {}, &Interval::begin);
+    Interval runs = span != spans_.end() && span->begin <= raw.time.end ? *span : Interval{};
+    if (const auto kernel = kernels_.find(raw.external_id); kernel != kernels_.end())
       runs = kernel->second;
     entry.started = runs.begin;
     entry.finished = runs.end;
@@ -149,32 +149,32 @@ class KinetoReader final : public ForeignReader {
   }
 
   // Older traces do not say which call a wait is for; it is taken to be the latest.
-  void add_wait(const Seen& seen) {
-    constexpr std::size_t kFarthest = 4096;
-    const auto group = groups_.find(seen.group);
-    for (std::size_t back = 1; back <= std::min(rank_.calls.size(), kFarthest); ++back) {
+  void add_wait(const RawCall& raw) {
+    constexpr std::size_t kMaxLookBack = 4096;
+    const auto group = groups_.find(raw.group);
+    for (std::size_t back = 1; back <= std::min(rank_.calls.size(), kMaxLookBack); ++back) {
       Entry& entry = rank_.calls[rank_.calls.size() - back];
-      if (entry.waited != 0 && seen.number == 0) return;
+      if (entry.waited != 0 && raw.number == 0) return;
       if (group != groups_.end() && group->second.channel != entry.channel) continue;
-      if (seen.number != 0 && seen.number != entry.number) continue;
+      if (raw.number != 0 && raw.number != entry.number) continue;
       if (entry.waited != 0) continue;  // A transfer and a collective may have one number.
-      entry.waited = seen.time.begin;
+      entry.waited = raw.time.begin;
       return;
     }
   }
 
-  Builder& builder_;
+  TraceBuilder& builder_;
   RankTrace rank_;
   bool is_kernel_ = true;
   std::map<std::string, Group> groups_;
-  std::vector<Seen> calls_;
+  std::vector<RawCall> calls_;
   std::map<std::int64_t, Interval> kernels_;
   std::vector<Interval> spans_;
 };
 
 }  // namespace
 
-std::unique_ptr<ForeignReader> kineto_reader(Builder& builder) {
+std::unique_ptr<PyTorchReader> kineto_reader(TraceBuilder& builder) {
   return std::make_unique<KinetoReader>(builder);
 }
 

@@ -12,7 +12,7 @@ using record::Kind;
 
 class RecordReader {
  public:
-  RecordReader(const Source& source, Builder& builder) : source_(source), builder_(builder) {}
+  RecordReader(const Source& source, TraceBuilder& builder) : source_(source), builder_(builder) {}
 
   RankTrace read() && {
     read_header();
@@ -20,27 +20,27 @@ class RecordReader {
     constexpr std::uint64_t kSlotsAtOnce = 16384;
     std::vector<record::Slot> slots;
     std::uint64_t damaged = 0;
-    for (std::uint64_t place = header_.places - std::min(header_.places, header_.slots);
-         place < header_.places;) {
-      const std::uint64_t index = place % header_.slots;
-      slots.resize(std::min({kSlotsAtOnce, header_.slots - index, header_.places - place}));
+    for (std::uint64_t position = header_.places - std::min(header_.places, header_.slots);
+         position < header_.places;) {
+      const std::uint64_t index = position % header_.slots;
+      slots.resize(std::min({kSlotsAtOnce, header_.slots - index, header_.places - position}));
       const std::uint64_t offset =
           record::kHeaderBytes + header_.names_bytes + index * sizeof(record::Slot);
       const std::size_t got = read_into(offset, std::span(slots));
       for (const record::Slot& slot : std::span(slots).first(got))
-        damaged += take(slot, place++) ? 0 : 1;
+        damaged += read_slot(slot, position++) ? 0 : 1;
       if (got == slots.size()) continue;
       // In a ring that has wrapped, the newest calls come first in the file.
       const std::uint64_t rest_of_lap = header_.slots - index - got;
-      rank_.cut |= rest_of_lap >= header_.places - place;
+      rank_.truncated |= rest_of_lap >= header_.places - position;
       note("it ends early; what is there has been used");
-      if (rank_.cut) break;
-      place += rest_of_lap;
-      forget_unfinished();
+      if (rank_.truncated) break;
+      position += rest_of_lap;
+      mark_unfinished_as_done();
     }
     // A writer that runs, or is killed, leaves a few behind.
     if (damaged > 64 && !source_.running) note(cat(damaged, " of its slots are damaged"));
-    number_the_queued();
+    number_queued_calls();
     return std::move(rank_);
   }
 
@@ -73,7 +73,8 @@ class RecordReader {
     rank_.rank = header_.rank;
     rank_.host = clean_text(header_.host.view());
     rank_.wrapped = header_.places > header_.slots;
-    rank_.life = source_.running ? ExitState::kRunning : static_cast<ExitState>(header_.exit_state);
+    rank_.exit_state =
+        source_.running ? ExitState::kRunning : static_cast<ExitState>(header_.exit_state);
     rank_.read_at = to_time(__int128_t{time_on(CLOCK_REALTIME).count()} + header_.host_offset);
     rank_.first_error = clean_text(header_.first_error.view(), header_.first_error.bytes.size());
   }
@@ -106,18 +107,18 @@ class RecordReader {
   }
 
   // False if the slot is of no use.
-  bool take(const record::Slot& slot, std::uint64_t place) {
-    const Kind kind = slot.kind_at(place);
+  bool read_slot(const record::Slot& slot, std::uint64_t position) {
+    const Kind kind = slot.kind_at(position);
     if (kind != Kind::kMore) words_wanted_ = 0;
     switch (kind) {
       case Kind::kIssue:
-        return take_issue(std::bit_cast<record::Issue>(slot.words), place);
+        return read_issue(std::bit_cast<record::Issue>(slot.words), position);
       case Kind::kMore:
-        if (words_wanted_ > 0) take_more(slot.words);
+        if (words_wanted_ > 0) read_continuation(slot.words);
         return true;
       case Kind::kStart: {
         const auto start = std::bit_cast<record::Start>(slot.words);
-        if (Entry* entry = find(place - start.issue_before)) {
+        if (Entry* entry = find(position - start.issue_before)) {
           entry->number = start.number;
           entry->started = entry->issued;
           if (entry->state == State::kQueued) entry->state = State::kStarted;
@@ -127,14 +128,14 @@ class RecordReader {
       case Kind::kBegin:
       case Kind::kEnd:
       case Kind::kWait:
-        take_event(kind, std::bit_cast<record::Event>(slot.words));
+        read_event(kind, std::bit_cast<record::Event>(slot.words));
         return true;
       default:
         return false;
     }
   }
 
-  bool take_issue(const record::Issue& issue, std::uint64_t place) {
+  bool read_issue(const record::Issue& issue, std::uint64_t position) {
     const auto [op, dtype, reduction, flags, root] = issue.signature;
     if (op > Op::kRecv || static_cast<std::size_t>(dtype) >= kDTypes.size() ||
         reduction > ReduceOp::kPremulSum || issue.channel >= channels_.size() ||
@@ -142,7 +143,7 @@ class RecordReader {
       return false;
     }
     const Time time = time_of(issue.time);
-    places_.push_back(place);
+    positions_.push_back(position);
     rank_.calls.push_back(
         {.signature = issue.signature,
          .in = issue.in,
@@ -162,25 +163,25 @@ class RecordReader {
     return true;
   }
 
-  void take_more(const record::Words& words) {
+  void read_continuation(const record::Words& words) {
     more_.insert(more_.end(), words.begin(), words.end());
     if (more_.size() < words_wanted_) return;
     words_wanted_ = 0;
     Entry& entry = rank_.calls.back();
     entry.flags &= ~Entry::kNoSplits;
-    Lists lists;
+    CallDetails details;
     const std::uint64_t* next = more_.data();
-    for (int i = 0;
-         auto* list : {&lists.in_splits, &lists.out_splits, &lists.in_shape, &lists.out_shape}) {
+    for (int i = 0; auto* list : {&details.in_splits, &details.out_splits, &details.in_shape,
+                                  &details.out_shape}) {
       list->assign(next, next + issue_.lengths.at(i++));
       next += list->size();
     }
     if (issue_.label_bytes > 0)
-      lists.label = clean_text({reinterpret_cast<const char*>(next), issue_.label_bytes});
-    entry.lists = builder_.keep(rank_, std::move(lists));
+      details.label = clean_text({reinterpret_cast<const char*>(next), issue_.label_bytes});
+    entry.details = builder_.intern_details(rank_, std::move(details));
   }
 
-  void take_event(Kind kind, const record::Event& event) {
+  void read_event(Kind kind, const record::Event& event) {
     Entry* entry = find(event.issue - 1);
     if (entry == nullptr) return;
     const Time time = std::max(time_of(event.time), entry->issued);
@@ -193,21 +194,22 @@ class RecordReader {
       entry->signature.root = static_cast<int>(event.source);
   }
 
-  Entry* find(std::uint64_t place) {
-    if (!places_.empty() && places_.back() == place) return &rank_.calls.back();
-    const auto found = std::ranges::lower_bound(places_, place);
-    return found != places_.end() && *found == place ? &rank_.calls[found - places_.begin()]
-                                                     : nullptr;
+  Entry* find(std::uint64_t position) {
+    if (!positions_.empty() && positions_.back() == position) return &rank_.calls.back();
+    const auto found = std::ranges::lower_bound(positions_, position);
+    return found != positions_.end() && *found == position
+               ? &rank_.calls[found - positions_.begin()]
+               : nullptr;
   }
 
   // Their ends may be in the part of the file that is gone.
-  void forget_unfinished() {
+  void mark_unfinished_as_done() {
     for (Entry& entry : rank_.calls) entry.state = std::max(entry.state, State::kDone);
   }
 
   // A collective that has not started is the next on its channel. A wait covers all parts of a
   // call.
-  void number_the_queued() {
+  void number_queued_calls() {
     std::vector<const Entry*> latest(builder_.trace().channels.size());
     std::map<std::pair<std::uint32_t, std::uint64_t>, Time> waits;
     for (Entry& entry : rank_.calls) {
@@ -228,11 +230,11 @@ class RecordReader {
   }
 
   const Source& source_;
-  Builder& builder_;
+  TraceBuilder& builder_;
   record::FileHeader header_{};
   RankTrace rank_;
   std::vector<std::uint32_t> channels_;  // By the file's own numbers.
-  std::deque<std::uint64_t> places_;     // Of the calls.
+  std::deque<std::uint64_t> positions_;  // Of the calls.
   // The last call, while its lists are being read.
   record::Issue issue_{};
   std::vector<std::uint64_t> more_;
@@ -241,7 +243,7 @@ class RecordReader {
 
 }  // namespace
 
-RankTrace read_record(const Source& source, Builder& builder) {
+RankTrace read_record(const Source& source, TraceBuilder& builder) {
   return RecordReader(source, builder).read();
 }
 

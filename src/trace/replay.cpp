@@ -11,11 +11,11 @@ namespace {
 constexpr int kMaxReplayedRanks = 256;
 constexpr std::size_t kMaxReplayedCalls = 4'000'000;
 
-class Matcher {
+class ReplayPlanner {
  public:
-  explicit Matcher(const Trace& trace) : trace_(trace), missing_(trace.missing_ranks()) {}
+  explicit ReplayPlanner(const Trace& trace) : trace_(trace), missing_(trace.missing_ranks()) {}
 
-  Replay match() && {
+  Replay plan() && {
     const int size =
         std::max(trace_.ranks.rbegin()->first, missing_.empty() ? 0 : missing_.back()) + 1;
     std::size_t calls = 0;
@@ -25,17 +25,17 @@ class Matcher {
       reject("it has ", size, " ranks and ", calls, " calls, but a replay takes at most ",
              kMaxReplayedRanks, " and ", kMaxReplayedCalls);
     }
-    for_each_collective(trace_,
-                        [&](std::uint32_t, auto parties) { return take_collective(parties); });
-    for (const Delivery& delivery : deliveries_in(trace_)) take_delivery(delivery);
-    if (meetings_ == 0) reject("there is no call that all its ranks have made");
+    for_each_collective(
+        trace_, [&](std::uint32_t, auto participants) { return match_collective(participants); });
+    for (const SendRecvPair& send_recv : pair_sends_and_recvs(trace_)) match_send_recv(send_recv);
+    if (match_count_ == 0) reject("there is no call that all its ranks have made");
     replay_.ranks.resize(size);
     std::vector<int> copied;
     for (int rank = 0; rank < size; ++rank) {
       const bool present = trace_.ranks.contains(rank);
-      if (const RankTrace* model = present ? &trace_.ranks.at(rank) : model_for(rank))
-        add_errands(rank, *model);
-      if (!present && !replay_.ranks[rank].errands.empty()) copied.push_back(rank);
+      if (const RankTrace* source = present ? &trace_.ranks.at(rank) : stand_in_for(rank))
+        add_ops(rank, *source);
+      if (!present && !replay_.ranks[rank].ops.empty()) copied.push_back(rank);
     }
     if (!copied.empty())
       replay_.notes.push_back(
@@ -58,25 +58,26 @@ class Matcher {
            cause);
   }
 
-  bool take_collective(std::span<const Party> parties) {
-    const auto present =
-        std::ranges::count_if(parties, [](Party party) { return party.entry != nullptr; });
-    const Entry& any = any_entry(parties);
-    if (const std::string text = disagreement_among(trace_, parties); !text.empty())
+  bool match_collective(std::span<const RankCall> participants) {
+    const auto present = std::ranges::count_if(
+        participants, [](RankCall participant) { return participant.entry != nullptr; });
+    const Entry& any = any_entry(participants);
+    if (const std::string text = disagreement_among(trace_, participants); !text.empty())
       refuse(any, text);
-    if (present < std::ssize(parties)) {
+    if (present < std::ssize(participants)) {
       dropped_ += present;
       return true;
     }
     const std::size_t size = trace_.group_of(any.channel).ranks.size();
-    for (const auto& [rank, entry] : parties) {
-      const Lists& lists = rank->lists_of(*entry);
-      const bool lopsided = entry->op() == Op::kAllToAll &&
-                            (entry->in != any.out || entry->out != any.in || entry->in % size != 0);
-      const bool uneven = lopsided || !lists.in_splits.empty() || !lists.out_splits.empty();
+    for (const auto& [rank, entry] : participants) {
+      const CallDetails& details = rank->details_of(*entry);
+      const bool asymmetric =
+          entry->op() == Op::kAllToAll &&
+          (entry->in != any.out || entry->out != any.in || entry->in % size != 0);
+      const bool uneven = asymmetric || !details.in_splits.empty() || !details.out_splits.empty();
       if (uneven && entry->has(Entry::kNoSplits))
         refuse(any, "its splits are uneven, and the trace does not have them in full");
-      if (uneven && parties.size() < size) {
+      if (uneven && participants.size() < size) {
         refuse(any, cat("its splits are uneven, so the trace of ", rank_list(missing_from(any)),
                         " is needed too"));
       }
@@ -84,19 +85,19 @@ class Matcher {
       if (entry->has(Entry::kNoRoot)) guesses_.insert("roots, so they are each group's first rank");
       if (entry->has(Entry::kNoReduction)) guesses_.insert("reductions, so they are sums");
       if (entry->has(Entry::kNoDType)) guesses_.insert("some dtypes, so they are uint8");
-      meeting_of_[entry] = meetings_;
+      match_id_of_[entry] = match_count_;
     }
-    used_.insert(trace_.channels[any.channel].group);
-    ++meetings_;
+    used_groups_.insert(trace_.channels[any.channel].group);
+    ++match_count_;
     return true;
   }
 
-  void take_delivery(const Delivery& delivery) {
-    const auto& [send, receive] = delivery;
+  void match_send_recv(const SendRecvPair& send_recv) {
+    const auto& [send, receive] = send_recv;
     if (send.entry != nullptr && receive.entry != nullptr) {
       if (send.entry->bytes() != receive.entry->bytes())
         refuse(*receive.entry, "it does not fit its send");
-      meeting_of_[send.entry] = meeting_of_[receive.entry] = meetings_++;
+      match_id_of_[send.entry] = match_id_of_[receive.entry] = match_count_++;
       return;
     }
     const Entry* alone = send.entry != nullptr ? send.entry : receive.entry;
@@ -111,64 +112,67 @@ class Matcher {
   }
 
   // A rank that is in all the groups that this one is in.
-  const RankTrace* model_for(int missing) const {
+  const RankTrace* stand_in_for(int missing) const {
     for (const auto& [number, rank] : trace_.ranks) {
       const auto shares = [&, number = number](std::uint32_t group) {
-        return trace_.groups[group].place_of(missing) < 0 ||
-               trace_.groups[group].place_of(number) >= 0;
+        return trace_.groups[group].group_rank_of(missing) < 0 ||
+               trace_.groups[group].group_rank_of(number) >= 0;
       };
-      if (std::ranges::all_of(used_, shares)) return &rank;
+      if (std::ranges::all_of(used_groups_, shares)) return &rank;
     }
     reject("the trace of rank ", missing, " is needed too: no other rank is in all of its groups");
   }
 
-  void add_errands(int number, const RankTrace& model) {
-    std::vector<Errand>& errands = replay_.ranks[number].errands;
-    for (const Entry& entry : model.calls) {
-      const GroupInfo& group = trace_.group_of(entry.channel);
-      const int own = group.place_of(number);
-      const auto meeting = meeting_of_.find(&entry);
-      if (own < 0 || meeting == meeting_of_.end() ||
-          (is_transfer(entry.op()) && model.rank != number))
+  void add_ops(int number, const RankTrace& source) {
+    std::vector<ReplayOp>& ops = replay_.ranks[number].ops;
+    for (const Entry& entry : source.calls) {
+      const TracedGroup& group = trace_.group_of(entry.channel);
+      const int own = group.group_rank_of(number);
+      const auto match_id = match_id_of_.find(&entry);
+      if (own < 0 || match_id == match_id_of_.end() ||
+          (is_transfer(entry.op()) && source.rank != number))
         continue;
-      const Lists& lists = model.lists_of(entry);
-      Errand errand = {.entry = entry,
-                       .shape = lists.in_shape.empty() ? lists.out_shape : lists.in_shape,
-                       .meeting = meeting->second};
-      const std::uint64_t piece = entry.piece(group.ranks.size());
-      for (int place = 0; place < std::ssize(group.ranks); ++place) {
-        const bool is_peer = place == entry.signature.root;
-        const bool copies = model.rank != number || entry.has(Entry::kNoRoot);
+      const CallDetails& details = source.details_of(entry);
+      ReplayOp replay_op = {
+          .entry = entry,
+          .shape = details.in_shape.empty() ? details.out_shape : details.in_shape,
+          .match_id = match_id->second};
+      const std::uint64_t count_per_peer = entry.count_per_peer(group.ranks.size());
+      for (int group_rank = 0; group_rank < std::ssize(group.ranks); ++group_rank) {
+        const bool is_peer = group_rank == entry.signature.root;
+        const bool copies = source.rank != number || entry.has(Entry::kNoRoot);
         if (is_transfer(entry.op())) {
-          errand.given.push_back(is_peer ? entry.in : 0);
-          errand.taken.push_back(is_peer ? entry.out : 0);
+          replay_op.send_counts.push_back(is_peer ? entry.in : 0);
+          replay_op.recv_counts.push_back(is_peer ? entry.out : 0);
         } else {
-          errand.given.push_back(!copies ? given_to(trace_, {&model, &entry}, place)
-                                 : flows(entry.signature, own, place) ? piece
-                                                                      : 0);
-          errand.taken.push_back(!copies ? taken_from(trace_, {&model, &entry}, place)
-                                 : flows(entry.signature, place, own) ? piece
-                                                                      : 0);
+          replay_op.send_counts.push_back(!copies
+                                              ? send_count(trace_, {&source, &entry}, group_rank)
+                                          : flows(entry.signature, own, group_rank) ? count_per_peer
+                                                                                    : 0);
+          replay_op.recv_counts.push_back(!copies
+                                              ? recv_count(trace_, {&source, &entry}, group_rank)
+                                          : flows(entry.signature, group_rank, own) ? count_per_peer
+                                                                                    : 0);
         }
       }
-      errands.push_back(std::move(errand));
+      ops.push_back(std::move(replay_op));
     }
-    put_in_channel_order(errands);
+    put_in_channel_order(ops);
   }
 
   // A call's later parts, and the calls of callbacks, are recorded after calls that they run
   // before.
-  static void put_in_channel_order(std::vector<Errand>& errands) {
-    std::map<std::uint32_t, std::vector<std::size_t>> places;
-    for (std::size_t i = 0; i < errands.size(); ++i) {
-      if (!is_transfer(errands[i].entry.op())) places[errands[i].entry.channel].push_back(i);
+  static void put_in_channel_order(std::vector<ReplayOp>& ops) {
+    std::map<std::uint32_t, std::vector<std::size_t>> indices_by_channel;
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      if (!is_transfer(ops[i].entry.op())) indices_by_channel[ops[i].entry.channel].push_back(i);
     }
-    for (const auto& [channel, line] : places) {
-      for (std::size_t i = line.size(); i-- > 1;) {
+    for (const auto& [channel, indices] : indices_by_channel) {
+      for (std::size_t i = indices.size(); i-- > 1;) {
         for (std::size_t j = i;
-             j < line.size() && errands[line[j]].meeting < errands[line[j - 1]].meeting; ++j) {
-          std::swap(errands[line[j]], errands[line[j - 1]]);
-          std::swap(errands[line[j]].entry.issued, errands[line[j - 1]].entry.issued);
+             j < indices.size() && ops[indices[j]].match_id < ops[indices[j - 1]].match_id; ++j) {
+          std::swap(ops[indices[j]], ops[indices[j - 1]]);
+          std::swap(ops[indices[j]].entry.issued, ops[indices[j - 1]].entry.issued);
         }
       }
     }
@@ -177,18 +181,18 @@ class Matcher {
   const Trace& trace_;
   std::vector<int> missing_;
   Replay replay_;
-  std::map<const Entry*, std::size_t> meeting_of_;
-  std::size_t meetings_ = 0;
+  std::map<const Entry*, std::size_t> match_id_of_;
+  std::size_t match_count_ = 0;
   std::size_t dropped_ = 0;
-  std::set<std::uint32_t> used_;  // Groups.
+  std::set<std::uint32_t> used_groups_;  // Groups.
   std::set<std::string_view> guesses_;
 };
 
 }  // namespace
 
 Replay plan_replay(const Trace& trace) {
-  Replay replay = Matcher(trace).match();
-  arrange_legs(trace, replay);
+  Replay replay = ReplayPlanner(trace).plan();
+  divide_into_sections(trace, replay);
   return replay;
 }
 

@@ -7,31 +7,31 @@
 namespace stretto::detail::trace {
 
 // One rank's part in a call that all its ranks will make.
-struct Errand {
+struct ReplayOp {
   Entry entry;
   // Elements, by place in the group.
-  std::vector<std::uint64_t> given = {};
-  std::vector<std::uint64_t> taken = {};
+  std::vector<std::uint64_t> send_counts = {};
+  std::vector<std::uint64_t> recv_counts = {};
   std::vector<std::uint64_t> shape = {};
-  std::size_t meeting = 0;  // The same on all its ranks.
+  std::size_t match_id = 0;  // The same on all its ranks.
 };
 
-struct Step {
+struct ReplayStep {
   enum class Kind : std::uint8_t { kIssue, kWait, kBlockingCall };
 
   Kind kind;
-  std::size_t errand;
+  std::size_t replay_op;
   double seconds;  // When it was taken, from the start of its leg.
 };
 
 // Ranks may stop between legs, to check results and fill buffers, without holding each other up.
-struct Itinerary {
-  std::vector<Errand> errands = {};
-  std::vector<std::vector<Step>> legs = {};
+struct RankProgram {
+  std::vector<ReplayOp> ops = {};
+  std::vector<std::vector<ReplayStep>> sections = {};
 };
 
 struct Replay {
-  std::vector<Itinerary> ranks = {};
+  std::vector<RankProgram> ranks = {};
   std::vector<std::string> notes = {};
   double peak_bytes = 0;  // Of all ranks' buffers.
 };
@@ -40,6 +40,6 @@ struct Replay {
 STRETTO_API Replay plan_replay(const Trace& trace);
 
 // Fills in the legs of a replay that has its errands.
-void arrange_legs(const Trace& trace, Replay& replay);
+void divide_into_sections(const Trace& trace, Replay& replay);
 
 }  // namespace stretto::detail::trace

@@ -10,17 +10,17 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr double kLeastShare = 0.1;
-constexpr double kLeastSeconds = 0.1;
+constexpr double kMinShare = 0.1;
+constexpr double kMinSeconds = 0.1;
 
-struct Waiting {
+struct WaitStatistics {
   void add(Time span) {
     seconds += to_seconds(std::max<Time>(span, 0));
     longest = std::max(longest, span);
   }
 
   // One pause, as for a checkpoint, makes no straggler.
-  double usual() const { return seconds - to_seconds(longest); }
+  double without_longest() const { return seconds - to_seconds(longest); }
 
   double seconds = 0;
   Time longest = 0;
@@ -29,7 +29,7 @@ struct Waiting {
 };
 
 // Ranks start at different times, so a channel's first call does not count.
-void add_own_waits(const RankTrace& rank, Interval window, Waiting& waiting) {
+void add_own_waits(const RankTrace& rank, Interval window, WaitStatistics& waiting) {
   std::set<std::uint32_t> begun;
   Time counted = window.begin;
   for (const Entry& entry : rank.calls) {
@@ -47,7 +47,7 @@ std::optional<Finding> find_straggler(const Trace& trace) {
   // A dump tells only when calls began.
   const bool shows_waits = trace.format != Format::kFlightRecorder;
   Interval window = trace.span();
-  std::map<int, Waiting> by_rank;
+  std::map<int, WaitStatistics> by_rank;
   for (const auto& [number, rank] : trace.ranks) {
     if (rank.calls.size() < 2) continue;
     by_rank[number] = {};
@@ -56,17 +56,18 @@ std::optional<Finding> find_straggler(const Trace& trace) {
   }
   if (!trace.timed() || by_rank.size() < 2) return std::nullopt;
   std::set<std::uint32_t> begun;
-  for_each_collective(trace, [&](std::uint32_t channel, std::span<const Party> parties) {
-    const auto lacks = [&](Party party) {
-      return party.entry == nullptr || party.entry->started == 0 ||
-             !by_rank.contains(party.rank->rank);
+  for_each_collective(trace, [&](std::uint32_t channel, std::span<const RankCall> participants) {
+    const auto lacks = [&](RankCall participant) {
+      return participant.entry == nullptr || participant.entry->started == 0 ||
+             !by_rank.contains(participant.rank->rank);
     };
-    if (parties.size() < 2 || std::ranges::any_of(parties, lacks) || begun.insert(channel).second)
+    if (participants.size() < 2 || std::ranges::any_of(participants, lacks) ||
+        begun.insert(channel).second)
       return true;
-    const Party last =
-        std::ranges::max(parties, {}, [](Party party) { return party.entry->started; });
+    const RankCall last = std::ranges::max(
+        participants, {}, [](RankCall participant) { return participant.entry->started; });
     ++by_rank[last.rank->rank].came_last;
-    for (const auto& [rank, entry] : parties) {
+    for (const auto& [rank, entry] : participants) {
       ++by_rank[rank->rank].collectives;
       if (!shows_waits) by_rank[rank->rank].add(last.entry->started - entry->started);
     }
@@ -75,14 +76,15 @@ std::optional<Finding> find_straggler(const Trace& trace) {
   for (auto& [number, waiting] : by_rank) {
     if (shows_waits) add_own_waits(trace.ranks.at(number), window, waiting);
   }
-  std::vector<std::pair<int, Waiting>> order(by_rank.begin(), by_rank.end());
-  std::ranges::sort(order, {}, [](const auto& pair) { return pair.second.usual(); });
+  std::vector<std::pair<int, WaitStatistics>> order(by_rank.begin(), by_rank.end());
+  std::ranges::sort(order, {}, [](const auto& pair) { return pair.second.without_longest(); });
   const auto& [rank, own] = order[0];
   const double span = to_seconds(std::max<Time>(window.end - window.begin, 1));
-  if (order[1].second.usual() - own.usual() < std::max(kLeastSeconds, kLeastShare * span))
+  if (order[1].second.without_longest() - own.without_longest() <
+      std::max(kMinSeconds, kMinShare * span))
     return std::nullopt;
-  const double cost =
-      std::max(order[1].second.seconds - own.seconds, order[1].second.usual() - own.usual());
+  const double cost = std::max(order[1].second.seconds - own.seconds,
+                               order[1].second.without_longest() - own.without_longest());
   std::string text = cat("Rank ", rank, " is a straggler: every other rank waited about ",
                          std::round(cost * 1e3) / 1e3, " s longer than it did, or more, which is ",
                          std::round(100 * cost / span), "% of the time recorded.");

@@ -8,7 +8,7 @@ namespace stretto::detail::trace {
 namespace {
 
 // Measures a union of intervals. Those that come in order are only counted, not kept.
-class Cover {
+class IntervalUnion {
  public:
   void add(Interval interval) {
     if (interval.end <= interval.begin) return;
@@ -20,7 +20,7 @@ class Cover {
   void advance(Time time) { floor_ = time; }
 
   double seconds() {
-    floor_ = kLatest;
+    floor_ = kMaxTime;
     merge();
     return to_seconds(closed_);
   }
@@ -51,10 +51,10 @@ class Cover {
 
 Totals totals_of(const RankTrace& rank, Format format) {
   Totals totals;
-  Cover busy;
-  Cover waiting;
-  Cover computing;
-  Cover either;
+  IntervalUnion busy;
+  IntervalUnion waiting;
+  IntervalUnion computing;
+  IntervalUnion either;
   Time floor = 0;
   for (const Entry& entry : rank.calls) {
     const bool timed = entry.started != 0 && entry.finished >= entry.started;

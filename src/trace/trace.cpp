@@ -6,13 +6,13 @@
 
 namespace stretto::detail::trace {
 
-std::uint64_t Entry::piece(std::size_t size) const {
+std::uint64_t Entry::count_per_peer(std::size_t size) const {
   if (op() == Op::kAllToAll) return in / size;
   if (input_is_per_peer(op())) return out;
   return output_is_per_peer(op()) ? in : std::max(in, out);
 }
 
-int GroupInfo::place_of(int rank) const {
+int TracedGroup::group_rank_of(int rank) const {
   const auto found = std::ranges::find(ranks, rank);
   return found == ranks.end() ? -1 : static_cast<int>(found - ranks.begin());
 }
@@ -33,7 +33,7 @@ std::string Trace::describe(const Entry& entry) const {
   const std::vector<int>& members = group_of(entry.channel).ranks;
   Signature signature = entry.signature;
   if (signature.root >= 0) signature.root = members[signature.root];
-  std::string text = detail::describe(signature, entry.piece(members.size()), entry.tag);
+  std::string text = detail::describe(signature, entry.count_per_peer(members.size()), entry.tag);
   const auto leave_out = [&](bool unknown, const std::string& words) {
     if (const auto at = text.rfind(words); unknown && at != std::string::npos)
       text.erase(at, words.size());
@@ -46,7 +46,7 @@ std::string Trace::describe(const Entry& entry) const {
 }
 
 Interval Trace::span() const {
-  Interval span = {kLatest, 0};
+  Interval span = {kMaxTime, 0};
   for (const auto& [number, rank] : ranks) {
     for (const Entry& entry : rank.calls) {
       span = {std::min(span.begin, entry.issued),
@@ -61,7 +61,7 @@ std::string Trace::where(const Entry& entry) const {
              entry.number);
 }
 
-std::vector<int> Trace::missing_from(const GroupInfo& group) const {
+std::vector<int> Trace::missing_from(const TracedGroup& group) const {
   std::vector<int> missing;
   std::ranges::copy_if(group.ranks, std::back_inserter(missing),
                        [&](int rank) { return !ranks.contains(rank); });
@@ -70,61 +70,66 @@ std::vector<int> Trace::missing_from(const GroupInfo& group) const {
 
 std::vector<int> Trace::missing_ranks() const {
   std::set<int> missing;
-  for (const GroupInfo& group : groups)
+  for (const TracedGroup& group : groups)
     std::ranges::copy(missing_from(group), std::inserter(missing, missing.end()));
   return {missing.begin(), missing.end()};
 }
 
-const Entry& any_entry(std::span<const Party> parties) {
-  return *std::ranges::find_if(parties, [](Party party) { return party.entry != nullptr; })->entry;
+const Entry& any_entry(std::span<const RankCall> participants) {
+  return *std::ranges::find_if(participants, [](RankCall participant) {
+            return participant.entry != nullptr;
+          })->entry;
 }
 
-void for_each_collective(const Trace& trace,
-                         const std::function<bool(std::uint32_t, std::span<const Party>)>& visit) {
+void for_each_collective(
+    const Trace& trace,
+    const std::function<bool(std::uint32_t, std::span<const RankCall>)>& visit) {
   const auto key = [](const Entry* entry) { return std::pair(entry->number, entry->part); };
-  std::vector<std::map<int, std::vector<const Entry*>>> lines(trace.channels.size());
+  std::vector<std::map<int, std::vector<const Entry*>>> calls_by_channel(trace.channels.size());
   for (const auto& [number, rank] : trace.ranks) {
     for (const Entry& entry : rank.calls) {
       if (!is_transfer(entry.op()) && entry.number != 0)
-        lines[entry.channel][number].push_back(&entry);
+        calls_by_channel[entry.channel][number].push_back(&entry);
     }
   }
-  for (std::uint32_t channel = 0; channel < lines.size(); ++channel) {
-    std::vector<Party> parties;
+  for (std::uint32_t channel = 0; channel < calls_by_channel.size(); ++channel) {
+    std::vector<RankCall> participants;
     std::vector<std::span<const Entry* const>> left;
     for (const int member : trace.group_of(channel).ranks) {
       if (!trace.ranks.contains(member)) continue;
-      std::vector<const Entry*>& line = lines[channel][member];
-      if (!std::ranges::is_sorted(line, {}, key)) std::ranges::stable_sort(line, {}, key);
-      parties.push_back({&trace.ranks.at(member)});
-      left.emplace_back(line);
+      std::vector<const Entry*>& rank_calls = calls_by_channel[channel][member];
+      if (!std::ranges::is_sorted(rank_calls, {}, key))
+        std::ranges::stable_sort(rank_calls, {}, key);
+      participants.push_back({&trace.ranks.at(member)});
+      left.emplace_back(rank_calls);
     }
     for (;;) {
       const Entry* lowest = nullptr;
-      for (const auto& line : left) {
-        if (!line.empty() && (lowest == nullptr || key(line[0]) < key(lowest))) lowest = line[0];
+      for (const auto& rank_calls : left) {
+        if (!rank_calls.empty() && (lowest == nullptr || key(rank_calls[0]) < key(lowest)))
+          lowest = rank_calls[0];
       }
       if (lowest == nullptr) break;
       for (std::size_t i = 0; i < left.size(); ++i) {
-        parties[i].entry =
+        participants[i].entry =
             !left[i].empty() && key(left[i][0]) == key(lowest) ? left[i][0] : nullptr;
-        if (parties[i].entry != nullptr) left[i] = left[i].subspan(1);
+        if (participants[i].entry != nullptr) left[i] = left[i].subspan(1);
       }
-      if (!visit(channel, parties)) break;
+      if (!visit(channel, participants)) break;
     }
   }
 }
 
-std::vector<Moment> moments_of(const std::deque<Entry>& calls) {
-  std::vector<Moment> moments;
+std::vector<ProgramEvent> program_events(const std::deque<Entry>& calls) {
+  std::vector<ProgramEvent> events;
   Time latest = 0;
   for (std::size_t i = 0; i < calls.size(); ++i) {
     latest = std::max(latest, calls[i].issued);
-    moments.push_back({latest, false, i});
-    if (calls[i].waited != 0) moments.push_back({std::max(latest, calls[i].waited), true, i});
+    events.push_back({latest, false, i});
+    if (calls[i].waited != 0) events.push_back({std::max(latest, calls[i].waited), true, i});
   }
-  std::ranges::stable_sort(moments, {}, &Moment::time);
-  return moments;
+  std::ranges::stable_sort(events, {}, &ProgramEvent::time);
+  return events;
 }
 
 }  // namespace stretto::detail::trace

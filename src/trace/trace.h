@@ -20,10 +20,10 @@ inline constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 40;
 
 // Nanoseconds, from 1 to kLatest. Zero means unknown.
 using Time = std::int64_t;
-inline constexpr Time kLatest = Time{1} << 62;
+inline constexpr Time kMaxTime = Time{1} << 62;
 
 constexpr Time to_time(__int128_t nanoseconds) {
-  return static_cast<Time>(std::clamp<__int128_t>(nanoseconds, 1, kLatest));
+  return static_cast<Time>(std::clamp<__int128_t>(nanoseconds, 1, kMaxTime));
 }
 
 constexpr double to_seconds(Time span) { return static_cast<double>(span) / 1e9; }
@@ -39,14 +39,14 @@ enum class Format : std::uint8_t { kRecord, kFlightRecorder, kKineto, kExecution
 enum class State : std::uint8_t { kQueued, kStarted, kDone, kFailed };
 
 // Splits are in elements, and empty where all are equal. So is the shape of a vector.
-struct Lists {
+struct CallDetails {
   std::vector<std::uint64_t> in_splits = {};
   std::vector<std::uint64_t> out_splits = {};
   std::vector<std::uint64_t> in_shape = {};
   std::vector<std::uint64_t> out_shape = {};
   std::string label = {};
 
-  auto operator<=>(const Lists&) const = default;
+  auto operator<=>(const CallDetails&) const = default;
 };
 
 // One rank's call.
@@ -64,7 +64,7 @@ struct Entry {
   bool has(Flags flag) const { return (flags & flag) != 0; }
   std::uint64_t bytes() const { return std::max(in, out) * size_of(signature.dtype); }
   // The elements that go from one rank to one other, where all pieces are equal.
-  std::uint64_t piece(std::size_t size) const;
+  std::uint64_t count_per_peer(std::size_t size) const;
 
   Signature signature;   // The root or peer is a place in the group.
   std::uint64_t in = 0;  // Elements, in all.
@@ -76,43 +76,45 @@ struct Entry {
   Time waited = 0;  // When the program began to wait for it.
   std::int32_t tag = 0;
   std::uint32_t channel = 0;
-  std::uint32_t lists = 0;
+  std::uint32_t details = 0;
   std::uint16_t part = 0;  // Of a call with several tensors.
   State state = State::kDone;
   std::uint8_t flags = 0;
 };
 
-struct GroupInfo {
-  int place_of(int rank) const;  // -1 if it is no member.
+struct TracedGroup {
+  int group_rank_of(int rank) const;  // -1 if it is no member.
 
   std::string name;
   std::vector<int> ranks;
   bool guessed = false;  // The trace does not list its ranks.
 };
 
-struct ChannelInfo {
+struct TracedChannel {
   std::uint32_t group = 0;
   std::string stream;
 };
 
 struct RankTrace {
-  const Lists& lists_of(const Entry& entry) const { return lists[entry.lists]; }
+  const CallDetails& details_of(const Entry& entry) const { return details[entry.details]; }
 
   int rank = 0;
   std::string file = {};
   std::string host = {};
   std::deque<Entry> calls = {};  // In the order of issue.
-  std::vector<Lists> lists = {Lists()};
+  std::vector<CallDetails> details = {CallDetails()};
   std::vector<Interval> kernels = {};  // When a GPU computed.
   bool wrapped = false;                // Its first calls are gone.
-  bool cut = false;                    // Its last calls are gone.
-  ExitState life = ExitState::kClean;
+  bool truncated = false;              // Its last calls are gone.
+  ExitState exit_state = ExitState::kClean;
   Time read_at = 0;  // For a rank that still runs.
   std::string first_error = {};
 };
 
 struct Trace {
-  const GroupInfo& group_of(std::uint32_t channel) const { return groups[channels[channel].group]; }
+  const TracedGroup& group_of(std::uint32_t channel) const {
+    return groups[channels[channel].group];
+  }
   // `group "dp", stream "tables"`.
   std::string name_of(std::uint32_t channel) const;
   // `group "dp", call 412`.
@@ -125,11 +127,11 @@ struct Trace {
   Interval span() const;
   // Members of groups that have no file.
   std::vector<int> missing_ranks() const;
-  std::vector<int> missing_from(const GroupInfo& group) const;
+  std::vector<int> missing_from(const TracedGroup& group) const;
 
   Format format = Format::kRecord;
-  std::vector<GroupInfo> groups = {};
-  std::vector<ChannelInfo> channels = {};
+  std::vector<TracedGroup> groups = {};
+  std::vector<TracedChannel> channels = {};
   std::map<int, RankTrace> ranks = {};
   std::vector<std::string> notes = {};
 };
@@ -138,25 +140,25 @@ STRETTO_API std::string_view name_of(Format format);
 using detail::name_of;
 
 // A rank's calls, and where they came from.
-struct Party {
+struct RankCall {
   const RankTrace* rank = nullptr;
   const Entry* entry = nullptr;  // Null if it has none.
 };
 
 // Of the first party that has one.
-const Entry& any_entry(std::span<const Party> parties);
+const Entry& any_entry(std::span<const RankCall> participants);
 
 // Calls `visit` for each collective call of a channel, in order, with a party for each member that
 // has a file. It stops when `visit` returns false.
-void for_each_collective(const Trace& trace,
-                         const std::function<bool(std::uint32_t, std::span<const Party>)>& visit);
+void for_each_collective(
+    const Trace& trace, const std::function<bool(std::uint32_t, std::span<const RankCall>)>& visit);
 
 // A rank's issues and waits, in order.
-struct Moment {
+struct ProgramEvent {
   Time time;
   bool is_wait;
   std::size_t call;
 };
-std::vector<Moment> moments_of(const std::deque<Entry>& calls);
+std::vector<ProgramEvent> program_events(const std::deque<Entry>& calls);
 
 }  // namespace stretto::detail::trace

@@ -15,7 +15,7 @@ TEST(EmbeddingPlan, CutsOnlyTheTableThatNoRankCouldBalance) {
   std::vector<em::Table> tables = {{"tiny", 10, 8}, {"huge", 10'000'000, 64}};
   for (int i = 0; i < 8; ++i) tables.push_back({cat("t", i), 100'000, 64});
   for (em::Table& table : tables) table.features = {table.name};
-  const em::Plan plan(tables, detail::Rule::kSgd, 4);
+  const em::ShardingPlan plan(tables, detail::Rule::kSgd, 4);
   EXPECT_EQ(plan.tables()[0].sharding, em::Sharding::kReplicated);
   EXPECT_EQ(plan.tables()[1].sharding, em::Sharding::kRow);
   std::vector<int> whole_tables(4);
@@ -33,49 +33,50 @@ void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
   constexpr int kDim = 5;
   constexpr int kSteps = 12;
   const int size = rank.world.size;
-  const auto ids_of = [](int step, int asker) {
-    std::mt19937 random(100 * step + asker);
+  const auto ids_of = [](int step, int requester) {
+    std::mt19937 random(100 * step + requester);
     std::vector<std::int64_t> ids(random() % 9);
     for (std::int64_t& id : ids) id = static_cast<std::int64_t>(random() % kRows);
     return ids;
   };
-  const auto skips = [](int step, int asker) { return asker == 1 && step % 3 == 1; };
+  const auto skips = [](int step, int requester) { return requester == 1 && step % 3 == 1; };
   std::vector<Floats> after = {Floats(kRows)};
   for (int step = 0; step < kSteps; ++step) {
     after.push_back(after.back());
-    for (int asker = 0; asker < size; ++asker) {
-      for (const auto id : ids_of(step, asker)) after.back()[id] -= skips(step, asker) ? 0 : 1;
+    for (int requester = 0; requester < size; ++requester) {
+      for (const auto id : ids_of(step, requester))
+        after.back()[id] -= skips(step, requester) ? 0 : 1;
     }
   }
 
   const em::Table table = {"t", kRows, kDim, em::Pooling::kNone, {"t"}, sharding};
   const std::shared_ptr<detail::Communicator> group(&detail::GroupAccess::communicator(rank.group),
                                                     [](detail::Communicator*) {});
-  em::Bags bags(group, em::Plan({table}, detail::Rule::kSgd, size), "tables", 0);
+  em::Bags bags(group, em::ShardingPlan({table}, detail::Rule::kSgd, size), "tables", 0);
   const auto send = [&](int step) {
     const auto ids = ids_of(step, rank.rank);
     const std::vector<std::int64_t> lengths = {std::ssize(ids)};
-    auto ticket = bags.send({{{ids, lengths}}}, true);
-    if (staleness == 1) bags.look_up(ticket);
-    return ticket;
+    auto handle = bags.send({{{ids, lengths}}}, true);
+    if (staleness == 1) bags.look_up(handle);
+    return handle;
   };
   std::mt19937 delays(rank.rank);
   const Floats gradient(kDim, static_cast<float>(size));
   auto next = send(0);
   for (int step = 0; step < kSteps; ++step) {
-    bags.settle_debt();
-    const auto ticket = std::exchange(next, send(step + 1));
-    bags.forward(ticket, true);
+    bags.send_empty_gradient();
+    const auto handle = std::exchange(next, send(step + 1));
+    bags.forward(handle, true);
     std::this_thread::sleep_for(std::chrono::microseconds(delays() % 500));
-    const em::Block output = bags.outputs(*ticket)[0];
+    const em::WordBuffer output = bags.outputs(*handle)[0];
     Floats expected;
     for (const auto id : ids_of(step, rank.rank)) {
       expected.insert(expected.end(), kDim, after[std::max(step - staleness, 0)][id]);
     }
     EXPECT_EQ(Floats(output.floats(), output.floats() + output.words), expected) << step;
-    if (!skips(step, rank.rank)) bags.backward(ticket, {{{gradient.data(), 0}}}, 1);
+    if (!skips(step, rank.rank)) bags.backward(handle, {{{gradient.data(), 0}}}, 1);
   }
-  bags.absent(*next);
+  bags.ranks_without_batch(*next);
   bags.flush();
 }
 

@@ -23,8 +23,8 @@ void restamp(std::string& file) {
        at + sizeof(record::Slot) <= file.size(); at += sizeof(record::Slot), ++index) {
     record::Slot slot{};
     std::memcpy(&slot, &file[at], sizeof slot);
-    const std::uint64_t place = lap + index - (lap + index < header.places ? 0 : header.slots);
-    slot.stamp = stamp_of(static_cast<record::Kind>(slot.stamp), place, slot.words);
+    const std::uint64_t position = lap + index - (lap + index < header.places ? 0 : header.slots);
+    slot.stamp = stamp_of(static_cast<record::Kind>(slot.stamp), position, slot.words);
     std::memcpy(&file[at], &slot, sizeof slot);
   }
 }

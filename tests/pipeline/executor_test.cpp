@@ -18,20 +18,20 @@ class FakeNetwork {
   struct Transfer {
     int tag = 0;
     bool sends = false;
-    pp::Parcel parcel;
+    pp::Payload payload;
     bool done = false;
   };
 
   explicit FakeNetwork(bool in_order) : in_order_(in_order) {}
 
-  pp::Parcel start(int rank, int peer, Transfer transfer) {
+  pp::Payload start(int rank, int peer, Transfer transfer) {
     const std::scoped_lock lock(mutex_);
     const int queue = in_order_ ? 0 : transfer.tag;
     auto& own = pending_[{rank, peer, queue}];
     auto& other = pending_[{peer, rank, queue}];
     auto started = own.emplace_back(std::make_shared<Transfer>(std::move(transfer)));
     while (!own.empty() && !other.empty() && own.front()->sends != other.front()->sends) {
-      std::swap(own.front()->parcel, other.front()->parcel);
+      std::swap(own.front()->payload, other.front()->payload);
       own.front()->done = other.front()->done = true;
       own.pop_front();
       other.pop_front();
@@ -40,11 +40,11 @@ class FakeNetwork {
     return started;
   }
 
-  pp::Parcel finish(const pp::Parcel& parcel) {
-    const auto transfer = std::static_pointer_cast<Transfer>(parcel);
+  pp::Payload finish(const pp::Payload& payload) {
+    const auto transfer = std::static_pointer_cast<Transfer>(payload);
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return transfer->done; });
-    return transfer->parcel;
+    return transfer->payload;
   }
 
  private:
@@ -55,32 +55,32 @@ class FakeNetwork {
 };
 
 // Each result names the action that should take it.
-struct FakeRank final : pp::Stages, pp::Wire {
+struct FakeRank final : pp::StageRunner, pp::StageComm {
   FakeRank(FakeNetwork& network, const pp::Schedule& schedule, int rank, std::string failing)
       : network(network), schedule(schedule), rank(rank), failing(std::move(failing)) {}
 
-  pp::Parcel compute(const pp::Action& action, pp::Parcel input) override {
-    EXPECT_EQ(input != nullptr, schedule.giver_of(action).rank >= 0);
+  pp::Payload compute(const pp::Action& action, pp::Payload input) override {
+    EXPECT_EQ(input != nullptr, schedule.sender_of(action).rank >= 0);
     EXPECT_TRUE(!input || *std::static_pointer_cast<std::string>(input) == name_of(action));
     EXPECT_EQ(reductions.count(action.stage), 0U) << "after its stage's reduction";
     if (name_of(action) == failing) return nullptr;
     ++computed;
-    const pp::Place taker = schedule.taker_of(action);
-    return std::make_shared<std::string>(taker.rank >= 0 ? name_of(schedule[taker]) : "");
+    const pp::Position receiver = schedule.receiver_of(action);
+    return std::make_shared<std::string>(receiver.rank >= 0 ? name_of(schedule[receiver]) : "");
   }
   void after_forwards(bool /*failed*/) override { ++losses; }
   void after_backwards(int stage, bool /*failed*/) override { reductions.insert(stage); }
 
-  pp::Parcel start_send(int peer, int tag, pp::Parcel parcel) override {
+  pp::Payload start_send(int peer, int tag, pp::Payload payload) override {
     ++unfinished;
-    return network.start(rank, peer, {tag, true, std::move(parcel)});
+    return network.start(rank, peer, {tag, true, std::move(payload)});
   }
-  pp::Parcel start_receive(int peer, int tag) override {
+  pp::Payload start_receive(int peer, int tag) override {
     ++unfinished;
     return network.start(rank, peer, {tag, false, nullptr});
   }
-  void finish_send(pp::Parcel transfer) override { finish_receive(std::move(transfer)); }
-  pp::Parcel finish_receive(pp::Parcel transfer) override {
+  void finish_send(pp::Payload transfer) override { finish_receive(std::move(transfer)); }
+  pp::Payload finish_receive(pp::Payload transfer) override {
     --unfinished;
     return network.finish(transfer);
   }
@@ -115,7 +115,7 @@ TEST(PipelineExecutor, RunsRandomSchedulesToTheEndEvenAfterAFailure) {
     const pp::Schedule schedule(random_rows(random, 1 + static_cast<int>(random() % 4)));
     const bool in_order = round % 2 == 0;
     const bool forward_only = round % 5 == 0;
-    const pp::Place victim = schedule.order()[random() % schedule.order().size()];
+    const pp::Position victim = schedule.order()[random() % schedule.order().size()];
     const std::string failing = round % 3 == 0 ? name_of(schedule[victim]) : "";
     FakeNetwork network(in_order);
     std::vector<std::jthread> ranks;

@@ -74,8 +74,8 @@ TEST(ScheduleCsv, RandomSchedulesSurviveBothForms) {
   for (int round = 0; round < 300; ++round) {
     const pp::Schedule schedule(random_rows(random, 1 + round % 4));
     const std::string csv = pp::write_csv(schedule);
-    const pp::Schedule lowered = pp::read_csv(
-        pp::write_csv(schedule, round % 3 == 0 ? pp::Form::kTransfers : pp::Form::kWaits));
+    const pp::Schedule lowered = pp::read_csv(pp::write_csv(
+        schedule, round % 3 == 0 ? pp::CsvFormat::kTransfers : pp::CsvFormat::kWaits));
     EXPECT_EQ(pp::write_csv(lowered), csv);
     const pp::Costs costs = {.stages = {{3, 2, 1, 0.5}}};
     EXPECT_EQ(simulate(lowered, costs).makespan, simulate(schedule, costs).makespan);
@@ -131,9 +131,9 @@ class PublishedRates : public testing::TestWithParam<Published> {};
 
 TEST_P(PublishedRates, AreReproducedAndAutoMatchesTheirBest) {
   const auto& [microbatches, cost, weight_memory, rates] = GetParam();
-  const pp::Request request = {8, microbatches, {}, {{cost}, weight_memory}, 16};
+  const pp::BuildOptions options = {8, microbatches, {}, {{cost}, weight_memory}, 16};
   const auto play = [&](std::string_view kind) {
-    return simulate(pp::build(kind, request), request.costs);
+    return simulate(pp::build(kind, options), options.costs);
   };
   EXPECT_NEAR(play("1f1b").bubble_rate, rates[0], 5e-5);
   EXPECT_NEAR(play("zb-h1").bubble_rate, rates[1], 5e-5);

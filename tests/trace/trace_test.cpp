@@ -51,9 +51,9 @@ TEST(Record, HasEveryCallWithItsParametersAndTimes) {
     Floats other(rank.rank == 0 ? 2 : 10);
     rank.group.all_reduce(data, data, ReduceOp::kMax);
     const Stream::Scope scope{Stream("side")};
-    const std::vector<std::size_t> given = {1, 5};
-    const std::vector<std::size_t> taken(2, other.size() / 2);
-    rank.group.all_to_all(data, given, other, taken, async()).wait();
+    const std::vector<std::size_t> send_counts = {1, 5};
+    const std::vector<std::size_t> recv_counts(2, other.size() / 2);
+    rank.group.all_to_all(data, send_counts, other, recv_counts, async()).wait();
     rank.rank == 0 ? rank.group.send(data, 1, 7) : rank.group.recv(data, kAnySource, 7);
   });
   const tr::Trace trace = load_files(files);
@@ -70,7 +70,7 @@ TEST(Record, HasEveryCallWithItsParametersAndTimes) {
       ElementsAre("group \"world\" 1 all_reduce(float32[6], max)",
                   "group \"world\", stream \"side\" 1 all_to_all(float32[3])",
                   "group \"world\", stream \"side\" 1 recv(float32[6], from rank 0, tag 7)"));
-  EXPECT_THAT(rank.lists_of(rank.calls[1]).in_splits, ElementsAre(1, 5));
+  EXPECT_THAT(rank.details_of(rank.calls[1]).in_splits, ElementsAre(1, 5));
   EXPECT_THAT(findings_in(files), ElementsAre());
 }
 
@@ -87,8 +87,8 @@ TEST(Record, ThreadsLoseNoCall) {
   });
   std::size_t calls = 0;
   const tr::Trace trace = load_files(files);
-  tr::for_each_collective(trace, [&](std::uint32_t, std::span<const tr::Party> parties) {
-    for (const auto& [rank, entry] : parties)
+  tr::for_each_collective(trace, [&](std::uint32_t, std::span<const tr::RankCall> participants) {
+    for (const auto& [rank, entry] : participants)
       calls += entry != nullptr && entry->state == tr::State::kDone ? 1 : 0;
     return true;
   });
@@ -117,7 +117,7 @@ TEST(Doctor, FindsTheAbsentRankInRecordsThatWrappedAtDifferentPoints) {
           "Ranks 0, 2 waited in group \"world\", call 6001: barrier(), but rank 1 never arrived"));
   const tr::Trace trace = load_files(files);
   const tr::Replay replay = tr::plan_replay(trace);
-  EXPECT_NEAR(std::ranges::count(replay.ranks[0].errands, detail::Op::kAllReduce,
+  EXPECT_NEAR(std::ranges::count(replay.ranks[0].ops, detail::Op::kAllReduce,
                                  [](const auto& e) { return e.entry.op(); }),
               16384.0 / 9, 2);
   files.erase(files.begin() + 1);

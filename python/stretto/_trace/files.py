@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
-from .unpack import DAMAGE, MOST_BYTES, File, add
+from .unpack import MAX_BYTES, UNPACK_ERRORS, File, add
 
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 _RUN = re.compile(r"(^|/)(run-\d{8}-\d{6}-[0-9a-f]{8})/")
 
 
@@ -31,19 +31,19 @@ def _members(path: Path, stack: contextlib.ExitStack, notes: list[str]) -> Itera
         archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
         try:
             while member := archive.next():
-                if member.offset_data + member.size > MOST_BYTES:
-                    raise ValueError(f"it unpacks to more than {MOST_BYTES >> 30} GiB, its limit")
+                if member.offset_data + member.size > MAX_BYTES:
+                    raise ValueError(f"it unpacks to more than {MAX_BYTES >> 30} GiB, its limit")
                 if member.isfile():
                     extract = functools.partial(archive.extractfile, member)
                     yield File(f"{path}/{member.name}", extract, status.st_size, member.mtime)
-        except DAMAGE:
+        except UNPACK_ERRORS:
             notes.append(f"{path} ends early; what is there has been used.")
     else:
         yield File(str(path), functools.partial(path.open, "rb"), status.st_size, status.st_mtime)
 
 
 def _is_tar(path: Path) -> bool:
-    with contextlib.suppress(*DAMAGE), tarfile.open(path) as archive:
+    with contextlib.suppress(*UNPACK_ERRORS), tarfile.open(path) as archive:
         return archive.next() is not None
     return False
 
@@ -67,8 +67,8 @@ def paths_under(path: Path) -> list[Path]:
     found: list[Path] = []
     for folder, _, names in os.walk(path):
         found += [Path(folder, name) for name in names if Path(folder, name).is_file()]
-        if len(found) > MOST_FILES:
-            raise ValueError(f"{path} has more than {MOST_FILES} files")
+        if len(found) > MAX_FILES:
+            raise ValueError(f"{path} has more than {MAX_FILES} files")
     return sorted(found)
 
 
@@ -82,7 +82,7 @@ def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[st
     def refusing(name: object) -> Iterator[None]:
         try:
             yield
-        except (*DAMAGE, ValueError, RuntimeError) as error:
+        except (*UNPACK_ERRORS, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or error
             trace.refuse(os.fsencode(str(name)), str(cause).encode(errors="replace"))
 
@@ -93,8 +93,8 @@ def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[st
         for each in paths:
             with refusing(each):
                 for file in _members(each, stack, notes):
-                    if len(files) == MOST_FILES:
-                        raise ValueError(f"it has more than {MOST_FILES} files")
+                    if len(files) == MAX_FILES:
+                        raise ValueError(f"it has more than {MAX_FILES} files")
                     if not Path(file.name).name.startswith("."):  # As macOS adds them.
                         files.append(file)
         for file in _latest_run(files, notes):

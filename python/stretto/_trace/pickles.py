@@ -5,9 +5,9 @@ import json
 import pickle
 from typing import Any, NoReturn
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 # A pickle can refer to one value many times, so a small one may stand for a vast document.
-_MOST_GROWTH = 64
+_MAX_GROWTH = 64
 
 
 class _PlainUnpickler(pickle._Unpickler):
@@ -47,8 +47,8 @@ def to_json(data: bytes) -> str:
     try:
         for part in json.JSONEncoder(skipkeys=True, default=lambda _: None).iterencode(dump):
             text.write(part)
-            if text.tell() > _MOST_GROWTH * len(data):
-                raise ValueError(f"it stands for more than {_MOST_GROWTH} times its size")
+            if text.tell() > _MAX_GROWTH * len(data):
+                raise ValueError(f"it stands for more than {_MAX_GROWTH} times its size")
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     return text.getvalue()[: None if whole else -1]

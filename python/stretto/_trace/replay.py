@@ -18,13 +18,13 @@ from .. import _adapter, _core
 from .._parser import WrongCallError
 from .._stream import Stream
 from .._units import rounded_size
-from .replay_calls import Channel, Replayed
+from .replay_calls import ReplayCall, ReplayChannel
 
 _RANK_BYTES = 100 << 20
 Channels = Sequence[tuple[int, str, list[int], str]]
 
 
-def _make_channels(channels: Channels, backend: str) -> list[Channel]:
+def _make_channels(channels: Channels, backend: str) -> list[ReplayChannel]:
     """Other backends have no streams, so each stream gets a group of its own there."""
     groups: dict[object, Any] = {}
     made = []
@@ -33,7 +33,7 @@ def _make_channels(channels: Channels, backend: str) -> list[Channel]:
         if key not in groups:
             groups[key] = dist.new_group(ranks, group_desc=name)
         named = Stream(stream) if stream and backend == "stretto" else contextlib.nullcontext()
-        made.append(Channel(groups[key], ranks, named, groups.setdefault(index, groups[key])))
+        made.append(ReplayChannel(groups[key], ranks, named, groups.setdefault(index, groups[key])))
     return made
 
 
@@ -42,7 +42,7 @@ def _sleep_until(moment: float) -> None:
         time.sleep(left)
 
 
-def _be_a_rank(
+def _replay_rank(
     plan: _core.Replay, channels: Channels, backend: str, paced: bool, parent: Any
 ) -> dict[str, Any]:
     made, rank = _make_channels(channels, backend), dist.get_rank()
@@ -50,12 +50,12 @@ def _be_a_rank(
     if backend == "nccl":
         torch.cuda.set_device(device := torch.device("cuda", rank))
     totals: dict[str, Any] = collections.defaultdict(collections.Counter)
-    calls: dict[int, Replayed] = {}
+    calls: dict[int, ReplayCall] = {}
     elapsed = 0.0
-    for leg in range(plan.legs):
-        steps = plan.steps(rank, leg)
+    for section in range(plan.sections):
+        steps = plan.steps(rank, section)
         calls |= {
-            i: Replayed(e, made[e.channel], device) for kind, i, _, e in steps if kind != "wait"
+            i: ReplayCall(e, made[e.channel], device) for kind, i, _, e in steps if kind != "wait"
         }
         parent.send(None)
         _sleep_until(start := parent.recv())
@@ -63,19 +63,19 @@ def _be_a_rank(
             if paced:
                 _sleep_until(start + seconds)
             try:
-                calls[index].take(kind)
+                calls[index].run_step(kind)
             except (RuntimeError, ValueError, TypeError) as error:
-                errand = calls[index].errand
+                replay_op = calls[index].replay_op
                 raise RuntimeError(
-                    f"call {errand.number}, {errand.operation} of {errand.dtype}: {error}"
+                    f"call {replay_op.number}, {replay_op.operation} of {replay_op.dtype}: {error}"
                 ) from None
         elapsed += time.monotonic() - start
         parent.send(None)
         parent.recv()
         for call in [calls.pop(index) for kind, index, *_ in steps if kind != "issue"]:
             call.verify()
-            totals[call.errand.operation].update(
-                calls=1, bytes=call.bytes, recorded=call.errand.seconds, replayed=call.seconds
+            totals[call.replay_op.operation].update(
+                calls=1, bytes=call.bytes, recorded=call.replay_op.seconds, replayed=call.seconds
             )
     return {"operations": dict(totals), "seconds": elapsed}
 
@@ -90,7 +90,7 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             dist.init_process_group(
                 backend, f"file://{folder}/store", rank=rank, world_size=plan.size
             )
-            parent.send(_be_a_rank(plan, channels, backend, paced, parent))
+            parent.send(_replay_rank(plan, channels, backend, paced, parent))
             parent.recv()
         except KeyboardInterrupt:
             pass
@@ -98,19 +98,19 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             parent.send(f"rank {rank} failed on {backend}: {error}")
             parent.recv()
 
-    def hear_all() -> list[Any]:
-        heard = {}
-        while waiting := [pipe for pipe in pipes if pipe not in heard]:
+    def gather_and_release() -> list[Any]:
+        replies = {}
+        while waiting := [pipe for pipe in pipes if pipe not in replies]:
             for pipe in multiprocessing.connection.wait(waiting):
                 try:
-                    heard[pipe] = pipe.recv()  # type: ignore[union-attr, call-arg]
+                    replies[pipe] = pipe.recv()  # type: ignore[union-attr, call-arg]
                 except EOFError:
-                    heard[pipe] = f"rank {pipes.index(pipe)} died on {backend}"
-                if isinstance(heard[pipe], str):
-                    raise RuntimeError(heard[pipe])
+                    replies[pipe] = f"rank {pipes.index(pipe)} died on {backend}"
+                if isinstance(replies[pipe], str):
+                    raise RuntimeError(replies[pipe])
         for pipe, start in zip(pipes, [time.monotonic() + 0.005] * len(pipes), strict=True):
             pipe.send(start)
-        return [heard[pipe] for pipe in pipes]
+        return [replies[pipe] for pipe in pipes]
 
     fork, pipes = multiprocessing.get_context("fork"), list[Any]()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -122,15 +122,15 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             stack.callback(processes[-1].kill)
             theirs.close()
             pipes.append(ours)
-        for half in range(2 * plan.legs):
-            hear_all()
+        for half in range(2 * plan.sections):
+            gather_and_release()
             if sys.stderr.isatty():
                 print(
-                    f"{backend}: {(half + 1) / (2 * plan.legs):.0%}\x1b[K",
+                    f"{backend}: {(half + 1) / (2 * plan.sections):.0%}\x1b[K",
                     end="\r",
                     file=sys.stderr,
                 )
-        results = hear_all()
+        results = gather_and_release()
         for process in processes:
             process.join(10)
     return results

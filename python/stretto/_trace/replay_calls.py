@@ -26,65 +26,81 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 @dataclass
-class Channel:
+class ReplayChannel:
     group: Any
     ranks: list[int]
     stream: Any
-    mail_group: Any  # Sends match their receives whatever their streams.
+    p2p_group: Any  # Sends match their receives whatever their streams.
 
 
 def _newest(*names: str) -> Any:
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
 
 
-class Replayed:
+class ReplayCall:
     """Every piece repeats a short pattern that depends on the call, its giver and its taker."""
 
-    def __init__(self, errand: _core.Errand, channel: Channel, device: torch.device) -> None:
-        self.errand, self.seconds = errand, 0.0
+    def __init__(
+        self, replay_op: _core.ReplayOp, channel: ReplayChannel, device: torch.device
+    ) -> None:
+        self.replay_op, self.seconds = replay_op, 0.0
         self._channel, self._device = channel, device
-        self._dtype = _BITS.get(errand.dtype) or getattr(torch, errand.dtype)
+        self._dtype = _BITS.get(replay_op.dtype) or getattr(torch, replay_op.dtype)
         # new_group sorts its ranks, so places are those of the replay's group.
         order = sorted(range(len(channel.ranks)), key=channel.ranks.__getitem__)
-        given, taken = errand.given, errand.taken
-        self._given, self._taken = [given[i] for i in order], [taken[i] for i in order]
-        self._root, self._own = order.index(errand.root), channel.group.rank()
-        self._deals = errand.operation in ("reduce_scatter", "scatter", "all_to_all")
-        self._collects = errand.operation in ("gather", "all_gather", "all_to_all")
-        counts = self._given if self._deals else [max(self._given)]
-        self._input = torch.cat([self._piece(self._own, to, n) for to, n in enumerate(counts)])
-        wanted = sum(self._taken) if self._collects else max(self._taken)
-        in_place = not (self._deals or self._collects) and len(self._input) > 0
+        send_counts, recv_counts = replay_op.send_counts, replay_op.recv_counts
+        self._send_counts, self._recv_counts = (
+            [send_counts[i] for i in order],
+            [recv_counts[i] for i in order],
+        )
+        self._root, self._own = order.index(replay_op.root), channel.group.rank()
+        self._input_is_per_peer = replay_op.operation in ("reduce_scatter", "scatter", "all_to_all")
+        self._output_is_per_peer = replay_op.operation in ("gather", "all_gather", "all_to_all")
+        counts = self._send_counts if self._input_is_per_peer else [max(self._send_counts)]
+        self._input = torch.cat([self._segment(self._own, to, n) for to, n in enumerate(counts)])
+        wanted = sum(self._recv_counts) if self._output_is_per_peer else max(self._recv_counts)
+        in_place = (
+            not (self._input_is_per_peer or self._output_is_per_peer) and len(self._input) > 0
+        )
         self._output = self._input if in_place else self._tiled(torch.tensor([7]), wanted)
         self.bytes = max(self._input.nbytes, self._output.nbytes)
         self._start, self._work = self._function(), None
 
-    def _pattern(self, giver: int, taker: int) -> Tensor:
-        offset = self.errand.meeting + 3 * giver + 5 * taker * self._deals
+    def _pattern(self, sender: int, receiver: int) -> Tensor:
+        offset = self.replay_op.match_id + 3 * sender + 5 * receiver * self._input_is_per_peer
         values = (torch.arange(_PERIOD) + offset) % _PERIOD
-        return values.clamp(max=1) if self.errand.reduction == "product" else values % 3
+        return values.clamp(max=1) if self.replay_op.reduction == "product" else values % 3
 
     def _tiled(self, pattern: Tensor, count: int) -> Tensor:
         pattern = pattern.to(self._device, self._dtype)
         return pattern.repeat(math.ceil(count / len(pattern)))[:count]
 
-    def _piece(self, giver: int, taker: int, count: int) -> Tensor:
-        return self._tiled(self._pattern(giver, taker), count)
+    def _segment(self, sender: int, receiver: int, count: int) -> Tensor:
+        return self._tiled(self._pattern(sender, receiver), count)
 
     def _function(self) -> Callable[..., Any]:
-        operation, group, root = self.errand.operation, self._channel.group, self._root
-        x, y, given, taken = self._input, self._output, self._given, self._taken
-        shaped = y.view(self.errand.shape) if math.prod(self.errand.shape or [-1]) == len(y) else y
-        op = getattr(dist.ReduceOp, self.errand.reduction.removeprefix("premul_").upper())
+        operation, group, root = self.replay_op.operation, self._channel.group, self._root
+        x, y, send_counts, recv_counts = (
+            self._input,
+            self._output,
+            self._send_counts,
+            self._recv_counts,
+        )
+        shaped = (
+            y.view(self.replay_op.shape) if math.prod(self.replay_op.shape or [-1]) == len(y) else y
+        )
+        op = getattr(dist.ReduceOp, self.replay_op.reduction.removeprefix("premul_").upper())
         call = functools.partial
         if operation in ("send", "recv"):
             start = dist.isend if operation == "send" else dist.irecv
             peer = {"group_dst" if operation == "send" else "group_src": root}
-            post = call(start, shaped, group=self._channel.mail_group, tag=self.errand.tag, **peer)
+            post = call(
+                start, shaped, group=self._channel.p2p_group, tag=self.replay_op.tag, **peer
+            )
             return lambda async_op: post()
-        is_root, even = root == self._own, len({*given, *taken}) == 1
-        inputs = [*x.split(given)] if self._deals else None
-        outputs = [*y.split(taken)] if self._collects else None
+        is_root, even = root == self._own, len({*send_counts, *recv_counts}) == 1
+        inputs = [*x.split(send_counts)] if self._input_is_per_peer else None
+        outputs = [*y.split(recv_counts)] if self._output_is_per_peer else None
         all_gather = _newest("all_gather_single", "all_gather_into_tensor")
         reduce_scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
         functions: dict[str, Any] = {
@@ -98,13 +114,20 @@ class Replayed:
             "reduce_scatter": call(reduce_scatter, y, x, op)
             if even
             else call(dist.reduce_scatter, y, inputs, op),
-            "all_to_all": call(dist.all_to_all_single, y, x, taken, given),
+            "all_to_all": call(dist.all_to_all_single, y, x, recv_counts, send_counts),
         }
         if operation == "all_gather" and not even and dist.get_backend() != "stretto":
-            return call(dist.all_to_all_single, y, x.repeat(len(given)), taken, given, group=group)
+            return call(
+                dist.all_to_all_single,
+                y,
+                x.repeat(len(send_counts)),
+                recv_counts,
+                send_counts,
+                group=group,
+            )
         return call(functions[operation], group=group)
 
-    def take(self, step: str) -> None:
+    def run_step(self, step: str) -> None:
         start = time.perf_counter()
         if step != "wait":
             with self._channel.stream:
@@ -116,26 +139,28 @@ class Replayed:
         self.seconds += time.perf_counter() - start
 
     def _expected(self) -> Tensor:
-        if self._collects:
-            return torch.cat([self._piece(r, self._own, n) for r, n in enumerate(self._taken)])
-        if "reduce" not in self.errand.operation:
-            return self._piece(self._root, self._own, len(self._output))
-        patterns = [self._pattern(giver, self._own) for giver in range(len(self._taken))]
+        if self._output_is_per_peer:
+            return torch.cat(
+                [self._segment(r, self._own, n) for r, n in enumerate(self._recv_counts)]
+            )
+        if "reduce" not in self.replay_op.operation:
+            return self._segment(self._root, self._own, len(self._output))
+        patterns = [self._pattern(sender, self._own) for sender in range(len(self._recv_counts))]
         if self._dtype == torch.bool:
             patterns = [pattern.clamp(max=1) for pattern in patterns]
-        total = functools.reduce(_FOLDS.get(self.errand.reduction, torch.add), patterns)
-        total = total / len(patterns) if self.errand.reduction == "avg" else total
+        total = functools.reduce(_FOLDS.get(self.replay_op.reduction, torch.add), patterns)
+        total = total / len(patterns) if self.replay_op.reduction == "avg" else total
         return self._tiled(total, len(self._output))
 
     def verify(self) -> None:
-        if not any(self._taken):
+        if not any(self._recv_counts):
             return
         actual, expected = self._output, self._expected()
         if torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)):
             return
-        rounds = "reduce" in self.errand.operation and self._dtype.is_floating_point
-        tolerance = len(self._taken) * torch.finfo(self._dtype).eps if rounds else 0
+        rounds = "reduce" in self.replay_op.operation and self._dtype.is_floating_point
+        tolerance = len(self._recv_counts) * torch.finfo(self._dtype).eps if rounds else 0
         if not (rounds and torch.allclose(actual, expected, rtol=tolerance, atol=0)):
             raise RuntimeError(
-                f"call {self.errand.number}, {self.errand.operation}, gave a wrong result"
+                f"call {self.replay_op.number}, {self.replay_op.operation}, gave a wrong result"
             )

@@ -18,10 +18,17 @@ from typing import IO, Any
 from .. import _core
 from . import pickles
 
-MOST_BYTES = 64 << 30
+MAX_BYTES = 64 << 30
 # Beyond this size, text that is packed more tightly than any trace is refused.
-SUSPECT_BYTES, MOST_RATIO = 128 << 20, 200
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+RATIO_CHECK_BYTES, MAX_RATIO = 128 << 20, 200
+UNPACK_ERRORS = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 
 
 @dataclass
@@ -35,16 +42,16 @@ class File:
 class _Reader:
     """Gives what precedes any damage to the packing, and then ends."""
 
-    def __init__(self, stream: IO[bytes], most: int) -> None:
-        self._stream, self._most = stream, most
+    def __init__(self, stream: IO[bytes], max_bytes: int) -> None:
+        self._stream, self._max_bytes = stream, max_bytes
 
     def __call__(self, offset: int, size: int) -> bytes:
-        if offset > self._most:
-            raise ValueError(f"it unpacks to more than {self._most >> 20} MiB, its limit")
+        if offset > self._max_bytes:
+            raise ValueError(f"it unpacks to more than {self._max_bytes >> 20} MiB, its limit")
         if offset % (16 << 20) < size and offset > 0 and sys.stderr.isatty():
             print(f"reading: {offset >> 20} MiB\x1b[K", end="\r", file=sys.stderr)
         parts = []
-        with contextlib.suppress(*DAMAGE):
+        with contextlib.suppress(*UNPACK_ERRORS):
             self._stream.seek(offset)
             while size > 0 and (part := self._stream.read1(size)):  # type: ignore[attr-defined]
                 parts.append(part)
@@ -68,12 +75,14 @@ def add(trace: _core.Trace, file: File) -> None:
             stream = gzip.GzipFile(fileobj=stream, mode="rb")
         start = _Reader(stream, 8)(0, 8)
         # A record's unused slots are zeros, which pack very well.
-        most = MOST_BYTES if start == b"STRETTO\n" else max(SUSPECT_BYTES, MOST_RATIO * file.size)
-        read = _Reader(stream, min(most, MOST_BYTES))
+        max_bytes = (
+            MAX_BYTES if start == b"STRETTO\n" else max(RATIO_CHECK_BYTES, MAX_RATIO * file.size)
+        )
+        read = _Reader(stream, min(max_bytes, MAX_BYTES))
         if start.startswith((b"\x80", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            whole = read(0, pickles.MOST_BYTES + 1)
-            if len(whole) > pickles.MOST_BYTES:
-                raise ValueError(f"a pickle or UTF-16 text may have {pickles.MOST_BYTES >> 20} MiB")
+            whole = read(0, pickles.MAX_BYTES + 1)
+            if len(whole) > pickles.MAX_BYTES:
+                raise ValueError(f"a pickle or UTF-16 text may have {pickles.MAX_BYTES >> 20} MiB")
             text = pickles.to_json(whole) if start[0] == 0x80 else whole.decode("utf-16", "replace")
-            read = _Reader(io.BytesIO(text.encode()), MOST_BYTES)
+            read = _Reader(io.BytesIO(text.encode()), MAX_BYTES)
         trace.add(os.fsencode(file.name), read, running)

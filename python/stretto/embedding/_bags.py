@@ -26,19 +26,19 @@ _modules_made = itertools.count(1)
 
 @dataclass
 class Prefetched:
-    ticket: _core.Ticket
+    handle: _core.BatchHandle
     training: bool
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, _: Tensor, bags: "ShardedBags", ticket: _core.Ticket
+        ctx: Any, _: Tensor, bags: "ShardedBags", handle: _core.BatchHandle
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.bags, ctx.ticket = bags, ticket
-        blocks = zip(bags._engine.outputs(ticket), bags._by_feature.values(), strict=True)
-        return tuple(tensor_of(block, -1, table.dim) for block, table in blocks)
+        ctx.bags, ctx.handle = bags, handle
+        buffers = zip(bags._engine.outputs(handle), bags._by_feature.values(), strict=True)
+        return tuple(tensor_of(buffer, -1, table.dim) for buffer, table in buffers)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
@@ -47,7 +47,7 @@ class _Lookup(torch.autograd.Function):
         lr = float(ctx.bags.optimizer.param_groups[0]["lr"])
         if not math.isfinite(lr):
             raise ValueError(f"the tables' learning rate is {lr}")
-        ctx.bags._engine.backward(ctx.ticket, rows, lr)
+        ctx.bags._engine.backward(ctx.handle, rows, lr)
         return None, None, None
 
 
@@ -83,7 +83,7 @@ class ShardedBags(nn.Module):
         self._group = group = group_or_world(group)
         tables, rule = list(tables), optimizer or SGD()
         number, seed = self._agree_on(tables, rule)
-        plan = _core.Plan([table._native() for table in tables], rule._number, group.size())
+        plan = _core.ShardingPlan([table._native() for table in tables], rule._number, group.size())
         self.plan = plan.describe()
         self._by_feature = {name: table for table in tables for name in table.features or ()}
         self._anchor = torch.empty(0, requires_grad=True)
@@ -91,7 +91,9 @@ class ShardedBags(nn.Module):
             weakref.WeakValueDictionary()
         )
 
-        self._stale: weakref.WeakSet[object] = weakref.WeakSet()  # Loops that look up early.
+        self._stale_prefetchers: weakref.WeakSet[object] = (
+            weakref.WeakSet()
+        )  # Loops that look up early.
         name = f"embedding {number} ({tables[0].name[:32]})"
         communicator, failure = _communicator(group, name), None
         try:
@@ -108,23 +110,25 @@ class ShardedBags(nn.Module):
         global _modules_made
         valid = isinstance(rule, Rule) and all(isinstance(table, Table) for table in tables)
         described = [*(table._native() for table in tables), repr(rule)] if valid else None
-        claims = gathered((described, next(_modules_made), torch.initial_seed()), self._group)
+        configs = gathered((described, next(_modules_made), torch.initial_seed()), self._group)
         for rank, (other, *_) in zip(
-            dist.get_process_group_ranks(self._group), claims, strict=True
+            dist.get_process_group_ranks(self._group), configs, strict=True
         ):
             if other is None:
                 raise TypeError(
                     f"rank {rank}: ShardedBags takes a list of embedding.Table, and as its "
                     "optimizer embedding.SGD(...), Adagrad(...) or RowwiseAdagrad(...)"
                 )
-            for first, own in itertools.zip_longest(claims[0][0], other):
+            for first, own in itertools.zip_longest(configs[0][0], other):
                 if first != own:
                     raise ValueError(f"rank {rank} has {own} where the first rank has {first}")
-        number = max(claim[1] for claim in claims)
+        number = max(config[1] for config in configs)
         _modules_made = itertools.count(number + 1)
-        return number, claims[0][2]
+        return number, configs[0][2]
 
-    def _make_tables(self, tables: list[Table], rule: Rule, plan: _core.Plan, seed: int) -> None:
+    def _make_tables(
+        self, tables: list[Table], rule: Rule, plan: _core.ShardingPlan, seed: int
+    ) -> None:
         self._weights: dict[str, Sharded] = {}
         states = {}
         for index, table in enumerate(tables):
@@ -137,10 +141,10 @@ class ShardedBags(nn.Module):
             }
 
             def sharded(
-                block: _core.Block, dims: int, table: Table = table, boxes: Any = boxes
+                buffer: _core.WordBuffer, dims: int, table: Table = table, boxes: Any = boxes
             ) -> Sharded:
                 own = boxes.get(self._group.rank(), (slice(0, 0), slice(0, 0)))[:dims]
-                local = tensor_of(block, *(side.stop - side.start for side in own))
+                local = tensor_of(buffer, *(side.stop - side.start for side in own))
                 cut = {rank: box[:dims] for rank, box in boxes.items()}
                 return Sharded((table.rows, table.dim)[:dims], cut, local, self._group)
 
@@ -166,22 +170,22 @@ class ShardedBags(nn.Module):
         KeyedJaggedTensor. Gives a row for each bag, or for each id where there is no pooling."""
         given, recording = Features(features, self._by_feature), torch.is_grad_enabled()
         training = recording and self._anchor.requires_grad
-        if self._stale and torch._C._current_graph_task_id() != -1:
+        if self._stale_prefetchers and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 "under staleness=1 a lookup cannot be recomputed in backward, where it would see "
                 "newer rows; keep it outside activation checkpointing"
             )
-        for key, early in list(self._prefetched.items()):
-            if early.training == recording and early.ticket.is_of(given.batch):
-                ticket = self._prefetched.pop(key).ticket
+        for key, prefetched in list(self._prefetched.items()):
+            if prefetched.training == recording and prefetched.handle.matches(given.batch):
+                handle = self._prefetched.pop(key).handle
                 break
         else:
-            ticket = self._engine.send(given.batch, False, True)
-        self._engine.forward(ticket, training)
+            handle = self._engine.send(given.batch, False, True)
+        self._engine.forward(handle, training)
 
         def wait() -> dict[str, Tensor]:
             with torch.set_grad_enabled(recording):
-                return given.finish(_Lookup.apply(self._anchor, self, ticket))
+                return given.finish(_Lookup.apply(self._anchor, self, handle))
 
         return Pooled(list(self._by_feature), wait)
 

@@ -11,12 +11,12 @@ from .. import _core
 from ._tables import Table
 
 
-def tensor_of(block: _core.Block, *shape: int) -> Tensor:
+def tensor_of(buffer: _core.WordBuffer, *shape: int) -> Tensor:
     """It shares the block's memory."""
-    if block.words == 0:
+    if buffer.words == 0:
         return torch.empty([max(size, 0) for size in shape], dtype=torch.float32)
-    tensor = torch.frombuffer(block, dtype=torch.float32)
-    return tensor.resize_([block.words // shape[-1] if size < 0 else size for size in shape])
+    tensor = torch.frombuffer(buffer, dtype=torch.float32)
+    return tensor.resize_([buffer.words // shape[-1] if size < 0 else size for size in shape])
 
 
 @dataclass

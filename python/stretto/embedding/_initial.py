@@ -9,7 +9,7 @@ from ._sharded import Sharded
 from ._tables import Table
 
 # An `init` function fills this many numbers at a time, in whole rows.
-_BLOCK = 1 << 18
+_BLOCK_ELEMENTS = 1 << 18
 
 
 def seed_of(*parts: object) -> int:
@@ -24,7 +24,7 @@ def initialise(weights: Sharded, table: Table, seed: int) -> None:
     if isinstance(table.init, Tensor):
         weights.local.copy_(table.init[box])
         return
-    rows, step = box[0], max(_BLOCK // table.dim, 1)
+    rows, step = box[0], max(_BLOCK_ELEMENTS // table.dim, 1)
     buffer = torch.empty(min(step, table.rows), table.dim, dtype=torch.float32)
     for first in range(rows.start // step * step, rows.stop, step):
         block = buffer[: table.rows - first].zero_()

@@ -45,6 +45,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             sources.append(sharded.source_in(state[keys[0]][name], f"{keys[0]}.{name}"))
         for sharded, source in zip(self._states.values(), sources, strict=True):
             load(sharded, source)
-            sharded.spread()
+            sharded.sync_replicas()
         for settings in state_dict.get("param_groups", [])[:1]:
             self.param_groups[0].update({k: v for k, v in settings.items() if k != "params"})

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Ahead:
+class _FetchedBatch:
     batch: Any = None
     error: Exception | None = None
     started: list[Prefetched] = field(default_factory=list)  # By module.
@@ -59,48 +59,49 @@ class prefetch(Generic[T]):
         self._staleness = staleness
         self._empty = empty
         self._training = torch.is_grad_enabled()
-        self._current: _Ahead | None = None
-        self._next: _Ahead | None = None
+        self._current: _FetchedBatch | None = None
+        self._next: _FetchedBatch | None = None
         self._ended = False
         self.yielded = start
         for module in modules if staleness else ():
-            module._stale.add(self)
+            module._stale_prefetchers.add(self)
 
     def __iter__(self) -> Self:
         return self
 
-    def _fetch(self) -> _Ahead:
+    def _fetch(self) -> _FetchedBatch:
         """Every rank sends ids, even if it has none, before it knows whether any rank has."""
-        ahead, present = _Ahead(), False
+        fetched, present = _FetchedBatch(), False
         inputs: list[Any] = [None] * len(self._modules)
         try:
-            ahead.batch = next(self._batches, ahead)
-            present = ahead.batch is not ahead
-            ahead.batch = ahead.batch if present else self._empty
+            fetched.batch = next(self._batches, fetched)
+            present = fetched.batch is not fetched
+            fetched.batch = fetched.batch if present else self._empty
             if present or self._empty is not None:
                 inputs = [
-                    Features(pick(ahead.batch), m._by_feature) for m, pick in self._modules.items()
+                    Features(pick(fetched.batch), m._by_feature)
+                    for m, pick in self._modules.items()
                 ]
         except Exception as error:
-            ahead.error, present = error, False
+            fetched.error, present = error, False
         for module, features in zip(self._modules, inputs, strict=True):
             batch = _core.Batch([], "") if features is None else features.batch
-            ticket = module._engine.send(batch, True, present)
-            ahead.started.append(Prefetched(ticket, self._training))
+            handle = module._engine.send(batch, True, present)
+            fetched.started.append(Prefetched(handle, self._training))
             if self._staleness == 1:
-                module._engine.look_up(ticket)
-        return ahead
+                module._engine.look_up(handle)
+        return fetched
 
     def __next__(self) -> T:
         if self._ended:
             raise StopIteration
         self._current = None
         for module in self._modules:
-            module._engine.settle_debt()
+            module._engine.send_empty_gradient()
         current = self._next or self._fetch()
         self._ended = True  # Unless all goes well.
         first = next(iter(self._modules))
-        if absent := first._engine.absent(current.started[0].ticket):
+        if absent := first._engine.ranks_without_batch(current.started[0].handle):
             self._check_ends(current, absent, first._group)
         self._next = self._fetch()
         self._current, self._ended = current, False
@@ -110,7 +111,9 @@ class prefetch(Generic[T]):
         batch: T = current.batch
         return batch
 
-    def _check_ends(self, current: _Ahead, absent: list[int], group: dist.ProcessGroup) -> None:
+    def _check_ends(
+        self, current: _FetchedBatch, absent: list[int], group: dist.ProcessGroup
+    ) -> None:
         """Returns only if those ranks go on with their empty batch."""
         rank, report = dist.get_rank(), None
         if current.error:
@@ -124,6 +127,6 @@ class prefetch(Generic[T]):
         if report or len(absent) == group.size():
             self._next = None
             for module in self._modules:
-                module._stale.discard(self)
+                module._stale_prefetchers.discard(self)
                 module.flush()
             raise current.error or (dist.DistBackendError(report) if report else StopIteration)

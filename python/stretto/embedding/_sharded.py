@@ -37,7 +37,7 @@ class Sharded:
         boxes = dict.fromkeys(range(self.group.size()), nothing) | self._distinct()
         holds = self.group.rank() in self._distinct()
         local = self.local if holds else self.local.new_empty(0, *self.shape[1:])
-        pieces = {
+        metadata = {
             rank: shards.ShardMetadata(  # type: ignore[attr-defined]
                 [side.start for side in box],
                 [side.stop - side.start for side in box],
@@ -45,9 +45,11 @@ class Sharded:
             )
             for rank, box in boxes.items()
         }
-        own = [shards.Shard(local, pieces[self.group.rank()])]  # type: ignore[attr-defined]
+        own = [shards.Shard(local, metadata[self.group.rank()])]  # type: ignore[attr-defined]
         properties = shards.TensorProperties(dtype=torch.float32)  # type: ignore[attr-defined]
-        whole = shards.ShardedTensorMetadata([*pieces.values()], torch.Size(self.shape), properties)  # type: ignore[attr-defined]
+        whole = shards.ShardedTensorMetadata(
+            [*metadata.values()], torch.Size(self.shape), properties
+        )  # type: ignore[attr-defined]
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return shards.ShardedTensor._init_from_local_shards_and_global_metadata(  # type: ignore[attr-defined]
                 own, whole, process_group=self.group
@@ -74,7 +76,7 @@ class Sharded:
             f"{key} is sharded in another way; load it through torch.distributed.checkpoint"
         )
 
-    def spread(self) -> None:
+    def sync_replicas(self) -> None:
         """After loading: a checkpoint gives a box that only some ranks share to their first."""
         if len(self._distinct()) < len(self.boxes) < self.group.size():
             whole = self.whole()

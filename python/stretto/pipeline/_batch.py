@@ -23,7 +23,7 @@ def samples_in(inputs: Any) -> int:
     )
 
 
-def cut(name: str, value: Any, samples: int, start: int, stop: int, *, shared: bool) -> Any:
+def slice_rows(name: str, value: Any, samples: int, start: int, stop: int, *, shared: bool) -> Any:
     """Rows of every tensor in `value`. With `shared`, a tensor of one row serves all samples."""
 
     def rows(tensor: Tensor) -> Tensor:

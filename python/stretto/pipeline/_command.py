@@ -89,18 +89,18 @@ def _costs_in(arguments: argparse.Namespace) -> _core.Costs:
     return native_costs(arguments.costs or UNIT_COSTS, arguments.weight_memory)
 
 
-def _figures(schedule: _core.Schedule, arguments: argparse.Namespace) -> dict[str, Any]:
+def _metrics(schedule: _core.Schedule, arguments: argparse.Namespace) -> dict[str, Any]:
     try:
         return schedule.simulate(_costs_in(arguments))
     except ValueError as error:
         raise WrongCallError(error) from None
 
 
-def _summary(figures: dict[str, Any], arguments: argparse.Namespace) -> str:
+def _summary(metrics: dict[str, Any], arguments: argparse.Namespace) -> str:
     return (
         "{ranks} ranks, {stages} stages, {microbatches} microbatches; bubble rate "
         "{bubble_rate:.4f}, makespan {makespan:.6g}, peak memory {peak_memory:.4g}"
-    ).format_map(figures) + ("" if arguments.costs else ", at unit costs")
+    ).format_map(metrics) + ("" if arguments.costs else ", at unit costs")
 
 
 def _read(name: str) -> _core.Schedule:
@@ -118,12 +118,12 @@ def _build(arguments: argparse.Namespace) -> int:
         csv = Schedule._of(schedule).csv(transfers=arguments.transfers, pytorch=arguments.pytorch)
     except ValueError as error:
         raise WrongCallError(error) from None
-    figures = _figures(schedule, arguments)
+    metrics = _metrics(schedule, arguments)
     if arguments.json:
-        print(json.dumps(figures | {"csv": csv}, indent=2))
+        print(json.dumps(metrics | {"csv": csv}, indent=2))
     else:
         print(csv, end="", flush=True)
-        print(_summary(figures, arguments), file=sys.stderr)
+        print(_summary(metrics, arguments), file=sys.stderr)
     return 0
 
 
@@ -134,15 +134,15 @@ def _check(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"valid": False, "error": str(error)}, indent=2))
         raise
-    figures = _figures(schedule, arguments)
-    text = f"complete and free of deadlock: {_summary(figures, arguments)}"
-    print(json.dumps({"valid": True} | figures, indent=2) if arguments.json else text)
+    metrics = _metrics(schedule, arguments)
+    text = f"complete and free of deadlock: {_summary(metrics, arguments)}"
+    print(json.dumps({"valid": True} | metrics, indent=2) if arguments.json else text)
     return 0
 
 
 def _show(arguments: argparse.Namespace) -> int:
     schedule = _read(arguments.file)
-    figures, costs = _figures(schedule, arguments), _costs_in(arguments)
+    metrics, costs = _metrics(schedule, arguments), _costs_in(arguments)
     if arguments.svg == "-":
         print(schedule.draw_svg(costs), end="")
         return 0
@@ -154,5 +154,5 @@ def _show(arguments: argparse.Namespace) -> int:
     elif not arguments.json:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(schedule.draw_text(costs, shutil.get_terminal_size((120, 0)).columns, colour), end="")
-    print(json.dumps(figures, indent=2) if arguments.json else _summary(figures, arguments))
+    print(json.dumps(metrics, indent=2) if arguments.json else _summary(metrics, arguments))
     return 0

@@ -14,21 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._stage import Finish, Stage
-from ._tied import Tie
+from ._stage import Stage, WaitForReduction
+from ._tied import TiedWeight
 
 
 class Gradients:
     def __init__(
-        self, stages: Mapping[int, Stage], ties: Sequence[Tie], of_loss: Sequence[nn.Parameter]
+        self,
+        stages: Mapping[int, Stage],
+        ties: Sequence[TiedWeight],
+        loss_parameters: Sequence[nn.Parameter],
     ) -> None:
-        """`of_loss` are the loss function's own parameters; they go with the last stage."""
+        """`loss_parameters` are the loss function's own parameters; they go with the last stage."""
         self.syncing = True
         self._stages = stages
         self._ties = ties
         held = {number: list(stage.module.parameters()) for number, stage in stages.items()}
         last = held[max(stages)]
-        last += [parameter for parameter in of_loss if parameter not in set(last)]
+        last += [parameter for parameter in loss_parameters if parameter not in set(last)]
         uses = Counter(parameter for parameters in held.values() for parameter in parameters)
         late = {p for p, count in uses.items() if count > 1} | {p for t in ties for p in t.copies}
 
@@ -45,7 +48,7 @@ class Gradients:
             self._late[number] = [p for p in own if all_late or p in late]
             seen.update(own)
 
-        self._has_strays: dict[int, bool] = {}
+        self._has_untracked_leaves: dict[int, bool] = {}
         self._unreduced = False  # Whether a step under no_sync has left gradients.
         self._unsharded: dict[Tensor, Tensor | None] = {}  # Where FSDP's are kept meanwhile.
 
@@ -53,19 +56,23 @@ class Gradients:
     def collecting(self) -> Iterator[None]:
         """Around a step's work. Leaving it by an exception restores the gradients."""
         self._scales: dict[int, float] = {}
-        self._started: list[Finish] = []
+        self._started: list[WaitForReduction] = []
         self._worker = ThreadPoolExecutor(1)
         # Each trainable parameter, with the tensor that accumulates its gradient.
-        self._pairs = {
+        self._accumulator_of = {
             parameter: stage.accumulator(parameter)
             for number, stage in self._stages.items()
             for parameter in (*self._early[number], *self._late[number])
             if parameter.requires_grad
         }
-        self._aside: dict[Tensor, Tensor | None] = {p: p.grad for p in self._pairs}
-        self._aside |= {t: self._unsharded.get(t) for p, t in self._pairs.items() if t is not p}
+        self._saved_gradients: dict[Tensor, Tensor | None] = {
+            p: p.grad for p in self._accumulator_of
+        }
+        self._saved_gradients |= {
+            t: self._unsharded.get(t) for p, t in self._accumulator_of.items() if t is not p
+        }
         self._merged: set[Tensor] = set()
-        for tensor in self._aside:
+        for tensor in self._saved_gradients:
             tensor.grad = None
         succeeded = False
         try:
@@ -77,37 +84,41 @@ class Gradients:
 
     @torch.no_grad()
     def _restore(self, succeeded: bool) -> None:
-        for tensor, old in self._aside.items():
+        for tensor, old in self._saved_gradients.items():
             new = tensor.grad if succeeded else None
             if succeeded and tensor in self._merged:
                 old = None
             if old is not None and new is not None:
                 old = old + new if old.is_sparse and not new.is_sparse else old.add_(new)
             tensor.grad = new if old is None else old
-        for parameter, tensor in self._pairs.items():
+        for parameter, tensor in self._accumulator_of.items():
             if tensor is not parameter:
                 self._unsharded[tensor], tensor.grad = tensor.grad, None
         if succeeded:
             self._unreduced = not self.syncing
-        self._aside = {}
+        self._saved_gradients = {}
 
-    def look_for_strays(self, number: int, outputs: list[Any], anchor: Tensor) -> None:
+    def find_untracked_leaves(self, number: int, outputs: list[Any], anchor: Tensor) -> None:
         """In a stage's first forward: are there leaves whose gradients are not collected here?"""
-        if number in self._has_strays:
+        if number in self._has_untracked_leaves:
             return
-        seen, due = set(), [getattr(output, "grad_fn", None) for output in outputs]
-        while due:
-            if (node := due.pop()) is not None and node not in seen:
+        seen, unvisited = set(), [getattr(output, "grad_fn", None) for output in outputs]
+        while unvisited:
+            if (node := unvisited.pop()) is not None and node not in seen:
                 seen.add(node)
-                due += [following for following, _ in node.next_functions]
+                unvisited += [following for following, _ in node.next_functions]
         leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}
-        self._has_strays[number] = bool(leaves - {anchor, *self._aside})
+        self._has_untracked_leaves[number] = bool(leaves - {anchor, *self._saved_gradients})
 
-    def misses_a_stray(self, number: int) -> bool:
-        return self._has_strays.get(number, False) and not math.isclose(self._scales[number], 1)
+    def has_unscaled_leaves(self, number: int) -> bool:
+        return self._has_untracked_leaves.get(number, False) and not math.isclose(
+            self._scales[number], 1
+        )
 
     def _accumulators(self, number: int, parameters: list[nn.Parameter]) -> list[Tensor]:
-        return [self._stages[number].accumulator(p) for p in parameters if p in self._pairs]
+        return [
+            self._stages[number].accumulator(p) for p in parameters if p in self._accumulator_of
+        ]
 
     @torch.no_grad()
     def _scale(self, number: int, parameters: list[nn.Parameter]) -> None:
@@ -122,7 +133,7 @@ class Gradients:
             return
         for tensor in tensors if self._unreduced else ():
             self._merged.add(tensor)
-            if (old := self._aside[tensor]) is not None:
+            if (old := self._saved_gradients[tensor]) is not None:
                 tensor.grad = old.clone() if tensor.grad is None else tensor.grad.to_dense() + old
         self._started.append(stage.start_averaging(tensors, self._worker))
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from .. import _core
 from .._groups import first_report, group_or_world
 from . import _setup
+from ._comm import StageComm
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
 from ._step import LOSS_DTYPES, Batch, Step
 from ._tied import local, make_ties
-from ._wire import Wire
 from ._wrapped import make_stage
 
 ScheduleLike = str | os.PathLike[str] | Schedule
@@ -65,8 +65,8 @@ class Pipeline(nn.Module):
         super().__init__()
         self._group = group = group_or_world(group)
         replicas = None if replicas is None else group_or_world(replicas)
-        with _setup.agreeing(group, replicas) as claim:
-            schedule = self._fitting(schedule, microbatches, stages)
+        with _setup.checked_on_all_ranks(group, replicas) as config:
+            schedule = self._checked_schedule(schedule, microbatches, stages)
             for number in sorted(stages):
                 self.add_module(str(number), stages[number])
             tensors = (*self.parameters(), *self.buffers())
@@ -75,29 +75,29 @@ class Pipeline(nn.Module):
                 n: make_stage(stages[n], replicas, self._device) for n in sorted(stages)
             }
             self._use(schedule)
-            claim.describe(schedule, self._stages, tied or ())
+            config.describe(schedule, self._stages, tied or ())
 
             native = self._schedule._native
             self._loss_fn = loss_fn and functools.partial(loss_fn)  # Not as a submodule.
-            of_loss = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
-            of_loss *= native.stages - 1 in stages
-            if of_loss and isinstance(loss_fn, nn.Module):
+            loss_parameters = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
+            loss_parameters *= native.stages - 1 in stages
+            if loss_parameters and isinstance(loss_fn, nn.Module):
                 self.add_module("loss_fn", loss_fn)
-            self._homes = [0] * native.stages
+            self._stage_to_rank = [0] * native.stages
             for rank in range(native.ranks):
                 for number in native.stages_of(rank):
-                    self._homes[number] = rank
-            self._ties = make_ties(tied or (), self._stages, self._homes, group)
-            self._gradients = Gradients(self._stages, self._ties, of_loss)
-        self._keywords = claim.keywords
-        self._wires = {training: Wire(group, self._device) for training in (False, True)}
+                    self._stage_to_rank[number] = rank
+            self._ties = make_ties(tied or (), self._stages, self._stage_to_rank, group)
+            self._gradients = Gradients(self._stages, self._ties, loss_parameters)
+        self._keywords = config.keywords
+        self._comms = {training: StageComm(group, self._device) for training in (False, True)}
         if replicas is not None:
             wrapped = [stage.module for stage in self._stages.values() if stage.is_wrapped]
             _setup.copy_first_replica([m for m in self.children() if m not in wrapped], replicas)
         for tie in self._ties:
             tie.copy_first()
 
-    def _fitting(
+    def _checked_schedule(
         self, schedule: ScheduleLike, microbatches: int | None, stages: Mapping[int, nn.Module]
     ) -> Schedule:
         if not isinstance(stages, Mapping):
@@ -163,17 +163,17 @@ class Pipeline(nn.Module):
                 stack.enter_context(stage.running())
             if training:
                 stack.enter_context(self._gradients.collecting())
-            self._executor.run(step, self._wires[training], not training)
+            self._executor.run(step, self._comms[training], not training)
             if training:
                 self._gradients.reduce_rest()
-            loss = self._agree_on_end(step)
+            loss = self._reduce_loss_or_raise(step)
         step.pass_on_input_gradients()
         return step.outputs() if loss is None else loss
 
     def _all_groups(self) -> list[dist.ProcessGroup]:
         return [self._group, *next(iter(self._stages.values())).groups]
 
-    def _agree_on_end(self, step: Step) -> Tensor | None:
+    def _reduce_loss_or_raise(self, step: Step) -> Tensor | None:
         """Returns the loss, or raises on all ranks if the step failed on any."""
         loss = step.loss
         own = (0.0, 0) if loss is None else (loss.item(), 1 + LOSS_DTYPES.index(loss.dtype))
@@ -238,12 +238,14 @@ class Pipeline(nn.Module):
 
     def measured_costs(self) -> list[tuple[float, float, float, float]]:
         """Each stage's F, I, W and C in seconds, from the last steps; the same on every rank."""
-        costs = torch.zeros(len(self._homes), 4, dtype=torch.float64)
+        costs = torch.zeros(len(self._stage_to_rank), 4, dtype=torch.float64)
         for number, seconds in self._executor.measured().items():
             costs[number, :3] = torch.tensor(seconds)
-        for number, pair in enumerate(zip(self._homes, self._homes[1:], strict=False)):
+        for number, pair in enumerate(
+            zip(self._stage_to_rank, self._stage_to_rank[1:], strict=False)
+        ):
             if self._group.rank() in pair and pair[0] != pair[1]:
-                costs[number, 3] = self._wires[True].time_transfer(*pair) / 2  # Both add.
+                costs[number, 3] = self._comms[True].time_transfer(*pair) / 2  # Both add.
         costs = costs.to(self._device)
         for group in self._all_groups():
             dist.all_reduce(costs, group=group)
@@ -257,7 +259,7 @@ class Pipeline(nn.Module):
     ) -> Schedule:
         """Switches to the `auto` schedule for the measured costs, and returns it."""
         native = self._schedule._native
-        if self._homes != list(range(native.ranks)):
+        if self._stage_to_rank != list(range(native.ranks)):
             raise ValueError("replan needs stage r, and no other, on each rank r")
         costs = native_costs(self.measured_costs(), weight_memory)
         size = (native.ranks, native.microbatches, None)

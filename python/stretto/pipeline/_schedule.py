@@ -27,7 +27,7 @@ def native_costs(costs: Costs, weight_memory: float) -> _core.Costs:
 
 def read_file(file: BinaryIO, name: str) -> _core.Schedule:
     try:
-        return _core.read_schedule(file.read(_core.MOST_CSV_BYTES + 1))
+        return _core.read_schedule(file.read(_core.MAX_CSV_BYTES + 1))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 

@@ -17,7 +17,7 @@ from ._wrapped import DdpStage
 
 
 @dataclass
-class Claim:
+class RankConfig:
     """What a rank was given."""
 
     rank: int = field(default_factory=dist.get_rank)
@@ -59,18 +59,18 @@ def _layout(weight: nn.Parameter) -> str:
     return f"{frozen}{sharded}{str(weight.dtype).removeprefix('torch.')}{list(weight.shape)}"
 
 
-def _fault_among(claims: list[Claim], are_replicas: bool) -> str | None:
-    first = claims[0]
+def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
+    first = configs[0]
     alike = {"schedule": "schedules", "tied": "tied weights", "replicas": "numbers of replicas"}
     alike |= {"shapes": "stages, but are replicas"} if are_replicas else {}
-    for claim in claims:
-        if claim.error:
-            return claim.error
-    for claim in claims:
+    for config in configs:
+        if config.error:
+            return config.error
+    for config in configs:
         for field_name, words in alike.items():
-            if getattr(claim, field_name) != getattr(first, field_name):
-                return f"ranks {first.rank} and {claim.rank} have different {words}"
-    weights = {key: layout for claim in claims for key, layout in claim.weights.items()}
+            if getattr(config, field_name) != getattr(first, field_name):
+                return f"ranks {first.rank} and {config.rank} have different {words}"
+    weights = {key: layout for config in configs for key, layout in config.weights.items()}
     for names in () if are_replicas else first.tied:
         if len({weights[item] for item in names.items()}) > 1:
             parts = (f"{name} of stage {n} is {weights[n, name]}" for n, name in names.items())
@@ -79,22 +79,24 @@ def _fault_among(claims: list[Claim], are_replicas: bool) -> str | None:
 
 
 @contextlib.contextmanager
-def agreeing(group: dist.ProcessGroup, replicas: dist.ProcessGroup | None) -> Iterator[Claim]:
+def checked_on_all_ranks(
+    group: dist.ProcessGroup, replicas: dist.ProcessGroup | None
+) -> Iterator[RankConfig]:
     """Afterwards the claim's keywords are those of all ranks."""
-    claim, own = Claim(), None
+    config, own = RankConfig(), None
     try:
-        yield claim
+        yield config
     except (ValueError, TypeError, OSError) as error:
-        claim.error, own = f"rank {claim.rank}: {error}", error
+        config.error, own = f"rank {config.rank}: {error}", error
     if replicas is not None:
-        claim.error = _fault_among(gathered(claim, replicas), are_replicas=True)
-    claims = gathered(claim, group)
-    fault = _fault_among(claims, are_replicas=False)
+        config.error = _error_among(gathered(config, replicas), are_replicas=True)
+    configs = gathered(config, group)
+    problem = _error_among(configs, are_replicas=False)
     if replicas is not None:
-        fault = first_report(fault, replicas)
-    if own or fault:
-        raise own or ValueError(fault)
-    claim.keywords = set().union(*(other.keywords for other in claims))
+        problem = first_report(problem, replicas)
+    if own or problem:
+        raise own or ValueError(problem)
+    config.keywords = set().union(*(other.keywords for other in configs))
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 # Waits until a reduction that has been started is done.
-Finish = Callable[[], object]
+WaitForReduction = Callable[[], object]
 
 
-def bare(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrappers of DDP, `torch.compile` and activation checkpointing."""
     while True:
         names = ["_orig_mod", "_checkpoint_wrapped_module"]
@@ -39,7 +39,7 @@ class Stage:
         self.module = module
         self.groups = [group for group in groups if group.size() > 1]
         self.device = device
-        parameters = inspect.signature(bare(module).forward).parameters.values()
+        parameters = inspect.signature(unwrapped(module).forward).parameters.values()
         self.keywords = {p.name for p in parameters if p.kind != p.VAR_POSITIONAL}
         if any(p.kind == p.VAR_KEYWORD for p in parameters):
             self.keywords.add("**")
@@ -68,7 +68,7 @@ class Stage:
         """The tensor whose `.grad` backward adds to. Only while running."""
         return parameter
 
-    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> Finish:
+    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
         """One flat all-reduce for each dtype. A gradient that no replica has stays None."""
         buckets: dict[tuple[Any, ...], list[Tensor]] = {}
         for tensor in accumulators:

@@ -11,36 +11,36 @@ from torch.utils import _pytree as pytree
 
 from .. import _adapter
 from . import _batch
+from ._comm import Payload
 from ._gradients import Gradients
 from ._stage import Stage
-from ._wire import Parcel
 
 LOSS_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
-class _Entrance(torch.autograd.Function):
+class _CaptureInputGradients(torch.autograd.Function):
     """Catches the gradients of a stage's inputs. Unlike leaves, they may be changed in place."""
 
     @staticmethod
     def forward(
-        ctx: Any, _: Tensor, tensors: list[Tensor], caught: list[Any]
+        ctx: Any, _: Tensor, tensors: list[Tensor], input_gradients: list[Any]
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.caught = caught
+        ctx.input_gradients = input_gradients
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        ctx.caught[:] = gradients
+        ctx.input_gradients[:] = gradients
         return None, None, None
 
 
 @dataclass
-class _Pass:
+class _SavedForward:
     """What one microbatch's forward through one stage leaves for its backward."""
 
     needs_gradient: list[bool]
-    caught: list[Tensor | None]
+    input_gradients: list[Tensor | None]
     outputs: list[Any]
     sources: list[Any]  # In stage 0: the slices of the input.
 
@@ -70,8 +70,10 @@ class Step:
         self._gradients = gradients
         self._training = torch.is_grad_enabled()
         self._anchor = torch.empty((), requires_grad=True)
-        self._passes: dict[tuple[int, int], _Pass] = {}
-        self._halves: dict[tuple[int, int], Any] = {}  # Backwards whose W is to come.
+        self._saved_forwards: dict[tuple[int, int], _SavedForward] = {}
+        self._pending_weight_passes: dict[
+            tuple[int, int], Any
+        ] = {}  # Backwards whose W is to come.
         self._input_gradients: list[tuple[Tensor, Tensor]] = []
 
         # Backward starts before the batch's count is known. So each loss is first multiplied by an
@@ -87,42 +89,42 @@ class Step:
         self.error: Exception | None = None
         self.where = ""
 
-    def compute(self, stage: int, kind: str, microbatch: int, given: Parcel | None) -> Any:
+    def compute(self, stage: int, kind: str, microbatch: int, received: Payload | None) -> Any:
         if self.error is not None:
             return None
         try:
             if kind == "F":
-                return self._forward(stage, microbatch, given)
+                return self._forward(stage, microbatch, received)
             with torch.autocast(self._stages[stage].device.type, enabled=False):
                 if kind != "W":
-                    return self._backward(stage, microbatch, given, whole=kind == "B")
-                if half := self._halves.pop((stage, microbatch), None):
-                    half.finish()
+                    return self._backward(stage, microbatch, received, whole=kind == "B")
+                if weight_pass := self._pending_weight_passes.pop((stage, microbatch), None):
+                    weight_pass.finish()
                 return True
         except Exception as error:
             self.error = error
             self.where = f" in stage {stage}, microbatch {microbatch} ({kind})"
-            self._passes.clear()
-            self._halves.clear()
+            self._saved_forwards.clear()
+            self._pending_weight_passes.clear()
             return None
 
-    def _first_parcel(self, microbatch: int) -> Parcel:
+    def _first_payload(self, microbatch: int) -> Payload:
         inputs = self._batch.inputs
         samples = _batch.samples_in(inputs)
         start, stop = _batch.bounds(samples, self._microbatches, microbatch)
-        part = _batch.cut("the input", inputs, samples, start, stop, shared=True)
+        part = _batch.slice_rows("the input", inputs, samples, start, stop, shared=True)
         arguments = list(part) if type(part) in (tuple, list) else [part]
         needs = [isinstance(a, Tensor) and a.requires_grad and self._training for a in arguments]
-        return Parcel(arguments if stop > start else None, needs, samples)
+        return Payload(arguments if stop > start else None, needs, samples)
 
-    def _forward(self, number: int, microbatch: int, given: Parcel | None) -> Parcel:
-        given = given or self._first_parcel(microbatch)
-        if given.tensors is None:
-            return Parcel(samples=given.samples)
+    def _forward(self, number: int, microbatch: int, received: Payload | None) -> Payload:
+        received = received or self._first_payload(microbatch)
+        if received.tensors is None:
+            return Payload(samples=received.samples)
         stage = self._stages[number]
-        rows = (given.samples, *_batch.bounds(given.samples, self._microbatches, microbatch))
+        rows = (received.samples, *_batch.bounds(received.samples, self._microbatches, microbatch))
         keywords = {
-            name: _batch.cut(name, value, *rows, shared=True)
+            name: _batch.slice_rows(name, value, *rows, shared=True)
             for name, value in self._batch.keywords.items()
             if stage.takes(name)
         }
@@ -131,30 +133,34 @@ class Step:
             if self._training and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
                 raise ValueError(f"the keyword {name} requires a gradient; make it an input")
 
-        sources: list[Any] = given.tensors if number == 0 else []
+        sources: list[Any] = received.tensors if number == 0 else []
         # The slices of one input share a version counter, which a change in place would spoil.
-        arguments = pytree.tree_map_only(Tensor, torch.clone, sources) or list(given.tensors)
-        wanted = [i for i, needs in enumerate(given.needs_gradient) if needs]
-        caught: list[Any] = []
+        arguments = pytree.tree_map_only(Tensor, torch.clone, sources) or list(received.tensors)
+        wanted = [i for i, needs in enumerate(received.needs_gradient) if needs]
+        input_gradients: list[Any] = []
         if wanted:
             tensors = [arguments[i] for i in wanted]
             for i, tensor in zip(
-                wanted, _Entrance.apply(self._anchor, tensors, caught), strict=True
+                wanted,
+                _CaptureInputGradients.apply(self._anchor, tensors, input_gradients),
+                strict=True,
             ):
                 arguments[i] = tensor
         output = stage.module(*arguments, **keywords)
 
         if number == self._last_stage:
-            outputs, parcel = self._finish(microbatch, output, rows), Parcel()
+            outputs, payload = self._finish(microbatch, output, rows), Payload()
         else:
             outputs = _tensors_of(output, number)
             needs = [tensor is not None and tensor.requires_grad for tensor in outputs]
             detached = [None if tensor is None else tensor.detach() for tensor in outputs]
-            parcel = Parcel(detached, needs, given.samples)
+            payload = Payload(detached, needs, received.samples)
         if self._training:
-            self._gradients.look_for_strays(number, outputs, self._anchor)
-            self._passes[number, microbatch] = _Pass(given.needs_gradient, caught, outputs, sources)
-        return parcel
+            self._gradients.find_untracked_leaves(number, outputs, self._anchor)
+            self._saved_forwards[number, microbatch] = _SavedForward(
+                received.needs_gradient, input_gradients, outputs, sources
+            )
+        return payload
 
     def _finish(self, microbatch: int, output: Any, rows: tuple[int, int, int]) -> list[Any]:
         """Returns what backward starts from."""
@@ -164,7 +170,7 @@ class Step:
         if self._loss_fn is None:
             raise ValueError("the rank with the last stage needs a loss_fn")
         samples, start, stop = rows
-        target = _batch.cut("the target", self._batch.target, *rows, shared=False)
+        target = _batch.slice_rows("the target", self._batch.target, *rows, shared=False)
         try:
             result = self._loss_fn(output, target)
         except (AttributeError, TypeError) as error:
@@ -201,34 +207,40 @@ class Step:
             dtype = LOSS_DTYPES[seen.index(max(seen))]
             self.loss = torch.tensor(total / count if count > 0 else 0.0, dtype=dtype)
 
-    def _backward(self, number: int, microbatch: int, given: Parcel | None, whole: bool) -> Parcel:
-        if given is not None and given.factor is not None:
-            self._factor = given.factor
-        done = self._passes.pop((number, microbatch), None)
-        if done is None:
-            return Parcel(factor=self._factor)
-        seeds: Any = [torch.ones_like(done.outputs[0])] if given is None else given.tensors
+    def _backward(
+        self, number: int, microbatch: int, received: Payload | None, whole: bool
+    ) -> Payload:
+        if received is not None and received.factor is not None:
+            self._factor = received.factor
+        saved = self._saved_forwards.pop((number, microbatch), None)
+        if saved is None:
+            return Payload(factor=self._factor)
+        output_gradients: Any = (
+            [torch.ones_like(saved.outputs[0])] if received is None else received.tensors
+        )
         pairs = [
-            (output, seed)
-            for output, seed in zip(done.outputs, seeds, strict=True)
-            if output is not None and seed is not None and output.requires_grad
+            (output, gradient)
+            for output, gradient in zip(saved.outputs, output_gradients, strict=True)
+            if output is not None and gradient is not None and output.requires_grad
         ]
         outputs, gradients = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if pairs and whole:
             torch.autograd.backward(outputs, gradients)
         elif pairs:
-            self._halves[number, microbatch] = _adapter.load().SplitBackward(outputs, gradients)
-        caught = iter(done.caught)
-        results = [next(caught, None) if needs else None for needs in done.needs_gradient]
+            self._pending_weight_passes[number, microbatch] = _adapter.load().SplitBackward(
+                outputs, gradients
+            )
+        input_gradients = iter(saved.input_gradients)
+        results = [next(input_gradients, None) if needs else None for needs in saved.needs_gradient]
         if number == 0:
-            for source, gradient in zip(done.sources, results, strict=True):
+            for source, gradient in zip(saved.sources, results, strict=True):
                 if gradient is not None:
                     self._input_gradients.append((source, gradient))
-        return Parcel(results, factor=self._factor)
+        return Payload(results, factor=self._factor)
 
     def after_backwards(self, number: int, failed: bool) -> None:
         self._gradients.reduce_stage(number, None if failed else self._factor)
-        if self._gradients.misses_a_stray(number):
+        if self._gradients.has_unscaled_leaves(number):
             self.error = self.error or ValueError(
                 f"stage {number} gives a gradient to a tensor that is neither a parameter of the "
                 "stage or of loss_fn nor a top-level input, so it cannot be weighted by the count"

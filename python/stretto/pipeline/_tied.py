@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._stage import Stage, bare
+from ._stage import Stage, unwrapped
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -17,14 +17,14 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def find_parameter(stage: Stage, number: int, name: str) -> nn.Parameter:
-    for module in (bare(stage.module), stage.module):
+    for module in (unwrapped(stage.module), stage.module):
         if (found := dict(module.named_parameters(remove_duplicate=False)).get(name)) is not None:
             return found
     raise ValueError(f"tied: stage {number} has no parameter {name!r}")
 
 
 @dataclass
-class Tie:
+class TiedWeight:
     """One weight. Its copies are in the order of their stages."""
 
     ranks: list[int]  # That hold one.
@@ -71,9 +71,9 @@ class Tie:
 def make_ties(
     tied: Sequence[Mapping[int, str]],
     stages: Mapping[int, Stage],
-    homes: Sequence[int],
+    stage_to_rank: Sequence[int],
     group: dist.ProcessGroup,
-) -> list[Tie]:
+) -> list[TiedWeight]:
     """Those of which this rank holds a copy."""
     ties = []
     for names in tied:
@@ -81,6 +81,6 @@ def make_ties(
         for number in sorted(names.keys() & stages.keys()):
             copies.setdefault(find_parameter(stages[number], number, names[number]), stages[number])
         if copies:
-            ranks = list(dict.fromkeys(homes[number] for number in sorted(names)))
-            ties.append(Tie(ranks, copies, group))
+            ranks = list(dict.fromkeys(stage_to_rank[number] for number in sorted(names)))
+            ties.append(TiedWeight(ranks, copies, group))
     return ties

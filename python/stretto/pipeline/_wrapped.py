@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._stage import Finish, Stage
+from ._stage import Stage, WaitForReduction
 
 
-class _Touch(torch.autograd.Function):
+class _TriggerGradientHooks(torch.autograd.Function):
     """Its backward runs the parameters' accumulation hooks, and adds nothing."""
 
     @staticmethod
@@ -54,11 +54,11 @@ class DdpStage(Stage):
         finally:
             self._ddp.require_backward_grad_sync = True
 
-    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> Finish:
+    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
         def reduce() -> None:
             self._ddp.require_backward_grad_sync = True
             self._ddp._pre_forward()
-            self._ddp._post_forward(_Touch.apply(*accumulators)).backward()
+            self._ddp._post_forward(_TriggerGradientHooks.apply(*accumulators)).backward()
 
         for tensor in accumulators:
             if tensor.grad is None and not self._ddp.find_unused_parameters:
@@ -119,7 +119,7 @@ class FsdpStage(Stage):
             unsharded.grad = wide if unsharded.grad is None else wide.add_(unsharded.grad)
         return unsharded
 
-    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> Finish:
+    def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
         for tensor in accumulators:  # Every replica must reduce the same ones.
             if tensor.grad is None:
                 tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype or tensor.dtype)

@@ -12,13 +12,13 @@
 namespace stretto::detail::embedding {
 
 // Four-byte words that share the ownership of their memory.
-struct Block {
+struct WordBuffer {
   std::shared_ptr<void> owner;
   std::byte* data = nullptr;
   std::size_t words = 0;
 
   float* floats() const { return reinterpret_cast<float*>(data); }
-  Block slice(std::size_t first, std::size_t count) const {
+  WordBuffer slice(std::size_t first, std::size_t count) const {
     return {owner, data + first * sizeof(float), count};
   }
 };
@@ -29,12 +29,12 @@ constexpr std::size_t padded(std::size_t words) {
 }
 
 // Uninitialised, in one allocation that peers can read in place.
-std::vector<Block> allocate_blocks(Heap& heap, std::span<const std::size_t> words);
+std::vector<WordBuffer> allocate_buffers(Heap& heap, std::span<const std::size_t> words);
 
 // Zeros in private memory, with huge pages where the system has them.
-Block allocate_table(std::size_t words);
+WordBuffer allocate_table(std::size_t words);
 
-class BlockWriter {
+class WordWriter {
  public:
   template <class Word>
   void append(std::span<const Word> words) {
@@ -47,7 +47,7 @@ class BlockWriter {
     append(std::span<const std::uint32_t>(&word, 1));
   }
 
-  Block finish() && {
+  WordBuffer finish() && {
     const auto owner = std::make_shared<std::vector<std::byte>>(std::move(bytes_));
     return {owner, owner->data(), owner->size() / sizeof(float)};
   }
@@ -57,9 +57,9 @@ class BlockWriter {
 };
 
 // Reads what a BlockWriter wrote.
-class BlockReader {
+class WordReader {
  public:
-  explicit BlockReader(const Block& block) : next_(block.data), left_(block.words) {}
+  explicit WordReader(const WordBuffer& buffer) : next_(buffer.data), left_(buffer.words) {}
 
   bool at_end() const { return left_ == 0; }
 

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "embedding/order.h"
-#include "embedding/plan.h"
+#include "embedding/lookup_request.h"
+#include "embedding/sharding_plan.h"
 
 namespace stretto::detail::embedding {
 
 // One feature of this rank's batch, in the caller's memory.
-struct Input {
+struct FeatureInput {
   std::span<const std::int64_t> ids;
   std::span<const std::int64_t> lengths;
   std::optional<std::span<const float>> weights = {};
@@ -20,8 +20,8 @@ struct Input {
 };
 
 struct Batch {
-  std::vector<Input> inputs;  // By feature, or none at all.
-  std::string fault = {};     // What the caller has found wrong with it.
+  std::vector<FeatureInput> inputs;  // By feature, or none at all.
+  std::string error = {};            // What the caller has found wrong with it.
 };
 
 // The gradient of a feature's output. Null stands for zeros.
@@ -32,21 +32,21 @@ struct Gradient {
 
 // This rank's batch as the asker sees it: what goes to which shard, and how the answers add up.
 // Unpooled ids are bags of one, and a mean is a sum that is divided here.
-class Request {
+class BatchRouting {
  public:
   // Copies the batch.
-  Request(const Plan& plan, int rank, const Batch& batch);
+  BatchRouting(const ShardingPlan& plan, int rank, const Batch& batch);
 
   // Empty if it is valid.
-  const std::string& fault() const { return fault_; }
-  bool is_of(const Batch& batch) const;
+  const std::string& error() const { return error_; }
+  bool matches(const Batch& batch) const;
 
   // By rank; only once.
-  std::vector<Block> take_orders() { return std::move(orders_); }
+  std::vector<WordBuffer> take_requests() { return std::move(requests_); }
   // By feature. An answer that is a whole output is not copied.
-  std::vector<Block> assemble(const std::vector<Block>& answers, Heap& heap) const;
+  std::vector<WordBuffer> assemble(const std::vector<WordBuffer>& results, Heap& heap) const;
   // By rank, laid out as the answers, and divided by the number of ranks.
-  std::vector<Block> distribute(std::span<const Gradient> gradients, Heap& heap) const;
+  std::vector<WordBuffer> distribute(std::span<const Gradient> gradients, Heap& heap) const;
 
  private:
   // An order, as its asker remembers it.
@@ -54,12 +54,14 @@ class Request {
     const Shard* shard = nullptr;
     std::size_t first_word = 0;  // In that rank's answer.
     std::size_t bags = 0;
-    std::vector<std::uint32_t> origins = {};  // Its bags among the feature's; empty means all.
+    std::vector<std::uint32_t> bag_indices = {};  // Its bags among the feature's; empty means all.
 
-    std::size_t origin(std::size_t bag) const { return origins.empty() ? bag : origins[bag]; }
+    std::size_t bag_index(std::size_t bag) const {
+      return bag_indices.empty() ? bag : bag_indices[bag];
+    }
   };
 
-  struct Copy {
+  struct FeatureRouting {
     std::vector<std::int64_t> ids;
     std::vector<std::int64_t> lengths;
     std::vector<float> weights;
@@ -75,16 +77,17 @@ class Request {
     }
   };
 
-  void order_feature(std::uint32_t feature, std::vector<BlockWriter>& writers);
-  void order_by_rows(const Order& whole, std::vector<BlockWriter>& writers);
-  Part& add_part(const Shard& shard, const Order& order, std::vector<BlockWriter>& writers);
+  void route_feature(std::uint32_t feature, std::vector<WordWriter>& writers);
+  void route_by_rows(const LookupRequest& whole, std::vector<WordWriter>& writers);
+  Part& add_part(const Shard& shard, const LookupRequest& request,
+                 std::vector<WordWriter>& writers);
 
-  const Plan& plan_;
+  const ShardingPlan& plan_;
   int rank_;
-  std::string fault_;
-  std::vector<Copy> features_;
-  std::vector<Block> orders_;
-  std::vector<std::size_t> answer_words_;
+  std::string error_;
+  std::vector<FeatureRouting> features_;
+  std::vector<WordBuffer> requests_;
+  std::vector<std::size_t> result_words_;
 };
 
 }  // namespace stretto::detail::embedding

@@ -13,72 +13,72 @@ namespace stretto::detail::pipeline {
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Each stage takes the microbatches in order, so the kinds alone describe a row.
-using Kinds = std::vector<std::vector<Kind>>;
+using KindRows = std::vector<std::vector<Kind>>;
 
-struct Habit {
-  int warm_up = 1;  // Forwards before the first I.
-  int ahead = 1;    // The most forwards whose I is still to come.
-  double idle = 0;  // How long it may idle in gaps too short for a W before it fills those too.
+struct Heuristic {
+  int warm_up = 1;   // Forwards before the first I.
+  int max_lead = 1;  // The most forwards whose I is still to come.
+  double idle = 0;   // How long it may idle in gaps too short for a W before it fills those too.
 };
-using Habits = std::vector<Habit>;
+using Heuristics = std::vector<Heuristic>;
 
 // Times candidates without making Schedules of them, which would take twenty times as long.
-class Player {
+class GreedyScheduler {
  public:
-  Player(Shape shape, const Costs& costs, double memory, bool in_step)
-      : ranks_(shape.ranks),
-        microbatches_(shape.microbatches),
+  GreedyScheduler(ScheduleSize size, const Costs& costs, double memory, bool step_barrier)
+      : ranks_(size.ranks),
+        microbatches_(size.microbatches),
         costs_(costs),
         memory_(memory + kMemorySlack),
-        in_step_(in_step),
+        step_barrier_(step_barrier),
         states_(ranks_),
         ends_(2 * static_cast<std::size_t>(ranks_) * microbatches_) {}
 
   // Lower is better; kNever if it deadlocks or needs too much memory.
-  double score(const Kinds& rows) {
-    return play([&](int rank) {
-      const State& state = states_[rank];
+  double score(const KindRows& rows) {
+    return evaluate([&](int rank) {
+      const RankState& state = states_[rank];
       const Kind kind = rows[rank][state.done[0] + state.done[1] + state.done[2]];
       const double ready = arrival(rank, kind);
-      return ready < kNever && (kind != Kind::kForward || has_room(state)) &&
-             run(rank, kind, ready);
+      return ready < kNever && (kind != Kind::kForward || has_memory_for_forward(state)) &&
+             execute(rank, kind, ready);
     });
   }
 
-  double score(const Habits& habits, Kinds* rows = nullptr) {
-    return play([&](int rank) {
-      const State& state = states_[rank];
-      const Habit& habit = habits[rank];
+  double score(const Heuristics& heuristics, KindRows* rows = nullptr) {
+    return evaluate([&](int rank) {
+      const RankState& state = states_[rank];
+      const Heuristic& heuristic = heuristics[rank];
       const auto [forwards, inputs, weights] = state.done;
       // After the warm-up the lead grows by one with each I.
-      const int lead = std::min(habit.ahead, habit.warm_up + inputs);
+      const int lead = std::min(heuristic.max_lead, heuristic.warm_up + inputs);
       Kind kind =
           forwards < microbatches_ && forwards - inputs < lead ? Kind::kForward : Kind::kInput;
       double ready = arrival(rank, kind);
       if (ready == kNever && inputs < microbatches_) return false;
       const double gap = ready - state.clock;
       if (weights < inputs &&
-          ((kind == Kind::kForward && !has_room(state)) || gap >= costs_.of(rank).weight ||
-           (gap > 0 && state.idle + gap > habit.idle))) {
+          ((kind == Kind::kForward && !has_memory_for_forward(state)) ||
+           gap >= costs_.of(rank).weight || (gap > 0 && state.idle + gap > heuristic.idle))) {
         kind = Kind::kWeight;
         ready = 0;
       }
       if (rows != nullptr) (*rows)[rank].push_back(kind);
-      return run(rank, kind, ready);
+      return execute(rank, kind, ready);
     });
   }
 
  private:
-  struct State {
+  struct RankState {
     std::array<int, 3> done{};  // By kind.
-    double first = 0;
+    double start = 0;
     double clock = 0;
     double idle = 0;
   };
 
   template <class Step>
-  double play(Step step) {
-    std::ranges::fill(states_, State{});
+  double evaluate(Step step) {
+    std::ranges::fill(states_, RankState{});
     ready_.assign(1, 0);
     while (!ready_.empty()) {
       const int rank = ready_.back();
@@ -92,17 +92,17 @@ class Player {
     double longest = 0;
     double makespan = 0;
     double total = 0;
-    for (const State& state : states_) {
+    for (const RankState& state : states_) {
       if (state.done[2] < microbatches_) return kNever;
-      longest = std::max(longest, state.clock - state.first);
+      longest = std::max(longest, state.clock - state.start);
       makespan = std::max(makespan, state.clock);
       total += state.clock;
     }
     // The lesser terms break ties, and lead the search across plateaus.
-    return (in_step_ ? makespan : longest) + 1e-6 * (makespan + total / ranks_);
+    return (step_barrier_ ? makespan : longest) + 1e-6 * (makespan + total / ranks_);
   }
 
-  bool has_room(const State& state) const {
+  bool has_memory_for_forward(const RankState& state) const {
     const auto [forwards, inputs, weights] = state.done;
     return forwards + 1 - inputs + costs_.weight_memory * (inputs - weights) <= memory_;
   }
@@ -116,17 +116,17 @@ class Player {
     const auto& done = states_[rank].done;
     const int k = static_cast<int>(kind);
     if (k > 0 && done[k] == done[k - 1]) return kNever;
-    const int giver = kind == Kind::kForward ? rank - 1 : rank + 1;
-    if (kind == Kind::kWeight || giver < 0 || giver == ranks_) return 0;
-    if (states_[giver].done[k] <= done[k]) return kNever;
-    return end_of(giver, k, done[k]) + costs_.of(std::min(rank, giver)).transfer;
+    const int sender = kind == Kind::kForward ? rank - 1 : rank + 1;
+    if (kind == Kind::kWeight || sender < 0 || sender == ranks_) return 0;
+    if (states_[sender].done[k] <= done[k]) return kNever;
+    return end_of(sender, k, done[k]) + costs_.of(std::min(rank, sender)).transfer;
   }
 
-  bool run(int rank, Kind kind, double ready) {
-    State& state = states_[rank];
+  bool execute(int rank, Kind kind, double ready) {
+    RankState& state = states_[rank];
     const StageCost& cost = costs_.of(rank);
     const int k = static_cast<int>(kind);
-    if (state.done[0] == 0) state.first = state.clock = ready;
+    if (state.done[0] == 0) state.start = state.clock = ready;
     state.idle += std::max(ready - state.clock, 0.0);
     state.clock =
         std::max(state.clock, ready) + std::array{cost.forward, cost.input, cost.weight}[k];
@@ -139,8 +139,8 @@ class Player {
   int microbatches_;
   const Costs& costs_;
   double memory_;
-  bool in_step_;
-  std::vector<State> states_;
+  bool step_barrier_;
+  std::vector<RankState> states_;
   std::vector<double> ends_;  // Of each F and I.
   std::vector<int> ready_;
 };

@@ -9,9 +9,9 @@ namespace stretto::detail::embedding {
 
 // Collects the terms of a shard's gradient, and groups them by row. Within a row they keep their
 // order, which makes every run give the same bits.
-class ByRow {
+class SparseGradient {
  public:
-  ByRow(std::int64_t rows, std::size_t width) : row_count_(rows), width_(width) {}
+  SparseGradient(std::int64_t rows, std::size_t width) : row_count_(rows), width_(width) {}
 
   void add(std::uint32_t id, const float* gradient, float weight) {
     terms_.push_back({id, weight, gradient});

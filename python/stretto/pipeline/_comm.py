@@ -19,12 +19,12 @@ from torch import Tensor
 
 _PREFIX = struct.Struct("<QQ")  # The lengths of the frame and of its description.
 _ALIGNMENT = 64
-_SMALLEST_FRAME = 256
+_MIN_FRAME_BYTES = 256
 _FIRST_TAG = 1 << 22  # Clear of the user's own, and within MPI's limit.
 
 
 @dataclass
-class Parcel:
+class Payload:
     # None for a microbatch without samples.
     tensors: list[Tensor | None] | None = None
     needs_gradient: list[bool] = field(default_factory=list)
@@ -43,7 +43,7 @@ def _tensor_in(frame: Tensor, at: int, dtype: torch.dtype, shape: list[int]) -> 
     return tensor
 
 
-class Wire:
+class StageComm:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = group
         self._device = device
@@ -54,7 +54,7 @@ class Wire:
         leads = self._group.rank() == sender
         peer = receiver if leads else sender
         sizes = [size for (other, _), size in self._sizes.items() if other == peer]
-        frame = self._empty(max(sizes, default=_SMALLEST_FRAME)).zero_()
+        frame = self._empty(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
         seconds = []
         for _ in range(7):
             start = time.perf_counter()
@@ -67,22 +67,22 @@ class Wire:
     def _empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def start_send(self, peer: int, tag: int, parcel: Parcel | None) -> list[dist.Work]:
-        tensors = (parcel and parcel.tensors) or []
+    def start_send(self, peer: int, tag: int, payload: Payload | None) -> list[dist.Work]:
+        tensors = (payload and payload.tensors) or []
         layouts = [
             t if t is None else (str(t.dtype).removeprefix("torch."), t.shape) for t in tensors
         ]
-        note = parcel and [
-            None if parcel.tensors is None else layouts,
-            parcel.needs_gradient,
-            parcel.samples,
-            parcel.factor,
+        metadata = payload and [
+            None if payload.tensors is None else layouts,
+            payload.needs_gradient,
+            payload.samples,
+            payload.factor,
         ]
-        description = json.dumps(note).encode()
+        description = json.dumps(metadata).encode()
         at = _aligned(_PREFIX.size + len(description))
         size = at + sum(_aligned(t.nbytes) for t in tensors if t is not None)
-        expected = self._sizes.get((peer, tag), _SMALLEST_FRAME)
-        self._sizes[peer, tag] = max(size, _SMALLEST_FRAME)
+        expected = self._sizes.get((peer, tag), _MIN_FRAME_BYTES)
+        self._sizes[peer, tag] = max(size, _MIN_FRAME_BYTES)
 
         frame = self._empty(max(size, expected))
         head = (_PREFIX.pack(size, len(description)) + description).ljust(at)
@@ -101,22 +101,22 @@ class Wire:
             work.wait()
 
     def start_receive(self, peer: int, tag: int) -> tuple[int, int, Tensor, dist.Work]:
-        frame = self._empty(self._sizes.get((peer, tag), _SMALLEST_FRAME))
+        frame = self._empty(self._sizes.get((peer, tag), _MIN_FRAME_BYTES))
         return peer, tag, frame, self._group.recv([frame], peer, _FIRST_TAG + 2 * tag)
 
-    def finish_receive(self, transfer: tuple[int, int, Tensor, dist.Work]) -> Parcel | None:
+    def finish_receive(self, transfer: tuple[int, int, Tensor, dist.Work]) -> Payload | None:
         peer, tag, frame, work = transfer
         work.wait()
         size, length = frame[: _PREFIX.size].view(torch.int64).tolist()
-        self._sizes[peer, tag] = max(size, _SMALLEST_FRAME)
+        self._sizes[peer, tag] = max(size, _MIN_FRAME_BYTES)
         if size > len(frame):
             first, frame = frame, self._empty(size)
             frame[: len(first)] = first
             self._group.recv([frame[len(first) :]], peer, _FIRST_TAG + 2 * tag + 1).wait()
-        note: Any = json.loads(bytes(frame[_PREFIX.size : _PREFIX.size + length].tolist()))
-        if note is None:
+        metadata: Any = json.loads(bytes(frame[_PREFIX.size : _PREFIX.size + length].tolist()))
+        if metadata is None:
             return None
-        layouts, *rest = note
+        layouts, *rest = metadata
         tensors: list[Tensor | None] = []
         at = _aligned(_PREFIX.size + length)
         for layout in layouts or ():
@@ -126,4 +126,4 @@ class Wire:
             dtype, shape = getattr(torch, layout[0]), layout[1]
             tensors.append(_tensor_in(frame, at, dtype, shape))
             at += _aligned(math.prod(shape) * dtype.itemsize)
-        return Parcel(None if layouts is None else tensors, *rest)
+        return Payload(None if layouts is None else tensors, *rest)

@@ -1,4 +1,4 @@
-#include "embedding/by_row.h"
+#include "embedding/sparse_gradient.h"
 
 #include <bit>
 #include <utility>
@@ -8,7 +8,7 @@
 namespace stretto::detail::embedding {
 
 // A radix sort, in as few passes of up to 11 bits as the shard's size allows.
-void ByRow::group() {
+void SparseGradient::group() {
   if (terms_.empty()) return;
   const auto bits =
       static_cast<std::size_t>(std::bit_width(static_cast<std::uint64_t>(row_count_)));

@@ -42,10 +42,10 @@ struct Feature {
 };
 
 // Which rank holds what. Equal arguments give equal plans.
-class STRETTO_API Plan {
+class STRETTO_API ShardingPlan {
  public:
   // Throws kInvalidArgument for tables that make no sense.
-  Plan(std::vector<Table> tables, Rule rule, int ranks);
+  ShardingPlan(std::vector<Table> tables, Rule rule, int ranks);
 
   const std::vector<Table>& tables() const { return tables_; }
   const std::vector<Feature>& features() const { return features_; }
@@ -71,8 +71,8 @@ class STRETTO_API Plan {
 
   Load load_of(int table, const Shard& shard) const;
   std::vector<Load> loads() const;
-  std::vector<Shard> cut(int table, Sharding sharding) const;
-  double place(std::span<const Sharding> shardings);
+  std::vector<Shard> split_table(int table, Sharding sharding) const;
+  double assign_shards(std::span<const Sharding> shardings);
 
   std::vector<Table> tables_;
   std::vector<Feature> features_;

@@ -1,4 +1,4 @@
-#include "embedding/plan.h"
+#include "embedding/sharding_plan.h"
 
 #include <algorithm>
 #include <array>
@@ -15,7 +15,7 @@ namespace {
 // Up to here a table's summed gradients are less traffic than a batch's lookups.
 constexpr std::int64_t kMaxReplicatedRows = 1024;
 // Tables are cut up until no rank has more than this many times the mean memory or lookups.
-constexpr double kTolerableImbalance = 1.1;
+constexpr double kMaxImbalance = 1.1;
 
 void check_tables(const std::vector<Table>& tables) {
   if (tables.empty()) reject("there must be at least one table");
@@ -45,7 +45,7 @@ void check_tables(const std::vector<Table>& tables) {
 
 }  // namespace
 
-Plan::Plan(std::vector<Table> tables, Rule rule, int ranks)
+ShardingPlan::ShardingPlan(std::vector<Table> tables, Rule rule, int ranks)
     : tables_(std::move(tables)), rule_(rule), ranks_(ranks), shards_(tables_.size()) {
   check_tables(tables_);
   if (ranks < 1) reject("a plan needs at least one rank, not ", ranks);
@@ -61,7 +61,7 @@ Plan::Plan(std::vector<Table> tables, Rule rule, int ranks)
 
   // Whole tables are the cheapest to serve, so only the heaviest are cut, and only while it helps.
   Load total;
-  place(shardings);
+  assign_shards(shardings);
   for (const Load& load : loads())
     total = {total.memory + load.memory, total.lookups + load.lookups};
   std::ranges::stable_sort(divisible, std::greater(), [&](int t) {
@@ -69,28 +69,29 @@ Plan::Plan(std::vector<Table> tables, Rule rule, int ranks)
     return std::max(load.memory / total.memory, load.lookups / total.lookups);
   });
   std::vector<Sharding> best = shardings;
-  double lowest = place(best);
-  for (auto t = divisible.begin(); t != divisible.end() && lowest > kTolerableImbalance; ++t) {
+  double lowest = assign_shards(best);
+  for (auto t = divisible.begin(); t != divisible.end() && lowest > kMaxImbalance; ++t) {
     shardings[*t] = Sharding::kRow;
-    if (const double imbalance = place(shardings); imbalance < lowest) {
+    if (const double imbalance = assign_shards(shardings); imbalance < lowest) {
       lowest = imbalance;
       best = shardings;
     }
   }
-  place(best);
+  assign_shards(best);
   for (std::size_t t = 0; t < tables_.size(); ++t) tables_[t].sharding = best[t];
 }
 
-std::vector<Shard> Plan::cut(int table, Sharding sharding) const {
+std::vector<Shard> ShardingPlan::split_table(int table, Sharding sharding) const {
   const std::int64_t rows = tables_[table].rows;
   const std::int64_t dim = tables_[table].dim;
-  const std::int64_t block = (rows + ranks_ - 1) / ranks_;
+  const std::int64_t rows_per_shard = (rows + ranks_ - 1) / ranks_;
   const std::int64_t slices = std::min<std::int64_t>(ranks_, dim);
   std::vector<Shard> shards;
   for (int rank = 0; rank < ranks_; ++rank) {
     if (sharding == Sharding::kReplicated) shards.push_back({rank, 0, rows, 0, dim});
-    if (sharding == Sharding::kRow && rank * block < rows) {
-      shards.push_back({rank, rank * block, std::min(block, rows - rank * block), 0, dim});
+    if (sharding == Sharding::kRow && rank * rows_per_shard < rows) {
+      shards.push_back({rank, rank * rows_per_shard,
+                        std::min(rows_per_shard, rows - rank * rows_per_shard), 0, dim});
     }
     if (sharding == Sharding::kColumn && rank < slices) {
       const std::int64_t first = dim * rank / slices;
@@ -101,14 +102,14 @@ std::vector<Shard> Plan::cut(int table, Sharding sharding) const {
 }
 
 // Puts each whole table, the heaviest first, where it adds least. Returns the imbalance.
-double Plan::place(std::span<const Sharding> shardings) {
+double ShardingPlan::assign_shards(std::span<const Sharding> shardings) {
   std::vector<std::pair<int, Load>> whole;
   Load mean;
   const auto count = [&](const Load& load) {
     mean = {mean.memory + load.memory / ranks_, mean.lookups + load.lookups / ranks_};
   };
   for (int t = 0; t < std::ssize(tables_); ++t) {
-    shards_[t] = cut(t, shardings[t]);
+    shards_[t] = split_table(t, shardings[t]);
     if (shardings[t] != Sharding::kTable) continue;
     count(whole.emplace_back(t, load_of(t, {0, 0, tables_[t].rows, 0, tables_[t].dim})).second);
   }
@@ -130,7 +131,7 @@ double Plan::place(std::span<const Sharding> shardings) {
   return weight(std::ranges::max(by_rank, {}, weight));
 }
 
-Plan::Load Plan::load_of(int table, const Shard& shard) const {
+ShardingPlan::Load ShardingPlan::load_of(int table, const Shard& shard) const {
   const Table& whole = tables_[table];
   const auto numbers = static_cast<double>(shard.rows * shard.columns);
   const bool is_replica =
@@ -140,7 +141,7 @@ Plan::Load Plan::load_of(int table, const Shard& shard) const {
           bags * whole.ids_per_bag * numbers / static_cast<double>(whole.rows)};
 }
 
-std::vector<Plan::Load> Plan::loads() const {
+std::vector<ShardingPlan::Load> ShardingPlan::loads() const {
   std::vector<Load> by_rank(ranks_);
   for (int t = 0; t < std::ssize(tables_); ++t) {
     for (const Shard& shard : shards_[t]) {
@@ -151,16 +152,16 @@ std::vector<Plan::Load> Plan::loads() const {
   return by_rank;
 }
 
-const Shard* Plan::shard_on(int table, int rank) const {
+const Shard* ShardingPlan::shard_on(int table, int rank) const {
   const auto found = std::ranges::lower_bound(shards_[table], rank, {}, &Shard::rank);
   return found != shards_[table].end() && found->rank == rank ? &*found : nullptr;
 }
 
-std::size_t Plan::state_count(const Shard& shard) const {
+std::size_t ShardingPlan::state_count(const Shard& shard) const {
   return rule_ == Rule::kSgd ? 0 : shard.rows * (rule_ == Rule::kAdagrad ? shard.columns : 1);
 }
 
-std::string Plan::describe() const {
+std::string ShardingPlan::describe() const {
   constexpr std::array kShardings = {"table", "row", "column", "replicated"};
   std::size_t longest = 5;
   for (const Table& table : tables_) longest = std::max(longest, table.name.size());

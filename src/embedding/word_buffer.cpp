@@ -1,4 +1,4 @@
-#include "embedding/block.h"
+#include "embedding/word_buffer.h"
 
 #include <sys/mman.h>
 
@@ -9,23 +9,23 @@
 
 namespace stretto::detail::embedding {
 
-std::vector<Block> allocate_blocks(Heap& heap, std::span<const std::size_t> words) {
+std::vector<WordBuffer> allocate_buffers(Heap& heap, std::span<const std::size_t> words) {
   std::size_t total = 0;
   for (const std::size_t count : words) total += padded(count);
-  if (total == 0) return std::vector<Block>(words.size());
+  if (total == 0) return std::vector<WordBuffer>(words.size());
   // Sizes vary from batch to batch. With eight to a doubling, the heap's freed ranges fit again.
   const std::shared_ptr<void> owner =
       heap.allocate(sizeof(float) * round_up(total, std::bit_floor(total) / 8));
-  std::vector<Block> blocks;
+  std::vector<WordBuffer> buffers;
   auto* next = static_cast<std::byte*>(owner.get());
   for (const std::size_t count : words) {
-    blocks.push_back({owner, next, count});
+    buffers.push_back({owner, next, count});
     next += sizeof(float) * padded(count);
   }
-  return blocks;
+  return buffers;
 }
 
-Block allocate_table(std::size_t words) {
+WordBuffer allocate_table(std::size_t words) {
   if (words == 0) return {};
   const std::size_t bytes = words * sizeof(float);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <string>
+#include <utility>
 
 #include "base/errors.h"
 #include "pipeline/patterns.h"
@@ -13,6 +15,7 @@ namespace {
 
 struct ScheduleKind {
   std::string_view kind;
+  // Builds one rank's row. It is null for `auto`, whose rows come from a search.
   Row (*row)(ScheduleSize, int rank);
   int stages_per_rank;
 };
@@ -28,6 +31,7 @@ constexpr auto kScheduleKinds = std::to_array<ScheduleKind>({
     {"auto", nullptr, 1},
 });
 
+// Lower case, without dashes and underscores, so that "ZB_H1" matches "zb-h1".
 std::string normalised(std::string_view name) {
   std::string letters;
   for (const unsigned char c : name) {
@@ -60,6 +64,7 @@ Schedule build(std::string_view kind, const BuildOptions& options) {
     reject(known_kind.kind, " gives each rank ", known_kind.stages_per_rank,
            known_kind.stages_per_rank == 1 ? " stage" : " stages", ", not ", stages_per_rank);
   }
+  // The first check bounds both factors, so that their product in the second cannot overflow.
   check_size(options.ranks, stages_per_rank, options.microbatches);
   check_size(options.ranks, stages_per_rank * options.ranks, options.microbatches);
   const ScheduleSize size = {static_cast<int>(options.ranks),

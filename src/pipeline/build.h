@@ -7,6 +7,7 @@
 
 #include "pipeline/schedule.h"
 #include "pipeline/simulate.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::pipeline {
 
@@ -15,15 +16,17 @@ struct BuildOptions {
   std::int64_t microbatches = 0;
   std::optional<std::int64_t> stages_per_rank = {};  // Only `interleaved` has a choice.
   Costs costs = {};
-  // The most that a rank may hold. For `auto` the default is the number of ranks, as 1F1B needs.
+  // The most activation memory that a rank may hold, in the unit that `Costs` defines. For `auto`
+  // the default is the number of ranks, which is what 1F1B needs.
   std::optional<double> memory = {};
-  // Whether all ranks start a step together. `auto` then shortens the makespan, not the bubble.
+  // True if all ranks start each step together. `auto` then minimises the makespan instead of the
+  // bubble rate.
   bool step_barrier = false;
 };
 
 STRETTO_API std::vector<std::string_view> schedule_kinds();
 
-// Throws kInvalidArgument for an unknown kind, or a request that it cannot meet.
+// Throws kInvalidArgument for an unknown kind, or for options that this kind cannot meet.
 STRETTO_API Schedule build(std::string_view kind, const BuildOptions& options);
 
 }  // namespace stretto::detail::pipeline

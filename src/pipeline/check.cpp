@@ -1,7 +1,9 @@
-// The proof that a Schedule is complete and free of deadlock.
+// The checks that Schedule's constructor runs. They prove it complete and free of deadlock.
 #include <algorithm>
 #include <map>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/numbers.h"
@@ -10,10 +12,11 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-// The transfers that carry a computation's result away, and that bring its input.
+// The kind of send that carries away the result of a computation of this kind.
 constexpr Kind send_after(Kind kind) {
   return kind == Kind::kForward ? Kind::kSendForward : Kind::kSendBackward;
 }
+// The kind of receive that brings the input of a computation of this kind.
 constexpr Kind recv_before(Kind kind) {
   return kind == Kind::kForward ? Kind::kRecvForward : Kind::kRecvBackward;
 }
@@ -24,7 +27,7 @@ constexpr bool is_recv(Kind kind) {
   return kind == Kind::kRecvForward || kind == Kind::kRecvBackward;
 }
 
-// The computation that a transfer serves, on its own stage.
+// The computation, on the transfer's own stage, whose input or result the transfer carries.
 Action computation_of(const Action& transfer) {
   const bool forward = transfer.kind == Kind::kSendForward || transfer.kind == Kind::kRecvForward ||
                        transfer.kind == Kind::kWaitSendForward;
@@ -33,6 +36,7 @@ Action computation_of(const Action& transfer) {
 
 }  // namespace
 
+// Names an action for a message: "rank 0, cell 2 (0W0)". Two paired actions count as one cell.
 std::string Schedule::where(Position position) const {
   const Action& action = (*this)[position];
   const Row& row = rows_[position.rank];
@@ -68,6 +72,7 @@ void Schedule::assign_stages() {
   }
 }
 
+// Fills the table that `find` reads. A B is entered both as an I and as a W.
 void Schedule::index_actions() {
   positions_.resize(slot(stages(), Kind::kForward, 0));
   for (int rank = 0; rank < ranks(); ++rank) {
@@ -91,6 +96,7 @@ void Schedule::index_actions() {
   }
 }
 
+// Checks that one microbatch has its F, I and W on one stage, in that order.
 void Schedule::check_pass(int stage, int microbatch) const {
   const Position forward = find(stage, Kind::kForward, microbatch);
   const Position input = find(stage, Kind::kInput, microbatch);
@@ -111,6 +117,8 @@ void Schedule::check_pass(int stage, int microbatch) const {
   }
 }
 
+// Checks that a computation has a send or a receive exactly where its neighbouring stage is on
+// another rank, with the receive before the computation and the send after it.
 void Schedule::check_transfers(const Action& action) const {
   if (!has_microbatch(action.kind) || action.kind == Kind::kWeight) return;
   const Action served = is_compute(action.kind) ? action : computation_of(action);
@@ -141,7 +149,7 @@ void Schedule::check_transfers(const Action& action) const {
 // PyTorch matches the transfers between two ranks by their order alone.
 void Schedule::check_transfer_order() const {
   for (int rank = 0; rank < ranks(); ++rank) {
-    std::map<int, Position> last_sends;  // By sender.
+    std::map<int, Position> last_sends;  // The latest send seen from each sending rank.
     for (int index = 0; index < std::ssize(rows_[rank]); ++index) {
       if (!is_recv(rows_[rank][index].kind)) continue;
       const Action& sender = (*this)[sender_of(computation_of(rows_[rank][index]))];
@@ -155,6 +163,7 @@ void Schedule::check_transfer_order() const {
   }
 }
 
+// Checks that a stage's REDUCE_GRAD comes at most once, and after all of the stage's backwards.
 void Schedule::check_reductions() const {
   std::vector<int> backwards(stages());
   for (int rank = 0; rank < ranks(); ++rank) {
@@ -171,15 +180,16 @@ void Schedule::check_reductions() const {
   }
 }
 
-// What the cell that starts at `position` needs and has not got, when rank r has come to next[r].
+// The action that the cell at `position` is blocked on, when the next action of each rank r is
+// next[r]. The result has the rank -1 if the cell can run.
 Position Schedule::awaited_by(Position position, const std::vector<int>& next) const {
   if (is_send_wait((*this)[position].kind)) {
     const Action& receiver = (*this)[receiver_of(computation_of((*this)[position]))];
     const Position recv = find(receiver.stage, recv_before(receiver.kind), receiver.microbatch);
     return recv.index >= next[recv.rank] ? recv : Position{};
   }
-  for (int index = position.index; index <= position.index + ((*this)[position].paired ? 1 : 0);
-       ++index) {
+  const int last = position.index + ((*this)[position].paired ? 1 : 0);
+  for (int index = position.index; index <= last; ++index) {
     Position sender = sender_of(rows_[position.rank][index]);
     if (sender.rank < 0 || (sender.rank == position.rank && sender.index < index)) continue;
     if (has_transfers_ && sender.rank != position.rank) {
@@ -191,6 +201,8 @@ Position Schedule::awaited_by(Position position, const std::vector<int>& next) c
   return {};
 }
 
+// Runs every rank as far as it can go, and records the order. A rank that is left over is in a
+// deadlock, or waits for one.
 void Schedule::find_order() {
   std::vector<int> next(ranks());
   std::vector<int> ready = iota(ranks());

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
+#include <string_view>
+#include <vector>
 
 #include "base/text.h"
 
@@ -11,12 +14,12 @@ namespace {
 
 struct Style {
   std::string_view meaning;
-  // For even and odd stages of a rank.
+  // A rank's stages alternate between two shades.
   std::array<std::string_view, 2> fill;
   std::array<int, 2> terminal_colour;
 };
 
-// In the order of Kind.
+// The styles are indexed by Kind.
 constexpr std::array<Style, 4> kStyles = {{
     {"F forward", {"#9ecae1", "#5fa8d6"}, {153, 75}},
     {"I input gradient", {"#fdd0a2", "#fda55b"}, {223, 215}},
@@ -24,7 +27,7 @@ constexpr std::array<Style, 4> kStyles = {{
     {"B whole backward", {"#dadaeb", "#aaa6d2"}, {189, 147}},
 }};
 
-// One computation, in characters from the start of the step.
+// One computation. Its edges are measured in characters from the start of the step.
 struct Box {
   const Action* action;
   int rank;
@@ -41,7 +44,8 @@ struct Chart {
   double makespan = 0;
 };
 
-// The shortest action gets room for its name, unless that stretches the typical one too far.
+// The scale gives the shortest action room for its name. An action that takes less than a quarter
+// of the typical time does not count, because it would stretch the whole chart.
 Chart lay_out(const Schedule& schedule, const Costs& costs) {
   const Simulation simulation = simulate(schedule, costs);
   const Action widest = {schedule.stages() - 1, Kind::kForward, schedule.microbatches() - 1};
@@ -104,7 +108,8 @@ std::string draw_text(const Schedule& schedule, const Costs& costs, int columns,
       text += name.append(margin - name.size(), ' ');
       int shown = 0;
       for (std::size_t at = from; at < std::min(width, from + columns_per_line); ++at) {
-        if (colour && std::exchange(shown, colours[rank][at]) != colours[rank][at]) {
+        if (colour && shown != colours[rank][at]) {
+          shown = colours[rank][at];
           text += shown == 0 ? "\033[0m" : cat("\033[30;48;5;", shown, "m");
         }
         text += lines[rank][at];

@@ -4,10 +4,11 @@
 
 #include "pipeline/schedule.h"
 #include "pipeline/simulate.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::pipeline {
 
-// A line for each rank, with time running to the right and wrapped at `columns`.
+// Draws a line for each rank, with time running to the right and wrapped at `columns`.
 STRETTO_API std::string draw_text(const Schedule& schedule, const Costs& costs, int columns,
                                   bool colour);
 

@@ -1,6 +1,9 @@
 #include "pipeline/executor.h"
 
 #include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <string>
 #include <utility>
 
 #include "base/clock.h"
@@ -46,7 +49,7 @@ Executor::Executor(const Schedule& schedule, int rank, bool in_order)
   std::erase_if(ops_, [](const ComputeOp& op) { return !is_compute(op.action.kind); });
 }
 
-// The state of one run. A message between two stages of this rank has the peer -1.
+// The state of one call of `run`.
 class Executor::Step {
  public:
   Step(Executor& executor, StageRunner& stages, StageComm& comm, bool forward_only)
@@ -80,13 +83,13 @@ class Executor::Step {
       if (output_message >= 0) send_output(output_message, std::move(result));
       if (!failed_ && !forward_only_) record_time(action, Clock::now() - start);
 
-      if (action.kind == Kind::kForward && action.stage == executor_.last_stage_ &&
-          ++last_forwards == executor_.microbatches_) {
-        runner_.after_forwards(failed_);
+      if (action.kind == Kind::kForward && action.stage == executor_.last_stage_) {
+        ++last_forwards;
+        if (last_forwards == executor_.microbatches_) runner_.after_forwards(failed_);
       }
-      if (computes_weight_gradient(action.kind) &&
-          ++backwards[action.stage] == executor_.microbatches_) {
-        runner_.after_backwards(action.stage, failed_);
+      if (computes_weight_gradient(action.kind)) {
+        const int done = ++backwards[action.stage];
+        if (done == executor_.microbatches_) runner_.after_backwards(action.stage, failed_);
       }
     }
     for (auto& [peer, peer_state] : peers_) {
@@ -99,12 +102,14 @@ class Executor::Step {
   struct MessageState {
     bool posted = false;
     bool arrived = false;
-    Payload payload;  // The transfer, until it has arrived.
+    TransferHandle receive = nullptr;
+    Payload payload = nullptr;
   };
 
   struct PeerState {
-    std::deque<int> unfinished;  // For in_order: the messages that are yet to be sent or received.
-    std::map<int, Payload> sends;  // Unfinished, by their taker's index.
+    std::deque<int> unfinished;  // With `in_order`, these messages have yet to be sent or received.
+    // The sends in flight, by the index of the receiving action in the peer's row.
+    std::map<int, TransferHandle> sends;
   };
 
   const Message& message(int index) const { return executor_.messages_[index]; }
@@ -116,7 +121,7 @@ class Executor::Step {
     if (std::exchange(message_states_[index].posted, true)) return;
     const std::string label = name_of(message(index).receiver);
     const Annotated annotated({label});
-    message_states_[index].payload = comm_.start_receive(message(index).peer, message(index).tag);
+    message_states_[index].receive = comm_.start_receive(message(index).peer, message(index).tag);
   }
 
   void prepost_receives() {
@@ -137,19 +142,21 @@ class Executor::Step {
     if (std::exchange(message_states_[index].arrived, true)) return;
     post(index);
     message_states_[index].payload =
-        comm_.finish_receive(std::move(message_states_[index].payload));
-    // The peer has got this far, so it has taken what its earlier actions needed.
+        comm_.finish_receive(std::move(message_states_[index].receive));
+    // The peer has reached the action that sent this message, so it has received the inputs of all
+    // its actions up to that one. Finishing those sends does not block, and frees their memory.
     auto& sends = peers_[message(index).peer].sends;
     while (!sends.empty() && sends.begin()->first <= message(index).peer_index) {
       comm_.finish_send(std::move(sends.extract(sends.begin()).mapped()));
     }
   }
 
-  // Those before it that are outgoing have been sent, since the order is one of execution.
+  // With `in_order`, receives all earlier messages from the same peer first. The earlier messages
+  // to that peer have been sent already, because the agreed order is a possible order of execution.
   void catch_up_with(int index) {
     if (!executor_.in_order_) return;
-    for (auto& unfinished = peers_[message(index).peer].unfinished;
-         !unfinished.empty() && unfinished.front() <= index;) {
+    auto& unfinished = peers_[message(index).peer].unfinished;
+    while (!unfinished.empty() && unfinished.front() <= index) {
       if (message(unfinished.front()).incoming) receive(unfinished.front());
       unfinished.pop_front();
     }
@@ -186,7 +193,7 @@ class Executor::Step {
   StageComm& comm_;
   bool forward_only_;
   bool failed_ = false;
-  std::vector<MessageState> message_states_;  // By message.
+  std::vector<MessageState> message_states_;  // Indexed like the executor's messages.
   std::map<int, PeerState> peers_;
   std::deque<int> upcoming_receives_;  // The messages from other ranks, in the order of their use.
 };

@@ -8,14 +8,17 @@
 
 #include "pipeline/schedule.h"
 #include "pipeline/simulate.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::pipeline {
 
-// What one stage hands to another, or a transfer under way. The executor never looks inside.
+// The activations or gradients that one stage hands to another. The executor never looks inside.
 using Payload = std::shared_ptr<void>;
+// Stands for a send or a receive that has been started, as an MPI_Request does.
+using TransferHandle = std::shared_ptr<void>;
 
-// The work of this rank's stages. A callback reports a failure by its result; an exception ends the
-// step at once, and leaves the other ranks waiting.
+// Computes this rank's stages. A callback reports a failure through its result. An exception ends
+// the step at once, and leaves the other ranks waiting.
 class STRETTO_API StageRunner {
  public:
   virtual ~StageRunner() = default;
@@ -23,22 +26,22 @@ class STRETTO_API StageRunner {
   // `input` is null for a W, for the first stage's F and for the last one's I or B. A null result
   // is a failure.
   virtual Payload compute(const Action& action, Payload input) = 0;
-  // Once, after the last stage's last forward, and before it sends its last gradient.
+  // Called once, after the last stage's last forward and before that stage sends its last gradient.
   virtual void after_forwards(bool failed) = 0;
-  // Once for each stage, after its last backward.
+  // Called once for each stage, after that stage's last backward.
   virtual void after_backwards(int stage, bool failed) = 0;
 };
 
-// Carries parcels between ranks. Each tag is used once in a step.
+// Carries payloads between ranks. Each tag is used once in a step.
 class STRETTO_API StageComm {
  public:
   virtual ~StageComm() = default;
 
-  // Neither of these waits. A null parcel passes a failure on.
-  virtual Payload start_send(int peer, int tag, Payload payload) = 0;
-  virtual Payload start_receive(int peer, int tag) = 0;
-  virtual void finish_send(Payload transfer) = 0;
-  virtual Payload finish_receive(Payload transfer) = 0;
+  // The two start functions do not block. A null payload tells the peer that the step has failed.
+  virtual TransferHandle start_send(int peer, int tag, Payload payload) = 0;
+  virtual TransferHandle start_receive(int peer, int tag) = 0;
+  virtual void finish_send(TransferHandle transfer) = 0;
+  virtual Payload finish_receive(TransferHandle transfer) = 0;
 };
 
 // Runs one rank's row of a schedule.
@@ -48,33 +51,33 @@ class STRETTO_API StageComm {
 // the groups stay usable.
 class STRETTO_API Executor {
  public:
-  // `in_order` is for a wire that ignores tags and runs the transfers between two ranks one at a
-  // time, as NCCL does. Both ends then keep to one order, in which each send could have been made
-  // before any later one.
+  // Set `in_order` for a backend that ignores tags and runs the transfers between two ranks one at
+  // a time, as NCCL does. Both ranks then issue their transfers in one agreed order, in which no
+  // send depends on a later transfer.
   Executor(const Schedule& schedule, int rank, bool in_order);
 
-  // False if a stage failed here, or if word of a failure arrived.
+  // Runs one step. Returns false if a stage failed here, or if a peer passed a failure on.
   bool run(StageRunner& stages, StageComm& comm, bool forward_only);
 
-  // The medians over the latest timings, for this rank's stages. A whole backward counts half
-  // as I and half as W, unless split ones were timed too.
+  // Returns the median of the latest timings, in seconds, for each of this rank's stages. A whole
+  // backward counts half as I and half as W, unless split backwards were timed too.
   std::map<int, StageCost> measured() const;
 
  private:
   class Step;
 
   struct Message {
-    int peer = 0;
+    int peer = 0;  // It is -1 for a message between two stages of this rank.
     int tag = 0;
     bool incoming = false;
     bool forward = false;
-    int peer_index = 0;  // Of the action at its other end, in the peer's row.
+    int peer_index = 0;  // The index, in the peer's row, of the action at the other end.
     Action receiver;
   };
 
   struct ComputeOp {
     Action action;
-    // Indices of messages, or -1.
+    // These are indices into `messages_`, or -1 where the action has no such message.
     int input_message = -1;
     int output_message = -1;
   };
@@ -83,8 +86,9 @@ class STRETTO_API Executor {
   int microbatches_;
   bool in_order_;
   std::vector<ComputeOp> ops_;
-  std::vector<Message> messages_;  // In the order that all ranks agree on.
-  std::map<int, std::array<std::deque<double>, 4>> seconds_;  // By stage and kind.
+  std::vector<Message> messages_;  // All ranks list their messages in the same order.
+  // The latest timings, by stage and kind.
+  std::map<int, std::array<std::deque<double>, 4>> seconds_;
 };
 
 }  // namespace stretto::detail::pipeline

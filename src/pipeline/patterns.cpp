@@ -6,18 +6,20 @@
 #include <initializer_list>
 #include <map>
 #include <utility>
+#include <vector>
 
 namespace stretto::detail::pipeline {
 namespace {
 
 using enum Kind;
 
-// Writes a row. Each stage takes the microbatches in order, and those beyond the last are left out.
+// Builds a row. Each stage takes the microbatches in order. Actions beyond the last microbatch are
+// left out, so a pattern that needs many microbatches also serves for few.
 class RowBuilder {
  public:
   explicit RowBuilder(int microbatches) : microbatches_(microbatches) {}
 
-  // False if it was left out.
+  // Adds the stage's next action of this kind. Returns false if the action was left out.
   bool add(int stage, Kind kind) {
     const int microbatch = counts_[stage][kind == kForward ? 0 : 1]++;
     if (kind == kInput) pending_weights_.push_back({stage, kWeight, microbatch});
@@ -27,7 +29,7 @@ class RowBuilder {
     const bool first = add(forward_stage, kForward);
     if (add(backward_stage, kBackward) && first) row_[row_.size() - 2].paired = true;
   }
-  // The oldest W that is owed, by this stage if one is named.
+  // Adds the oldest W whose I has been added, of the given stage or else of any stage.
   void add_weight(int stage = -1) {
     const auto pending = stage < 0 ? pending_weights_.begin()
                                    : std::ranges::find(pending_weights_, stage, &Action::stage);
@@ -52,6 +54,7 @@ class RowBuilder {
   }
 
   int microbatches_;
+  // The numbers of forwards and of backwards so far, by stage.
   std::map<int, std::array<int, 2>> counts_;
   std::deque<Action> pending_weights_;
   Row row_;
@@ -62,7 +65,8 @@ void repeat(int times, Body body) {
   for (int i = 0; i < times; ++i) body();
 }
 
-// A stage a rank: `warm_up` forwards, then F and backward in turn, with W trailing by `lag`.
+// The pattern with one stage on each rank: `warm_up` forwards, and then a forward and a backward in
+// turn. Each W comes `lag` microbatches after its I.
 Row alternate(ScheduleSize size, int rank, int warm_up, Kind backward, int lag) {
   RowBuilder row(size.microbatches);
   repeat(std::min(warm_up, size.microbatches), [&] { row.add(rank, kForward); });
@@ -92,7 +96,8 @@ Row zb_h2(ScheduleSize size, int rank) {
   return alternate(size, rank, 2 * (size.ranks - 1 - rank), kInput, 2 * rank);
 }
 
-// Microbatches go in rounds of at least one for each rank, through one stage after another.
+// Megatron's interleaved 1F1B. The microbatches are divided into rounds of at least one for each
+// rank, and each round passes through this rank's stages, its model chunks, one after another.
 Row interleaved(ScheduleSize size, int rank) {
   const auto [ranks, microbatches, chunks] = size;
   const int rounds = std::max(1, microbatches / ranks);
@@ -119,7 +124,7 @@ Row interleaved(ScheduleSize size, int rank) {
 Row zb_v(ScheduleSize size, int rank) {
   const int down = rank;
   const int up = 2 * size.ranks - 1 - rank;
-  const int below = size.ranks - rank;  // Counting this rank.
+  const int below = size.ranks - rank;  // The ranks from this one to the bottom of the V.
   const int microbatches = std::max(size.microbatches, 2 * size.ranks - 1);
   RowBuilder row(size.microbatches);
   const auto step_up = [&] {

@@ -2,7 +2,8 @@
 
 #include "pipeline/schedule.h"
 
-// The schedules that follow from their size alone. Each function gives one rank's row.
+// The schedules that depend only on their size, and not on costs. Each function returns one rank's
+// row.
 namespace stretto::detail::pipeline {
 
 struct ScheduleSize {

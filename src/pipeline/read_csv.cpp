@@ -1,9 +1,14 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <set>
+#include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "pipeline/csv.h"
@@ -45,13 +50,15 @@ std::optional<int> take_number(std::string_view& text) {
   if (digits == 0) return std::nullopt;
   int number = 0;
   for (const char digit : text.substr(0, digits)) {
-    number = std::min(number * 10 + (digit - '0'), 99'999'999);  // For the limits to refuse.
+    // A huge number saturates, and the limits on a schedule's size then refuse it.
+    number = std::min(number * 10 + (digit - '0'), 99'999'999);
   }
   text.remove_prefix(digits);
   return number;
 }
 
-// Every rank's row has a cell like 0F0. Rows without one, above the first, are titles.
+// Every rank's row has a cell like 0F0. Lines without one that come before the first row are
+// titles.
 bool has_action(std::string_view line) {
   for (std::size_t at = 1; at + 1 < line.size(); ++at) {
     const auto digit = [&](std::size_t index) { return line[index] >= '0' && line[index] <= '9'; };
@@ -107,7 +114,8 @@ class CsvReader {
     Row& row = rows_.back();
     const std::size_t middle = cell.find(';');
     if (!cell.starts_with('(') || !cell.ends_with(kPairSuffix) || middle == std::string::npos) {
-      return row.push_back(action_of(cell, cell));
+      row.push_back(action_of(cell, cell));
+      return;
     }
     row.push_back(action_of(cell.substr(1, middle - 1), cell));
     row.back().paired = true;
@@ -142,7 +150,8 @@ class CsvReader {
            " is not an action such as 0F1, 2I0, 2W0, 1B3 or (0F7;7B3)OVERLAP_F_B");
   }
 
-  // In 2024, B was what is now I, and BW what is now B. A file with a W for each B means that too.
+  // In PyTorch's files of 2024, B meant what is now I, and BW what is now B. A file is in that
+  // dialect if it has no I, and has either a BW or as many W as B.
   void convert_old_dialect() {
     const auto count = [&](Kind kind) { return counts_.at(static_cast<std::size_t>(kind)); };
     if (count(Kind::kInput) > 0) return;

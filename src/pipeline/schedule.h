@@ -13,13 +13,14 @@ namespace stretto::detail::pipeline {
 inline constexpr int kMaxRanks = 4096;
 inline constexpr int kMaxStages = 16384;
 inline constexpr int kMaxMicrobatches = 65536;
-inline constexpr std::int64_t kMaxPasses = 1 << 20;  // Stages times microbatches.
+// A pass is one microbatch going through one stage, forward and backward.
+inline constexpr std::int64_t kMaxPasses = 1 << 20;
 
 enum class Kind : std::uint8_t {
   kForward,
   kInput,     // The gradient of a stage's input.
   kWeight,    // The gradient of its weights.
-  kBackward,  // Both.
+  kBackward,  // Both gradients at once.
   // The rest are what PyTorch adds to a schedule before it runs it.
   kSendForward,
   kRecvForward,
@@ -50,9 +51,10 @@ struct Action {
   int stage = 0;
   Kind kind = Kind::kForward;
   int microbatch = 0;
-  // It and the next action are one cell, which starts when both can and ends when both have.
+  // This action and the next share one cell (OVERLAP_F_B). The cell starts when both have their
+  // inputs, and its results leave when both have ended.
   bool paired = false;
-  int cell = 0;  // Its column in a file, from 1; 0 if it is not from one.
+  int cell = 0;  // The action's column in a file, from 1; 0 if it was not read from a file.
 };
 
 using Row = std::vector<Action>;
@@ -63,7 +65,7 @@ struct Position {
   int index = 0;
 };
 
-// What each rank does, in order. It is complete and free of deadlock, or it would not exist.
+// What each rank does, in order. The constructor proves it complete and free of deadlock.
 class STRETTO_API Schedule {
  public:
   // Throws kInvalidArgument with the rank, the cell and the reason of the first fault.
@@ -77,16 +79,17 @@ class STRETTO_API Schedule {
   int rank_of(int stage) const { return stage_to_rank_[stage]; }
   std::vector<int> stages_of(int rank) const;
 
-  // Of the F, the I or B (kInput), the W or B (kWeight), or a transfer. Rank -1 if there is none.
+  // The position of an action; its rank is -1 if the schedule has no such action. kInput finds an I
+  // or a B, and kWeight a W or a B.
   Position find(int stage, Kind kind, int microbatch) const {
     return positions_[slot(stage, kind, microbatch)];
   }
-  // The computation whose result this one takes from a neighbouring stage, if any.
+  // The computation on a neighbouring stage whose result is this action's input; rank -1 if none.
   Position sender_of(const Action& action) const;
-  // The one that takes its result.
+  // The computation on a neighbouring stage whose input is this action's result; rank -1 if none.
   Position receiver_of(const Action& action) const;
 
-  // All actions, each after those that it needs.
+  // All actions in a topological order: each comes after those that it depends on.
   const std::vector<Position>& order() const { return order_; }
 
  private:
@@ -97,7 +100,7 @@ class STRETTO_API Schedule {
            static_cast<std::size_t>(kind);
   }
 
-  // check.cpp
+  // These are defined in check.cpp.
   void assign_stages();
   void index_actions();
   void check_pass(int stage, int microbatch) const;
@@ -117,9 +120,9 @@ class STRETTO_API Schedule {
   std::vector<Position> order_;
 };
 
-// As in PyTorch's files: "F", "SEND_B".
+// The kind's name in PyTorch's files, such as "F" or "SEND_B".
 STRETTO_API std::string_view name_of(Kind kind);
-// "2F0", "1REDUCE_GRAD".
+// The action's name in PyTorch's files, such as "2F0" or "1REDUCE_GRAD".
 STRETTO_API std::string name_of(const Action& action);
 
 // Throws kInvalidArgument if a schedule of this size is empty or beyond the limits.

@@ -1,11 +1,16 @@
-// A candidate fixes how far each rank's forwards run ahead of its input gradients. Playing it out
-// then places each W where the rank would otherwise wait, or where memory runs short. A seeded
-// local search varies those few numbers, and spends what is left of its budget on moving single
-// actions.
+// The search is simulated annealing with a fixed seed, in two phases. In the first, a candidate is
+// a Heuristic for each rank, which fixes how far the rank's forwards run ahead of its input
+// gradients. The greedy scheduler then puts each W where the rank would otherwise wait, or where
+// memory runs short. The second phase takes the best rows, and moves single actions within them.
 #include "pipeline/search.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "base/numbers.h"
 #include "pipeline/greedy_scheduler.h"
@@ -13,7 +18,7 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-// Each phase plays this many actions at most, and this many candidates for each rank.
+// Each phase simulates at most this many actions, and at most this many candidates for each rank.
 constexpr std::int64_t kMaxActionsEvaluated = 60'000'000;
 constexpr std::int64_t kMaxEvaluationsPerRank = 5000;
 
@@ -60,7 +65,7 @@ class Search {
     }
   }
 
-  // Each rank warms up for `share` of the time that its first gradient takes to come back.
+  // Each rank warms up for the fraction `share` of the time until its first gradient comes back.
   Heuristics first_guess(double share, double idle) const {
     Heuristics heuristics(size_.ranks);
     double round_trip = 0;
@@ -76,17 +81,21 @@ class Search {
     return heuristics;
   }
 
+  // Changes the heuristics of one rank, or of a range of neighbouring ranks.
   void mutate(Heuristics& heuristics) {
     const int first = random_below(size_.ranks);
     const int last = random_below(2) == 0 ? first : first + random_below(size_.ranks - first);
     const int change = random_below(2) == 0 ? 1 : -1;
-    const int what = random_below(4);
+    enum Parameter : std::uint8_t { kIdle, kMaxLead, kMaxLeadAndWarmUp, kWarmUp, kChoices };
+    const int what = random_below(kChoices);
+    // The product of three random fractions favours short times.
     const double idle =
         action_time_ * random_fraction() * random_fraction() * random_fraction() * size_.ranks;
     for (int rank = random_below(4) == 0 ? 0 : first; rank <= last; ++rank) {
-      if (what == 0) heuristics[rank].idle = idle;
-      if (what == 1 || what == 2) heuristics[rank].max_lead += change;
-      if (what >= 2) heuristics[rank].warm_up += change;
+      Heuristic& heuristic = heuristics[rank];
+      if (what == kIdle) heuristic.idle = idle;
+      if (what == kMaxLead || what == kMaxLeadAndWarmUp) heuristic.max_lead += change;
+      if (what == kWarmUp || what == kMaxLeadAndWarmUp) heuristic.warm_up += change;
     }
     repair(heuristics);
   }
@@ -94,7 +103,8 @@ class Search {
   Heuristics initial_heuristics() {
     Heuristics best;
     double best_score = kNever;
-    // With little memory the lead must shrink from rank to rank all the way down.
+    // With little memory the lead must shrink evenly from the first rank to the last; this share
+    // makes it do so.
     const double fitting = std::min(1.0, max_lead_ / (2.0 * size_.ranks));
     for (const double share : {0.0, fitting, 0.5, 0.75, 0.95, 1.0, 1.1}) {
       for (const double idle : {0.0, 0.5 * action_time_, kNever}) {
@@ -119,7 +129,8 @@ class Search {
     std::rotate(first, random_below(2) == 0 ? first + 1 : last - 1, last);
   }
 
-  // Each round starts from the best so far, and is ever less willing to go on from a worse one.
+  // Each round restarts from the best candidate so far. It accepts a worse candidate within a
+  // tolerance, which falls during the round and from one round to the next.
   template <class Candidate>
   Candidate anneal(Candidate best, double tolerance) {
     constexpr int kRounds = 4;

@@ -5,11 +5,12 @@
 
 namespace stretto::detail::pipeline {
 
-// For rounding errors in sums of memory.
+// Allows for rounding errors in sums of memory.
 inline constexpr double kMemorySlack = 1e-9;
 
-// The best schedule with one stage a rank that a bounded search finds. It counts steps and reads no
-// clock, so every rank finds the same one. It is never worse than ZB-H1 or ZB-H2 where those fit.
+// Returns the best schedule with one stage on each rank that a bounded search finds. The search
+// counts its steps and reads no clock, so every rank finds the same schedule. The result is never
+// worse than ZB-H1 or ZB-H2, where those fit into `memory`.
 Schedule search(ScheduleSize size, const Costs& costs, double memory, bool step_barrier);
 
 }  // namespace stretto::detail::pipeline

@@ -7,6 +7,7 @@
 namespace stretto::detail::pipeline {
 namespace {
 
+// An F allocates one unit. Its I frees all but `weight_memory` of that, and its W frees the rest.
 double memory_change(Kind kind, double weight_memory) {
   if (kind == Kind::kForward) return 1;
   return (computes_input_gradient(kind) ? weight_memory - 1 : 0) -

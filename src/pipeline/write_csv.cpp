@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <cstddef>
+#include <string>
+#include <vector>
 
 #include "pipeline/csv.h"
 #include "pipeline/simulate.h"
@@ -6,7 +9,8 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-// Each receive joins its rank's row at the moment of its send, so both ends have one order.
+// Adds the actions that PyTorch's runtime needs. A receive is appended to its rank's row at the
+// same moment as its send, so the two ranks have their transfers in the same order.
 std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
   std::vector<Row> rows(schedule.ranks());
   std::vector<int> backwards(schedule.stages());
@@ -14,6 +18,7 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
     rows[schedule.rank_of(stage)].push_back({stage, Kind::kUnshard});
   }
   for (const Position last : computations_by_end_time(schedule)) {
+    // The first action of a pair is written together with the second.
     if (schedule[last].paired) continue;
     const Row& source = schedule.rows()[last.rank];
     const int count = last.index > 0 && source[last.index - 1].paired ? 2 : 1;
@@ -30,7 +35,7 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
                                        forward ? Kind::kRecvForward : Kind::kRecvBackward,
                                        action.microbatch});
       }
-      // A gradient shows that the activation has arrived.
+      // The gradient has come back, so the send of the activation has finished.
       const Position sender = schedule.sender_of(action);
       if (waits && !forward && sender.rank >= 0 && sender.rank != last.rank) {
         row.push_back({action.stage, Kind::kWaitSendForward, action.microbatch});
@@ -43,8 +48,12 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
       }
     }
   }
+  if (!waits) return rows;
+  // Nothing comes back for a gradient, so the waits for those sends go at the end of the row.
   for (Row& row : rows) {
-    for (const Action& action : waits ? row : Row()) {
+    const std::size_t count = row.size();
+    for (std::size_t index = 0; index < count; ++index) {
+      const Action action = row[index];
       if (action.kind != Kind::kSendBackward) continue;
       row.push_back({action.stage, Kind::kWaitSendBackward, action.microbatch});
     }
@@ -57,13 +66,15 @@ std::vector<Row> with_transfers(const Schedule& schedule, bool waits) {
 std::string write_csv(const Schedule& schedule, CsvFormat format) {
   const bool transfers = format != CsvFormat::kComputeOnly;
   std::string text;
-  for (const Row& row :
-       transfers ? with_transfers(schedule, format == CsvFormat::kWaits) : schedule.rows()) {
+  const std::vector<Row> rows =
+      transfers ? with_transfers(schedule, format == CsvFormat::kWaits) : schedule.rows();
+  for (const Row& row : rows) {
     for (auto action = row.begin(); action != row.end(); ++action) {
       if (!transfers && !is_compute(action->kind)) continue;
       if (action->paired) {
         text += "(" + name_of(*action) + ";";
-        text += name_of(*++action) + ")OVERLAP_F_B,";
+        ++action;
+        text += name_of(*action) + ")OVERLAP_F_B,";
       } else {
         text += name_of(*action) + ",";
       }

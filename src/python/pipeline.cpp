@@ -1,3 +1,13 @@
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "pipeline/build.h"
 #include "pipeline/csv.h"
 #include "pipeline/draw.h"
@@ -9,7 +19,7 @@ namespace {
 
 using namespace detail::pipeline;
 
-// Parcels are Python objects, and the executor runs with the GIL held.
+// Payloads and transfer handles are Python objects, so the executor runs with the GIL held.
 Payload payload_of(py::object object) {
   return object.is_none() ? nullptr : std::make_shared<py::object>(std::move(object));
 }
@@ -39,14 +49,16 @@ class PythonStageComm final : public StageComm {
  public:
   explicit PythonStageComm(py::object self) : self_(std::move(self)) {}
 
-  Payload start_send(int peer, int tag, Payload payload) override {
+  TransferHandle start_send(int peer, int tag, Payload payload) override {
     return payload_of(self_.attr("start_send")(peer, tag, object_in(payload)));
   }
-  Payload start_receive(int peer, int tag) override {
+  TransferHandle start_receive(int peer, int tag) override {
     return payload_of(self_.attr("start_receive")(peer, tag));
   }
-  void finish_send(Payload transfer) override { self_.attr("finish_send")(object_in(transfer)); }
-  Payload finish_receive(Payload transfer) override {
+  void finish_send(TransferHandle transfer) override {
+    self_.attr("finish_send")(object_in(transfer));
+  }
+  Payload finish_receive(TransferHandle transfer) override {
     return payload_of(self_.attr("finish_receive")(object_in(transfer)));
   }
 
@@ -87,9 +99,8 @@ void bind_pipeline(py::module_ module) {
       .def("stages_of", &Schedule::stages_of)
       .def("csv",
            [](const Schedule& self, bool transfers, bool waits) {
-             return write_csv(self, !transfers ? CsvFormat::kComputeOnly
-                                    : waits    ? CsvFormat::kWaits
-                                               : CsvFormat::kTransfers);
+             if (!transfers) return write_csv(self, CsvFormat::kComputeOnly);
+             return write_csv(self, waits ? CsvFormat::kWaits : CsvFormat::kTransfers);
            })
       .def("simulate", &metrics_of)
       .def("draw_text", &draw_text)

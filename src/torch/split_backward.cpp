@@ -4,8 +4,11 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <unordered_set>
+#include <utility>
 
 namespace stretto::adapter {
 namespace {
@@ -27,7 +30,8 @@ bool find_operands(Node& node, SavedVariable Type::* first, SavedVariable Type::
   return typed != nullptr;
 }
 
-// Whether the node is a product, whose outputs each cost about as much as its forward.
+// Returns true, and sets `operands`, if the node is the backward of a matrix product or a
+// convolution. Each gradient of such a node costs about as much as its forward.
 bool find_operands(Node& node, Operands& operands) {
   using namespace nodes;
   return find_operands(node, &AddmmBackward0::mat1_, &AddmmBackward0::mat2_, operands) ||
@@ -44,7 +48,8 @@ bool is_one_of(const Node* node) {
   return (... || (dynamic_cast<const Types*>(node) != nullptr));
 }
 
-// Through views and casts only. Those save no tensor, so both backwards may pass through them.
+// Whether the node reaches a leaf through views and casts alone. Those nodes save no tensor, so
+// both backwards may pass through them.
 bool leads_to_weight(const Node* node) {
   using namespace nodes;
   while (is_one_of<TBackward0, ToCopyBackward0, ViewBackward0, UnsafeViewBackward0,
@@ -71,7 +76,8 @@ struct SplitBackward::Product {
   std::array<SavedVariable, 2> saved_operands;
 };
 
-// The last hook before the node runs, so the gradient has been through all the others.
+// Keeps what the second backward needs. It is the last hook before the node runs, so it sees the
+// gradient as all other hooks have left it.
 class SplitBackward::CaptureHook final : public torch::autograd::FunctionPreHook {
  public:
   explicit CaptureHook(const std::shared_ptr<Product>& product) : product_(product) {}
@@ -107,7 +113,8 @@ SplitBackward::SplitBackward(const std::vector<at::Tensor>& outputs,
     if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
     Node& node = *edge.function;
     edge_list& edges = node.next_edges();
-    // A hook on the node's outputs must see them all at once.
+    // A node with a hook on its outputs is not split, because the hook must see all outputs at
+    // once.
     if (Operands operands; node.post_hooks().empty() && find_operands(node, operands)) {
       edge_list cut(edges.size());
       for (std::size_t i = 0; i < edges.size(); ++i) {
@@ -122,6 +129,7 @@ SplitBackward::SplitBackward(const std::vector<at::Tensor>& outputs,
   }
 
   run_backward(roots, gradients);
+  // Each product keeps only its edges to weights. Its hooks have run, and must not run again.
   for (const auto& product : products_) {
     Node& node = *product->root.function;
     node.next_edges() = std::move(product->cut);

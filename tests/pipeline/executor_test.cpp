@@ -54,7 +54,7 @@ class FakeNetwork {
   std::map<std::array<int, 3>, std::deque<std::shared_ptr<Transfer>>> pending_;
 };
 
-// Each result names the action that should take it.
+// Each result is the name of the action that should receive it.
 struct FakeRank final : pp::StageRunner, pp::StageComm {
   FakeRank(FakeNetwork& network, const pp::Schedule& schedule, int rank, std::string failing)
       : network(network), schedule(schedule), rank(rank), failing(std::move(failing)) {}

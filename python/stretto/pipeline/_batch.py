@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 
 def bounds(samples: int, microbatches: int, index: int) -> tuple[int, int]:
-    """The first microbatches get one sample more, as in `tensor_split`."""
+    """The range of a microbatch's samples. The first few get one more, as in `tensor_split`."""
     each, extra = divmod(samples, microbatches)
     return index * each + min(index, extra), (index + 1) * each + min(index + 1, extra)
 
@@ -24,7 +24,7 @@ def samples_in(inputs: Any) -> int:
 
 
 def slice_rows(name: str, value: Any, samples: int, start: int, stop: int, *, shared: bool) -> Any:
-    """Rows of every tensor in `value`. With `shared`, a tensor of one row serves all samples."""
+    """Slices every tensor in `value`. With `shared`, a tensor of one row serves all samples."""
 
     def rows(tensor: Tensor) -> Tensor:
         if tensor.dim() > 0 and len(tensor) == samples:
@@ -40,7 +40,7 @@ def slice_rows(name: str, value: Any, samples: int, start: int, stop: int, *, sh
 
 
 def joined(outputs: list[Any]) -> Any:
-    """The microbatches' outputs as one batch. What has no samples becomes a list."""
+    """Concatenates the microbatches' outputs. Values with no batch dimension become a list."""
 
     def join(*parts: Any) -> Any:
         if all(isinstance(part, Tensor) and part.dim() > 0 for part in parts):

@@ -1,6 +1,6 @@
 """Carries a stage's tensors to another rank, through any process group.
 
-A parcel travels as one frame of bytes that describes itself, so shapes may change at any time. To
+A payload travels as one frame of bytes that describes itself, so shapes may change at any time. To
 be posted early, a receive must know its size. So both ends use the size that this tag needed last
 time: a smaller frame is padded, and the rest of a larger one follows in a second message.
 """
@@ -20,24 +20,25 @@ from torch import Tensor
 _PREFIX = struct.Struct("<QQ")  # The lengths of the frame and of its description.
 _ALIGNMENT = 64
 _MIN_FRAME_BYTES = 256
-_FIRST_TAG = 1 << 22  # Clear of the user's own, and within MPI's limit.
+_FIRST_TAG = 1 << 22  # This is clear of the user's own tags, and within MPI's limit.
 
 
 @dataclass
 class Payload:
-    # None for a microbatch without samples.
+    # `tensors` is None for a microbatch without samples.
     tensors: list[Tensor | None] | None = None
     needs_gradient: list[bool] = field(default_factory=list)
-    samples: int = 0  # In the whole batch.
+    samples: int = 0  # The number of samples in the whole batch.
     factor: float | None = None  # What the step's gradients are multiplied by, once it is known.
 
 
 def _aligned(count: int) -> int:
-    return -(-count // _ALIGNMENT) * _ALIGNMENT
+    return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
 def _tensor_in(frame: Tensor, at: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    """Not a view, so that each has a version counter of its own and may be changed in place."""
+    """A tensor in the frame's memory. It is not a view, so that it has a version counter of its
+    own and may be changed in place."""
     tensor = torch.empty(0, dtype=dtype, device=frame.device)
     tensor.set_(frame.untyped_storage(), at // dtype.itemsize, shape)  # type: ignore[call-overload]
     return tensor
@@ -47,7 +48,7 @@ class StageComm:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = group
         self._device = device
-        self._sizes: dict[tuple[int, int], int] = {}  # By peer and tag.
+        self._sizes: dict[tuple[int, int], int] = {}  # The size of the last frame, by peer and tag.
 
     def time_transfer(self, sender: int, receiver: int) -> float:
         """Seconds for the largest frame that these two ranks have exchanged, by ping-pong."""
@@ -55,10 +56,11 @@ class StageComm:
         peer = receiver if leads else sender
         sizes = [size for (other, _), size in self._sizes.items() if other == peer]
         frame = self._empty(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
+        send, recv = self._group.send, self._group.recv
         seconds = []
         for _ in range(7):
             start = time.perf_counter()
-            for call in (self._group.send, self._group.recv)[:: 1 if leads else -1]:
+            for call in (send, recv) if leads else (recv, send):
                 call([frame], peer, _FIRST_TAG - 1).wait()
             frame[0].item()  # Waits for the device.
             seconds.append(time.perf_counter() - start)
@@ -68,16 +70,17 @@ class StageComm:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def start_send(self, peer: int, tag: int, payload: Payload | None) -> list[dist.Work]:
-        tensors = (payload and payload.tensors) or []
-        layouts = [
-            t if t is None else (str(t.dtype).removeprefix("torch."), t.shape) for t in tensors
-        ]
-        metadata = payload and [
-            None if payload.tensors is None else layouts,
-            payload.needs_gradient,
-            payload.samples,
-            payload.factor,
-        ]
+        tensors: list[Tensor | None] = []
+        metadata = None  # A frame without metadata tells the peer that the step has failed.
+        if payload is not None:
+            layouts = None
+            if payload.tensors is not None:
+                tensors = payload.tensors
+                layouts = [
+                    None if t is None else (str(t.dtype).removeprefix("torch."), t.shape)
+                    for t in tensors
+                ]
+            metadata = [layouts, payload.needs_gradient, payload.samples, payload.factor]
         description = json.dumps(metadata).encode()
         at = _aligned(_PREFIX.size + len(description))
         size = at + sum(_aligned(t.nbytes) for t in tensors if t is not None)

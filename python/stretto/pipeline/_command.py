@@ -97,10 +97,11 @@ def _metrics(schedule: _core.Schedule, arguments: argparse.Namespace) -> dict[st
 
 
 def _summary(metrics: dict[str, Any], arguments: argparse.Namespace) -> str:
-    return (
+    text = (
         "{ranks} ranks, {stages} stages, {microbatches} microbatches; bubble rate "
         "{bubble_rate:.4f}, makespan {makespan:.6g}, peak memory {peak_memory:.4g}"
-    ).format_map(metrics) + ("" if arguments.costs else ", at unit costs")
+    ).format_map(metrics)
+    return text if arguments.costs else f"{text}, at unit costs"
 
 
 def _read(name: str) -> _core.Schedule:

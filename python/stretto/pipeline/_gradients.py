@@ -25,7 +25,7 @@ class Gradients:
         ties: Sequence[TiedWeight],
         loss_parameters: Sequence[nn.Parameter],
     ) -> None:
-        """`loss_parameters` are the loss function's own parameters; they go with the last stage."""
+        """`loss_parameters` belong to the loss function, and are handled with the last stage's."""
         self.syncing = True
         self._stages = stages
         self._ties = ties
@@ -35,7 +35,9 @@ class Gradients:
         uses = Counter(parameter for parameters in held.values() for parameter in parameters)
         late = {p for p, count in uses.items() if count > 1} | {p for t in ties for p in t.copies}
 
-        # Those of which more than one stage has a gradient must wait for the end of the step.
+        # A parameter is reduced early, after its own stage's last backward, unless several stages
+        # give it a gradient; then it is reduced late, at the end of the step. A wrapped stage
+        # reduces all of its parameters at once, so one late parameter makes all of them late.
         self._early: dict[int, list[nn.Parameter]] = {}
         self._late: dict[int, list[nn.Parameter]] = {}
         seen: set[nn.Parameter] = set()
@@ -49,16 +51,17 @@ class Gradients:
             seen.update(own)
 
         self._has_untracked_leaves: dict[int, bool] = {}
-        self._unreduced = False  # Whether a step under no_sync has left gradients.
-        self._unsharded: dict[Tensor, Tensor | None] = {}  # Where FSDP's are kept meanwhile.
+        self._unreduced = False  # True while gradients from a step under no_sync await reduction.
+        # Holds the gradients of FSDP's unsharded parameters between steps.
+        self._unsharded: dict[Tensor, Tensor | None] = {}
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Around a step's work. Leaving it by an exception restores the gradients."""
+        """Wraps a step's work. If an exception leaves it, `.grad` is as before the step."""
         self._scales: dict[int, float] = {}
         self._started: list[WaitForReduction] = []
         self._worker = ThreadPoolExecutor(1)
-        # Each trainable parameter, with the tensor that accumulates its gradient.
+        # Maps each trainable parameter to the tensor that accumulates its gradient.
         self._accumulator_of = {
             parameter: stage.accumulator(parameter)
             for number, stage in self._stages.items()
@@ -71,6 +74,7 @@ class Gradients:
         self._saved_gradients |= {
             t: self._unsharded.get(t) for p, t in self._accumulator_of.items() if t is not p
         }
+        # These tensors' saved gradients went into the reduction, and must not be added again.
         self._merged: set[Tensor] = set()
         for tensor in self._saved_gradients:
             tensor.grad = None
@@ -99,7 +103,8 @@ class Gradients:
         self._saved_gradients = {}
 
     def find_untracked_leaves(self, number: int, outputs: list[Any], anchor: Tensor) -> None:
-        """In a stage's first forward: are there leaves whose gradients are not collected here?"""
+        """Looks, in a stage's first forward, for leaves whose gradients this class does not
+        scale."""
         if number in self._has_untracked_leaves:
             return
         seen, unvisited = set(), [getattr(output, "grad_fn", None) for output in outputs]
@@ -122,29 +127,34 @@ class Gradients:
 
     @torch.no_grad()
     def _scale(self, number: int, parameters: list[nn.Parameter]) -> None:
-        gradients = [t.grad for t in self._accumulators(number, parameters) if t.grad is not None]
-        for gradient in gradients if self._scales[number] != 1 else ():
-            gradient.mul_(self._scales[number])
+        for tensor in self._accumulators(number, parameters):
+            if tensor.grad is not None and self._scales[number] != 1:
+                tensor.grad.mul_(self._scales[number])
 
     @torch.no_grad()
     def _average(self, number: int, parameters: list[nn.Parameter]) -> None:
         stage, tensors = self._stages[number], self._accumulators(number, parameters)
         if not self.syncing or not tensors or not (stage.groups or stage.is_wrapped):
             return
-        for tensor in tensors if self._unreduced else ():
-            self._merged.add(tensor)
-            if (old := self._saved_gradients[tensor]) is not None:
+        if self._unreduced:
+            # The gradients that steps under no_sync have left join this reduction.
+            for tensor in tensors:
+                self._merged.add(tensor)
+                old = self._saved_gradients[tensor]
+                if old is None:
+                    continue
                 tensor.grad = old.clone() if tensor.grad is None else tensor.grad.to_dense() + old
         self._started.append(stage.start_averaging(tensors, self._worker))
 
     def reduce_stage(self, number: int, factor: float | None) -> None:
-        """After the stage's last backward. Without a factor, the step has failed."""
+        """Starts the early reduction, after the stage's last backward. A `factor` of None means
+        that the step has failed."""
         self._scales[number] = 1 if factor is None else factor * self._stages[number].replica_count
         self._scale(number, self._early[number])
         self._average(number, self._early[number])
 
     def reduce_rest(self) -> None:
-        """After all stages' last backwards."""
+        """Runs the late reductions, after the last backward of all stages, and waits for all."""
         for number, parameters in self._late.items():
             self._scale(number, parameters)
         for tie in self._ties:

@@ -78,11 +78,13 @@ class Pipeline(nn.Module):
             config.describe(schedule, self._stages, tied or ())
 
             native = self._schedule._native
-            self._loss_fn = loss_fn and functools.partial(loss_fn)  # Not as a submodule.
-            loss_parameters = list(loss_fn.parameters()) if isinstance(loss_fn, nn.Module) else []
-            loss_parameters *= native.stages - 1 in stages
-            if loss_parameters and isinstance(loss_fn, nn.Module):
-                self.add_module("loss_fn", loss_fn)
+            # The partial keeps nn.Module from registering the function as a submodule.
+            self._loss_fn = loss_fn and functools.partial(loss_fn)
+            loss_parameters = []
+            if isinstance(loss_fn, nn.Module) and native.stages - 1 in stages:
+                loss_parameters = list(loss_fn.parameters())
+                if loss_parameters:
+                    self.add_module("loss_fn", loss_fn)
             self._stage_to_rank = [0] * native.stages
             for rank in range(native.ranks):
                 for number in native.stages_of(rank):
@@ -103,7 +105,7 @@ class Pipeline(nn.Module):
         if not isinstance(stages, Mapping):
             raise TypeError(f"stages must map numbers to modules, not be a {type(stages).__name__}")
         if microbatches is None and isinstance(schedule, str):
-            _resolve(schedule, self._group.size(), 1, None)  # A wrong name is the first fault.
+            _resolve(schedule, self._group.size(), 1, None)  # An unknown kind is reported first.
             raise ValueError(f"the schedule {schedule!r} needs a number of microbatches")
         if not isinstance(microbatches, int | None):
             raise TypeError(f"microbatches must be an integer, not {microbatches!r}")
@@ -113,7 +115,8 @@ class Pipeline(nn.Module):
             raise ValueError(
                 f"the schedule has {native.microbatches} microbatches, not {microbatches}"
             )
-        if set(stages) != set(mine := native.stages_of(self._group.rank())):
+        mine = native.stages_of(self._group.rank())
+        if set(stages) != set(mine):
             raise ValueError(f"the schedule gives this rank the stages {mine}, not {list(stages)}")
         return schedule
 
@@ -154,9 +157,8 @@ class Pipeline(nn.Module):
             batch,
             self._gradients,
         )
-        if "**" not in self._keywords and (
-            unknown := sorted(batch.keywords.keys() - self._keywords)
-        ):
+        unknown = sorted(batch.keywords.keys() - self._keywords)
+        if unknown and "**" not in self._keywords:
             step.error = TypeError(f"no stage's forward takes the keyword {unknown[0]!r}")
         with contextlib.ExitStack() as stack:
             for stage in self._stages.values():
@@ -176,22 +178,22 @@ class Pipeline(nn.Module):
     def _reduce_loss_or_raise(self, step: Step) -> Tensor | None:
         """Returns the loss, or raises on all ranks if the step failed on any."""
         loss = step.loss
+        # One all-reduce counts the failures, and spreads the loss and its dtype, which only the
+        # last stage's rank has. The dtype travels as its index plus one, so zero means no loss.
         own = (0.0, 0) if loss is None else (loss.item(), 1 + LOSS_DTYPES.index(loss.dtype))
         sums = torch.tensor(
             [step.error is not None, *own], dtype=torch.float64, device=self._device
         )
         dist.all_reduce(sums, group=self._group)
         failures, value, dtype = sums.tolist()
-        if next(iter(self._stages.values())).sum_over_replicas([failures]) == [0]:
-            return (
-                torch.tensor(value, dtype=LOSS_DTYPES[int(dtype) - 1], device=self._device)
-                if dtype
-                else None
-            )
-        error = step.error
-        report = (
-            error and f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
-        )
+        (failures,) = next(iter(self._stages.values())).sum_over_replicas([failures])
+        if failures == 0:
+            if dtype == 0:
+                return None
+            return torch.tensor(value, dtype=LOSS_DTYPES[int(dtype) - 1], device=self._device)
+        error, report = step.error, None
+        if error is not None:
+            report = f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
         for group in self._all_groups():
             report = first_report(report, group)
         if error is None:
@@ -211,11 +213,14 @@ class Pipeline(nn.Module):
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_` on the unsplit model. Returns the norm before."""
-        if not (norm_type := float(norm_type)) > 0:
+        norm_type = float(norm_type)
+        if not norm_type > 0:
             raise ValueError(f"norm_type must be above 0, not {norm_type}")
-        repeats = set()
+        # Of a tied weight, only the first copy on the first of its ranks counts towards the norm.
+        repeats: set[nn.Parameter] = set()
         for tie in self._ties:
-            repeats |= set(list(tie.copies)[tie.ranks[0] == self._group.rank() :])
+            copies = list(tie.copies)
+            repeats.update(copies[1:] if tie.ranks[0] == self._group.rank() else copies)
         gradients = {p: p.grad for p in self.parameters() if p.grad is not None}
         norms = torch.zeros(1, dtype=torch.float64, device=self._device)
         for sharded in (False, True):
@@ -231,8 +236,9 @@ class Pipeline(nn.Module):
         dist.all_gather(of_ranks, torch.linalg.vector_norm(norms, norm_type), group=self._group)
         total: Tensor = torch.linalg.vector_norm(torch.stack(of_ranks), norm_type)
         scale = max_norm / (total.item() + 1e-6)
-        for gradient in gradients.values() if scale < 1 or math.isnan(scale) else ():
-            gradient.mul_(scale)
+        if scale < 1 or math.isnan(scale):
+            for gradient in gradients.values():
+                gradient.mul_(scale)
         wide = any(p.dtype == torch.float64 for p in self.parameters())
         return total if wide else total.float()
 
@@ -245,7 +251,8 @@ class Pipeline(nn.Module):
             zip(self._stage_to_rank, self._stage_to_rank[1:], strict=False)
         ):
             if self._group.rank() in pair and pair[0] != pair[1]:
-                costs[number, 3] = self._comms[True].time_transfer(*pair) / 2  # Both add.
+                # Both ranks add their half in the all-reduce below.
+                costs[number, 3] = self._comms[True].time_transfer(*pair) / 2
         costs = costs.to(self._device)
         for group in self._all_groups():
             dist.all_reduce(costs, group=group)
@@ -268,6 +275,6 @@ class Pipeline(nn.Module):
 
 
 def _device_of(group: dist.ProcessGroup) -> torch.device:
-    """For a rank whose stages hold no tensor."""
+    """The device to use on a rank whose stages hold no tensor."""
     types = [device.type for device in group._device_types]
     return torch.device("cpu" if "cpu" in types or not types else types[0])

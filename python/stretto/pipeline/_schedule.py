@@ -1,4 +1,4 @@
-"""The Python face of a schedule. It needs no PyTorch."""
+"""The public `Schedule` class. It needs no PyTorch."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def native_costs(costs: Costs, weight_memory: float) -> _core.Costs:
     for row in rows:
         if isinstance(row, str) or len(row) not in (3, 4):
             raise ValueError(f"costs are F, I, W and optionally C, not {row!r}")
-    return _core.Costs([[*map(float, row), 0.0][:4] for row in rows], weight_memory)
+    stages = [[float(time) for time in row] for row in rows]
+    for times in stages:
+        if len(times) == 3:
+            times.append(0.0)  # Without a C, transfers take no time.
+    return _core.Costs(stages, weight_memory)
 
 
 def read_file(file: BinaryIO, name: str) -> _core.Schedule:

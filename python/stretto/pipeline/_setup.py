@@ -18,13 +18,14 @@ from ._wrapped import DdpStage
 
 @dataclass
 class RankConfig:
-    """What a rank was given."""
+    """A summary of one rank's arguments, which the ranks compare."""
 
     rank: int = field(default_factory=dist.get_rank)
     error: str | None = None
     schedule: str = ""
     tied: list[dict[int, str]] = field(default_factory=list)
-    weights: dict[tuple[int, str], str] = field(default_factory=dict)  # The tied ones.
+    # The layouts of the tied weights, by stage and name.
+    weights: dict[tuple[int, str], str] = field(default_factory=dict)
     keywords: set[str] = field(default_factory=set)
     replicas: int = 1
     shapes: str = ""
@@ -54,15 +55,16 @@ class RankConfig:
 
 
 def _layout(weight: nn.Parameter) -> str:
-    sharded = "sharded " * (local(weight) is not weight)
-    frozen = "frozen " * (not weight.requires_grad)
+    sharded = "sharded " if local(weight) is not weight else ""
+    frozen = "" if weight.requires_grad else "frozen "
     return f"{frozen}{sharded}{str(weight.dtype).removeprefix('torch.')}{list(weight.shape)}"
 
 
 def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
     first = configs[0]
     alike = {"schedule": "schedules", "tied": "tied weights", "replicas": "numbers of replicas"}
-    alike |= {"shapes": "stages, but are replicas"} if are_replicas else {}
+    if are_replicas:
+        alike["shapes"] = "stages, but are replicas"
     for config in configs:
         if config.error:
             return config.error
@@ -70,8 +72,10 @@ def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
         for field_name, words in alike.items():
             if getattr(config, field_name) != getattr(first, field_name):
                 return f"ranks {first.rank} and {config.rank} have different {words}"
+    if are_replicas:
+        return None
     weights = {key: layout for config in configs for key, layout in config.weights.items()}
-    for names in () if are_replicas else first.tied:
+    for names in first.tied:
         if len({weights[item] for item in names.items()}) > 1:
             parts = (f"{name} of stage {n} is {weights[n, name]}" for n, name in names.items())
             return f"tied: {', but '.join(parts)}"
@@ -82,7 +86,10 @@ def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
 def checked_on_all_ranks(
     group: dist.ProcessGroup, replicas: dist.ProcessGroup | None
 ) -> Iterator[RankConfig]:
-    """Afterwards the claim's keywords are those of all ranks."""
+    """Compares the ranks' configurations on exit, and raises any rank's error on all ranks.
+
+    Afterwards the configuration's `keywords` are those of all ranks' stages.
+    """
     config, own = RankConfig(), None
     try:
         yield config
@@ -94,8 +101,10 @@ def checked_on_all_ranks(
     problem = _error_among(configs, are_replicas=False)
     if replicas is not None:
         problem = first_report(problem, replicas)
-    if own or problem:
-        raise own or ValueError(problem)
+    if own is not None:
+        raise own
+    if problem:
+        raise ValueError(problem)
     config.keywords = set().union(*(other.keywords for other in configs))
 
 

@@ -17,10 +17,11 @@ WaitForReduction = Callable[[], object]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers of DDP, `torch.compile` and activation checkpointing."""
+    """The module inside the wrappers of DDP, `torch.compile` and activation checkpointing."""
     while True:
         names = ["_orig_mod", "_checkpoint_wrapped_module"]
-        names += ["module"] * isinstance(module, DistributedDataParallel)
+        if isinstance(module, DistributedDataParallel):
+            names.append("module")
         inner = next((module._modules[n] for n in names if n in module._modules), None)
         if inner is None:
             return module
@@ -30,7 +31,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 class Stage:
     """A plain module, whose replicas are those of the pipeline."""
 
-    # Whether it reduces all of its gradients at once, or none.
+    # True for DDP and FSDP, which can only reduce all of a stage's gradients at once.
     is_wrapped = False
 
     def __init__(
@@ -61,21 +62,23 @@ class Stage:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around a step. Nothing in it may communicate but `start_averaging`."""
+        """Wraps a step. Inside it, only `start_averaging` may communicate with the replicas."""
         yield
 
     def accumulator(self, parameter: nn.Parameter) -> Tensor:
-        """The tensor whose `.grad` backward adds to. Only while running."""
+        """The tensor whose `.grad` backward adds to. It is valid only inside `running`."""
         return parameter
 
     def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
-        """One flat all-reduce for each dtype. A gradient that no replica has stays None."""
+        """Starts one flat all-reduce for each dtype. A gradient that no replica has stays None."""
         buckets: dict[tuple[Any, ...], list[Tensor]] = {}
         for tensor in accumulators:
             buckets.setdefault((tensor.dtype, tensor.device), []).append(tensor)
         started = []
         for tensors in buckets.values():
             sizes = [tensor.numel() for tensor in tensors]
+            # One flag for each tensor follows the gradients; its sum counts the replicas that have
+            # one.
             flat = tensors[0].new_empty(sum(sizes) + len(tensors))
             *parts, present = flat.split([*sizes, len(tensors)])
             present.copy_(torch.tensor([tensor.grad is not None for tensor in tensors]))

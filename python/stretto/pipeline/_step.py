@@ -19,7 +19,10 @@ LOSS_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
 class _CaptureInputGradients(torch.autograd.Function):
-    """Catches the gradients of a stage's inputs. Unlike leaves, they may be changed in place."""
+    """Captures the gradients of a stage's inputs.
+
+    Leaf tensors could collect them too, but a stage may not change a leaf in place.
+    """
 
     @staticmethod
     def forward(
@@ -42,7 +45,7 @@ class _SavedForward:
     needs_gradient: list[bool]
     input_gradients: list[Tensor | None]
     outputs: list[Any]
-    sources: list[Any]  # In stage 0: the slices of the input.
+    sources: list[Any]  # In stage 0, these are the slices of the batch's input.
 
 
 @dataclass
@@ -69,11 +72,12 @@ class Step:
         self._batch = batch
         self._gradients = gradients
         self._training = torch.is_grad_enabled()
+        # This input makes autograd record _CaptureInputGradients, whose tensors need no gradient.
         self._anchor = torch.empty((), requires_grad=True)
         self._saved_forwards: dict[tuple[int, int], _SavedForward] = {}
         self._pending_weight_passes: dict[
             tuple[int, int], Any
-        ] = {}  # Backwards whose W is to come.
+        ] = {}  # These split backwards have run their I, and await their W.
         self._input_gradients: list[tuple[Tensor, Tensor]] = []
 
         # Backward starts before the batch's count is known. So each loss is first multiplied by an
@@ -163,7 +167,7 @@ class Step:
         return payload
 
     def _finish(self, microbatch: int, output: Any, rows: tuple[int, int, int]) -> list[Any]:
-        """Returns what backward starts from."""
+        """Handles the last stage's output. Returns the scaled loss, from which backward starts."""
         if self._batch.target is None and not self._training:
             self._outputs[microbatch] = output
             return []
@@ -185,7 +189,7 @@ class Step:
         count = float(result[1]) if counted else stop - start
         if not 0 <= count < math.inf:
             raise ValueError(f"loss_fn gave the count {count}")
-        if self._estimate is None:  # A power of two rounds nothing.
+        if self._estimate is None:  # Scaling by a power of two adds no rounding error.
             guess = 2.0 ** math.ceil(math.log2(max(count, 1) * self._microbatches))
             self._estimate = guess if counted else samples
         weight = 1 if counted else count
@@ -247,7 +251,8 @@ class Step:
             )
 
     def pass_on_input_gradients(self) -> None:
-        """To whatever made the input. They are scaled as a replica's own, like DDP's."""
+        """Backpropagates into the graph that made the input. As under DDP, the gradients are
+        those of this replica's own batch."""
         if self._input_gradients:
             scale = (self._factor or 0) * self._stages[0].replica_count
             sources, gradients = zip(*self._input_gradients, strict=True)

@@ -27,8 +27,8 @@ def find_parameter(stage: Stage, number: int, name: str) -> nn.Parameter:
 class TiedWeight:
     """One weight. Its copies are in the order of their stages."""
 
-    ranks: list[int]  # That hold one.
-    copies: dict[nn.Parameter, Stage]  # This rank's.
+    ranks: list[int]  # The ranks that hold a copy.
+    copies: dict[nn.Parameter, Stage]  # This rank's copies, each with its stage.
     group: dist.ProcessGroup
 
     def _exchange(self, own: Tensor) -> list[Tensor]:
@@ -40,8 +40,9 @@ class TiedWeight:
             if rank != me
             for call, tensor in ((dist.isend, own), (dist.irecv, part))
         ]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
-            work.wait()
+        if transfers:
+            for work in dist.batch_isend_irecv(transfers):
+                work.wait()
         return parts
 
     @torch.no_grad()
@@ -52,18 +53,22 @@ class TiedWeight:
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
-        """In one order on every rank, so that the copies keep the same bits."""
+        """Adds the gradients in the same order on every rank, so that the copies keep equal
+        bits."""
         tensors = [stage.accumulator(copy) for copy, stage in self.copies.items()]
         if not tensors[0].requires_grad:
             return
         dtype = getattr(tensors[0], "grad_dtype", None) or tensors[0].dtype
+        # The extra element at the end tells whether any copy has a gradient.
         own = local(tensors[0]).new_zeros(local(tensors[0]).numel() + 1, dtype=dtype)
         for tensor in tensors:
             if tensor.grad is not None:
                 own[:-1] += local(tensor.grad).to_dense().flatten()
                 own[-1] = 1
         total = functools.reduce(torch.add, self._exchange(own))
-        for tensor in tensors if total[-1] != 0 else ():
+        if total[-1] == 0:
+            return
+        for tensor in tensors:
             tensor.grad = torch.empty_like(tensor, dtype=dtype)
             local(tensor.grad).copy_(total[:-1].view_as(local(tensor)))
 
@@ -74,7 +79,7 @@ def make_ties(
     stage_to_rank: Sequence[int],
     group: dist.ProcessGroup,
 ) -> list[TiedWeight]:
-    """Those of which this rank holds a copy."""
+    """The tied weights of which this rank holds a copy."""
     ties = []
     for names in tied:
         copies: dict[nn.Parameter, Stage] = {}

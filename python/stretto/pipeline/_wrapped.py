@@ -1,4 +1,4 @@
-"""Stages in DDP or FSDP2, which do the reduction. This leans on their private parts."""
+"""Stages wrapped in DDP or FSDP2, which then reduce the gradients. This uses their internals."""
 
 import sys
 from collections.abc import Iterator
@@ -39,14 +39,16 @@ class DdpStage(Stage):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # DDP would do these two in the first forward, which a failed replica might never reach.
+        # DDP would broadcast its buffers and rebuild its buckets in the first forward, which a
+        # failed replica might never reach.
         if self._ddp._check_sync_bufs_pre_fwd():
             self._ddp._sync_buffers()
         if torch.is_grad_enabled() and self._ddp.reducer._rebuild_buckets():
             self._ddp._has_rebuilt_buckets = True
-        for parameter in self._ddp.parameters() if self._ddp.gradient_as_bucket_view else ():
-            if parameter.grad is not None:  # The next reduction overwrites the bucket.
-                parameter.grad = parameter.grad.clone()
+        if self._ddp.gradient_as_bucket_view:
+            for parameter in self._ddp.parameters():
+                if parameter.grad is not None:  # The next reduction overwrites the bucket.
+                    parameter.grad = parameter.grad.clone()
         self._ddp.require_forward_param_sync = False
         self._ddp.require_backward_grad_sync = False
         try:
@@ -63,12 +65,12 @@ class DdpStage(Stage):
         for tensor in accumulators:
             if tensor.grad is None and not self._ddp.find_unused_parameters:
                 tensor.grad = torch.zeros_like(tensor)
-        # DDP's backward returns only when its all-reduces are done.
+        # DDP's backward returns only when its all-reduces are done, so it runs on another thread.
         return worker.submit(reduce).result
 
 
 class FsdpStage(Stage):
-    """Its weights stay gathered for the whole step."""
+    """A stage under `fully_shard`. Its weights stay gathered for the whole step."""
 
     is_wrapped = True
 
@@ -77,7 +79,8 @@ class FsdpStage(Stage):
         self._param_groups: list[Any] = []
         for part in parts:
             state = part._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None)  # Older releases have only one.
+            # Older releases of PyTorch have a single parameter group, under another name.
+            groups = getattr(state, "_fsdp_param_groups", None)
             for group in [state._fsdp_param_group] if groups is None else groups:
                 if group is not None and group not in self._param_groups:
                     self._param_groups.append(group)
@@ -120,14 +123,15 @@ class FsdpStage(Stage):
         return unsharded
 
     def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
-        for tensor in accumulators:  # Every replica must reduce the same ones.
+        for tensor in accumulators:  # Every replica must reduce the same set of gradients.
             if tensor.grad is None:
                 tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype or tensor.dtype)
         for group in reversed(self._param_groups):
             group.reduce_grads = True
             group.post_backward()
         root = self._parts[0]._get_fsdp_state()
-        root._state_ctx.manual_backward_finalization_active = False  # From 2.15; as in a backward.
+        # PyTorch 2.15 and later read this flag, which is False in an ordinary backward.
+        root._state_ctx.manual_backward_finalization_active = False
         root._root_post_backward_final_callback()
         return lambda: None
 

@@ -1,8 +1,12 @@
 #include "embedding/bags.h"
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
+#include <utility>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "record/annotation.h"
 #include "sched/host_work.h"
 #include "sched/runtime.h"
@@ -10,12 +14,14 @@
 namespace stretto::detail::embedding {
 namespace {
 
+// Counts the batch errors that this thread has thrown, over all modules.
 thread_local std::uint64_t errors_thrown = 0;
 
 bool has_invalid_batch(const Exchange& ids) {
   return std::ranges::any_of(ids.headers, &ExchangeHeader::has_error);
 }
 
+// The text with a closing zero, padded to whole words.
 WordBuffer buffer_of(const std::string& text) {
   const auto owner = std::make_shared<std::string>(text);
   owner->resize(round_up(text.size() + 1, sizeof(float)));
@@ -59,6 +65,7 @@ Bags::HandlePointer Bags::send(const Batch& batch, bool prefetched, bool present
   ids.header = {
       .phase = Phase::kIds, .has_error = !error.empty(), .present = present, .batch = ++batches_};
   ids.out = handle->routing_.take_requests();
+  // A rank with a bad batch sends the error's text instead of ids, so that all ranks can throw it.
   if (!error.empty()) std::ranges::fill(ids.out, buffer_of(error));
   if (!prefetched) send_empty_gradient();
   handle->prefetched_ = prefetched;
@@ -142,9 +149,11 @@ void Bags::update(const HandlePointer& handle, std::vector<WordBuffer> gradients
   state->gradients.header.batch = batch;
   state->grad_sync.header = {.phase = Phase::kGradSync, .batch = batch};
 
+  // The pointer to the exchange shares the ownership of the whole state.
   start({state, &state->gradients}, stream_);
   last_update_ = run_on_host(*runtime_, stream_, [shards = shards_, ids = handle->ids_, state] {
-    // A rank without a gradient has perhaps moved on to another learning rate.
+    // The learning rate comes from the first rank that has a gradient. A rank that sent an empty
+    // one may have moved on to another rate by then.
     const auto sender = std::ranges::find_if(state->gradients.headers, &ExchangeHeader::present);
     if (sender == state->gradients.headers.end()) return;
     state->pending.learning_rate = static_cast<float>(sender->learning_rate);
@@ -160,7 +169,8 @@ void Bags::update(const HandlePointer& handle, std::vector<WordBuffer> gradients
 void Bags::flush() {
   send_empty_gradient();
   record_event(*runtime_, stream_)->wait();
-  if (last_update_) last_update_->wait();  // If it failed, the tables may be half updated.
+  // This throws if the update failed, which may leave the tables half updated.
+  if (last_update_) last_update_->wait();
   if (last_forward_ && !last_forward_->checked_ && last_forward_->errors_before_ == errors_thrown)
     check(*last_forward_);
 }

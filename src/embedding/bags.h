@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "call/streams.h"
@@ -11,10 +12,11 @@
 #include "embedding/exchange.h"
 #include "embedding/shards.h"
 #include "sched/communicator.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::embedding {
 
-// One batch on its way through a Bags.
+// The state of one batch, from the exchange of its ids to its backward.
 class STRETTO_API BatchHandle {
  public:
   bool matches(const Batch& batch) const;
@@ -31,48 +33,55 @@ class STRETTO_API BatchHandle {
   std::shared_ptr<Exchange> results_ = std::make_shared<Exchange>();
   std::shared_ptr<Task> ids_task_;
   std::shared_ptr<Task> results_task_;
+  // How many batch errors this thread had thrown when the batch's forward began.
   std::uint64_t errors_before_ = 0;
   bool prefetched_ = false;
-  bool checked_ = false;  // Somebody has waited for it, and seen its fault if it has one.
+  // A caller has waited for the batch, and has seen its error if it has one.
+  bool checked_ = false;
 };
 
-// One rank's end of a set of sharded tables. One thread at a time uses it.
+// One rank's part of a set of sharded tables. Only one thread may use it at a time.
 //
 // Lookups and updates are queued on one stream, as host work and exchanges, so each lookup sees
-// exactly the updates that the program issued before it, and no call here waits for a peer unless
-// it says so. Every rank queues the same series: a rank that has no gradient for a batch sends an
-// empty one before whatever it queues next. Ids that are sent early use a second stream.
+// exactly the updates that the program issued before it. No function here waits for a peer unless
+// its comment says so. Every rank must queue the same series of exchanges, so a rank that has no
+// gradient for a batch sends an empty one before whatever it queues next. Prefetched ids use a
+// second stream.
 class STRETTO_API Bags {
  public:
   using HandlePointer = std::shared_ptr<BatchHandle>;
 
-  // `name` is its streams', and the same on all ranks.
+  // `name` names the two streams, and must be the same on all ranks.
   Bags(std::shared_ptr<Communicator> communicator, ShardingPlan plan, const std::string& name,
        float epsilon);
 
-  // Use them only after `flush`.
+  // A table's weights and optimizer state may be used only after `flush`.
   const WordBuffer& weights(int table) const { return shards_->weights(table); }
   const WordBuffer& state(int table) const { return shards_->state(table); }
   void randomise(int table, std::uint64_t seed);
 
-  // Sends a batch's ids. If it is not `prefetched`, it must be looked up next.
+  // Sends a batch's ids. A batch that is not `prefetched` must be looked up next. `present` is
+  // false on a rank whose loader has no more batches.
   HandlePointer send(const Batch& batch, bool prefetched, bool present = true);
-  // Queues its lookup, unless that has been done.
+  // Queues the batch's lookup, unless that has been done.
   void look_up(const HandlePointer& handle);
-  // The same for a forward, which owes a gradient if it is `training`. Then it waits for the
-  // forward before, and throws that one's fault if nobody has seen it.
+  // Queues the lookup like `look_up`; with `training`, the other ranks then expect a gradient for
+  // the batch. It also waits for the previous forward, and throws that forward's error if nobody
+  // has seen it.
   void forward(const HandlePointer& handle, bool training);
+  // Queues the exchange of the batch's gradients, and the update of the tables.
   void backward(const HandlePointer& handle, std::span<const Gradient> gradients,
                 double learning_rate);
 
-  // Sends an empty gradient for the last forward, if it still owes one.
+  // Sends an empty gradient for the last forward, if the other ranks still expect one.
   void send_empty_gradient();
 
-  // These wait. A fault in any rank's batch is thrown as kInvalidArgument, and changes nothing.
+  // Waits for the batch's outputs. An error in any rank's batch is thrown as kInvalidArgument, and
+  // leaves the tables unchanged.
   std::vector<WordBuffer> outputs(BatchHandle& handle);
-  // The global ranks that sent their ids as not present.
+  // Waits for the batch's ids, and returns the global ranks that sent them without `present`.
   std::vector<int> ranks_without_batch(BatchHandle& handle) const;
-  // Until all updates have been applied.
+  // Waits until all updates have been applied.
   void flush();
 
  private:
@@ -91,7 +100,7 @@ class STRETTO_API Bags {
   std::uint64_t batches_ = 0;
   std::shared_ptr<Task> last_update_;
   HandlePointer last_forward_;
-  bool gradient_pending_ = false;  // For the last forward.
+  bool gradient_pending_ = false;  // The last forward's gradient has yet to be sent.
 };
 
 }  // namespace stretto::detail::embedding

@@ -1,6 +1,7 @@
 #include "embedding/batch_routing.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 
 #include "base/text.h"
@@ -90,7 +91,8 @@ void BatchRouting::route_feature(std::uint32_t feature, std::vector<WordWriter>&
   if (!unpooled) lengths.assign(routing.lengths.begin(), routing.lengths.end());
   const LookupRequest whole = {feature, lengths, ids, routing.weights};
   if (table.sharding == Sharding::kRow && plan_.shards_of(t).size() > 1) {
-    return route_by_rows(whole, writers);
+    route_by_rows(whole, writers);
+    return;
   }
   for (const Shard& shard : plan_.shards_of(t)) {
     if (table.sharding != Sharding::kReplicated || shard.rank == rank_)
@@ -125,8 +127,8 @@ void BatchRouting::route_by_rows(const LookupRequest& whole, std::vector<WordWri
   for (std::size_t s = 0; s < shards.size(); ++s) {
     auto& [bag_indices, lengths, ids, weights] = shard_inputs[s];
     if (bag_indices.empty()) continue;
-    add_part(shards[s], {whole.feature, lengths, ids, weights}, writers).bag_indices =
-        std::move(bag_indices);
+    Part& part = add_part(shards[s], {whole.feature, lengths, ids, weights}, writers);
+    part.bag_indices = std::move(bag_indices);
   }
 }
 
@@ -157,13 +159,17 @@ std::vector<WordBuffer> BatchRouting::assemble(const std::vector<WordBuffer>& re
     for (const Part& part : routing.parts) {
       const std::size_t width = part.shard->columns;
       const WordBuffer result = results[part.shard->rank].slice(part.first_word, part.bags * width);
-      if (has_one_full_part(routing)) output = result;
-      for (std::size_t bag = 0; bag < part.bags && !has_one_full_part(routing); ++bag) {
+      if (has_one_full_part(routing)) {
+        output = result;
+        continue;
+      }
+      for (std::size_t bag = 0; bag < part.bags; ++bag) {
         float* to = output.floats() + part.bag_index(bag) * routing.dim + part.shard->first_column;
         std::transform(to, to + width, result.floats() + bag * width, to, std::plus());
       }
     }
-    for (std::size_t bag = 0; bag < routing.bags && routing.averaged; ++bag) {
+    if (!routing.averaged) continue;
+    for (std::size_t bag = 0; bag < routing.bags; ++bag) {
       const float divisor = routing.divisor(bag);
       for (float& value : std::span(output.floats() + bag * routing.dim, routing.dim))
         value /= divisor;
@@ -181,8 +187,11 @@ std::vector<WordBuffer> BatchRouting::distribute(std::span<const Gradient> gradi
     for (const Part& part : features_[f].parts) {
       const std::size_t width = part.shard->columns;
       float* to = buffers[part.shard->rank].floats() + part.first_word;
-      if (data == nullptr) std::fill_n(to, part.bags * width, 0);
-      for (std::size_t bag = 0; bag < part.bags && data != nullptr; ++bag, to += width) {
+      if (data == nullptr) {
+        std::fill_n(to, part.bags * width, 0);
+        continue;
+      }
+      for (std::size_t bag = 0; bag < part.bags; ++bag, to += width) {
         const float* from = data + part.bag_index(bag) * row_stride + part.shard->first_column;
         const float scale = 1 / (ranks * features_[f].divisor(part.bag_index(bag)));
         std::transform(from, from + width, to, [scale](float value) { return value * scale; });

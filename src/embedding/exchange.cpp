@@ -1,6 +1,9 @@
 #include "embedding/exchange.h"
 
 #include <array>
+#include <cstddef>
+#include <string>
+#include <utility>
 
 #include "base/errors.h"
 
@@ -30,7 +33,8 @@ class ExchangeCalls final : public CallSequence {
   const Call* first() const override { return &call_; }
 
   const Call* next() override {
-    if (++calls_ == 1) return exchange_headers();
+    ++calls_;
+    if (calls_ == 1) return exchange_headers();
     if (calls_ == 2) return exchange_buffers();
     exchange_->in[rank_] = exchange_->out[rank_];
     exchange_->out.clear();

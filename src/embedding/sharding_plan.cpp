@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <iomanip>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/numbers.h"
@@ -12,9 +14,10 @@
 namespace stretto::detail::embedding {
 namespace {
 
-// Up to here a table's summed gradients are less traffic than a batch's lookups.
+// A table is replicated if its rows times the ranks are at most this. Exchanging its summed
+// gradients is then less traffic than a batch's lookups would be.
 constexpr std::int64_t kMaxReplicatedRows = 1024;
-// Tables are cut up until no rank has more than this many times the mean memory or lookups.
+// Tables are sharded by rows until no rank has more than this times the mean memory or lookups.
 constexpr double kMaxImbalance = 1.1;
 
 void check_tables(const std::vector<Table>& tables) {
@@ -59,7 +62,8 @@ ShardingPlan::ShardingPlan(std::vector<Table> tables, Rule rule, int ranks)
     if (!table.sharding && !small) divisible.push_back(t);
   }
 
-  // Whole tables are the cheapest to serve, so only the heaviest are cut, and only while it helps.
+  // Whole tables are the cheapest to serve. So the tables are sharded by rows one after another,
+  // the heaviest first, until the load is balanced, and the best of those plans is kept.
   Load total;
   assign_shards(shardings);
   for (const Load& load : loads())
@@ -101,7 +105,8 @@ std::vector<Shard> ShardingPlan::split_table(int table, Sharding sharding) const
   return shards;
 }
 
-// Puts each whole table, the heaviest first, where it adds least. Returns the imbalance.
+// Assigns the shards to ranks. Each whole table, the heaviest first, goes to the rank that has
+// least of what the table needs. Returns the highest ratio of any rank's load to the mean.
 double ShardingPlan::assign_shards(std::span<const Sharding> shardings) {
   std::vector<std::pair<int, Load>> whole;
   Load mean;
@@ -111,7 +116,9 @@ double ShardingPlan::assign_shards(std::span<const Sharding> shardings) {
   for (int t = 0; t < std::ssize(tables_); ++t) {
     shards_[t] = split_table(t, shardings[t]);
     if (shardings[t] != Sharding::kTable) continue;
-    count(whole.emplace_back(t, load_of(t, {0, 0, tables_[t].rows, 0, tables_[t].dim})).second);
+    const Load load = load_of(t, {0, 0, tables_[t].rows, 0, tables_[t].dim});
+    whole.emplace_back(t, load);
+    count(load);
   }
   std::vector<Load> by_rank = loads();
   std::ranges::for_each(by_rank, count);
@@ -136,6 +143,7 @@ ShardingPlan::Load ShardingPlan::load_of(int table, const Shard& shard) const {
   const auto numbers = static_cast<double>(shard.rows * shard.columns);
   const bool is_replica =
       shards_[table].size() > 1 && shard.rows * shard.columns == whole.rows * whole.dim;
+  // A replica serves only its own rank's bags, and any other shard those of all ranks.
   const double bags = static_cast<double>(whole.features.size()) * (is_replica ? 1 : ranks_);
   return {sizeof(float) * (numbers + static_cast<double>(state_count(shard))),
           bags * whole.ids_per_bag * numbers / static_cast<double>(whole.rows)};
@@ -158,7 +166,9 @@ const Shard* ShardingPlan::shard_on(int table, int rank) const {
 }
 
 std::size_t ShardingPlan::state_count(const Shard& shard) const {
-  return rule_ == Rule::kSgd ? 0 : shard.rows * (rule_ == Rule::kAdagrad ? shard.columns : 1);
+  if (rule_ == Rule::kSgd) return 0;
+  if (rule_ == Rule::kAdagrad) return shard.rows * shard.columns;
+  return shard.rows;
 }
 
 std::string ShardingPlan::describe() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -23,11 +24,12 @@ struct Table {
   std::int64_t dim = 0;
   Pooling pooling = Pooling::kSum;
   std::vector<std::string> features = {};
-  std::optional<Sharding> sharding = {};  // In a Plan there always is one.
-  double ids_per_bag = 1;                 // An estimate, for the planner.
+  // Empty lets the planner choose. The tables of a ShardingPlan always have one.
+  std::optional<Sharding> sharding = {};
+  double ids_per_bag = 1;  // An estimate, for the planner.
 };
 
-// A rectangle of a table, which is never empty. No rank has two of one table.
+// A rectangle of a table, which is never empty. No rank has two shards of one table.
 struct Shard {
   int rank = 0;
   std::int64_t first_row = 0;
@@ -41,7 +43,7 @@ struct Feature {
   int table = 0;
 };
 
-// Which rank holds what. Equal arguments give equal plans.
+// Decides which rank holds which shard. Equal arguments give equal plans, on every rank.
 class STRETTO_API ShardingPlan {
  public:
   // Throws kInvalidArgument for tables that make no sense.
@@ -52,18 +54,19 @@ class STRETTO_API ShardingPlan {
   Rule rule() const { return rule_; }
   int ranks() const { return ranks_; }
 
-  // In the order of their ranks. Row shards are equally long, but for the last.
+  // A table's shards, sorted by rank. All row shards but the last have the same number of rows.
   const std::vector<Shard>& shards_of(int table) const { return shards_[table]; }
-  // Null if that rank has none.
+  // Returns null if that rank has no shard of the table.
   const Shard* shard_on(int table, int rank) const;
   // How many numbers of optimizer state a shard has.
   std::size_t state_count(const Shard& shard) const;
 
-  // A line for each table, and one for each rank.
+  // Returns a line of text for each table, and one for each rank.
   std::string describe() const;
 
  private:
-  // What a rank holds, in bytes, and reads for each sample of a rank's batch, in numbers.
+  // `memory` is the bytes that a rank holds. `lookups` is the floats that it reads when every
+  // rank's batch has one sample.
   struct Load {
     double memory = 0;
     double lookups = 0;

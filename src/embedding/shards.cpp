@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/machine.h"
+#include "base/numbers.h"
 
 namespace stretto::detail::embedding {
 
@@ -18,7 +23,7 @@ Shards::Shards(const ShardingPlan& plan, int rank, float epsilon)
     bytes += static_cast<double>(sizeof(float) *
                                  (held[t].rows * held[t].columns + plan.state_count(held[t])));
   }
-  // Asked for more than there is, the kernel would kill a process sooner than refuse.
+  // The kernel would grant too large a mapping, and kill the process later when it is used.
   if (bytes > static_cast<double>(obtainable_bytes())) {
     throw_system_error(cat("allocate ", std::llround(bytes / kMiB), " MiB for this rank's tables"),
                        ENOMEM);
@@ -34,6 +39,7 @@ void Shards::randomise(int table, std::uint64_t seed) {
   if (weights_[table].words == 0) return;
   const Table& whole = plan_.tables()[table];
   const Shard shard = own_shard(table);
+  // This factor scales a random int32 to the range of the values.
   const auto unit =
       static_cast<float>(std::ldexp(1 / std::sqrt(static_cast<double>(whole.rows)), -31));
   float* next = weights_[table].floats();
@@ -114,7 +120,7 @@ std::vector<WordBuffer> Shards::update(const std::vector<WordBuffer>& requests,
           gradient.add(request.ids[i], row,
                        request.weights.empty() || !sent ? 1 : request.weights[i]);
         }
-        row += sent ? width : 0;
+        if (sent) row += width;
       }
     }
     gradient.group();
@@ -135,7 +141,11 @@ void Shards::write_sync_data(int table, const SparseGradient& gradient,
                              std::vector<WordWriter>& writers) const {
   const bool replicated = plan_.tables()[table].sharding == Sharding::kReplicated;
   std::vector<float> numbers(gradient.ids().size() * (replicated ? own_shard(table).columns : 1));
-  (replicated ? kernels_.sum : kernels_.square)(gradient.sums(), numbers.data());
+  if (replicated) {
+    kernels_.sum(gradient.sums(), numbers.data());
+  } else {
+    kernels_.square(gradient.sums(), numbers.data());
+  }
   for (const Shard& shard : plan_.shards_of(table)) {
     WordWriter& writer = writers[shard.rank];
     if (replicated) {
@@ -161,7 +171,7 @@ void Shards::finish_update(const PendingUpdate& pending, const std::vector<WordB
       apply(table, total, pending.learning_rate, nullptr);
       continue;
     }
-    // Column shards all got the same ids.
+    // All column shards got the same ids, so their sums of squares are for the same rows.
     std::vector<float> squares(gradient.ids().size());
     for (const Shard& shard : plan_.shards_of(table)) {
       const auto part = readers[shard.rank].take<float>(squares.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <vector>
@@ -10,10 +11,12 @@
 
 namespace stretto::detail::embedding {
 
-// This rank's part of every table: it answers orders, and applies gradients. Blocks are by rank.
+// This rank's shard of every table. It serves lookup requests, and applies gradients. Every list of
+// buffers here has one for each rank.
 class Shards {
  public:
-  // An update between its two halves. It points into the gradients, which must outlive it.
+  // The state of an update between `update` and `finish_update`. It points into the gradients'
+  // buffers, which must outlive it.
   struct PendingUpdate {
     float learning_rate = 0;
     std::map<int, SparseGradient> by_table = {};
@@ -21,18 +24,20 @@ class Shards {
 
   Shards(const ShardingPlan& plan, int rank, float epsilon);
 
-  // Empty if this rank has no shard of that table.
+  // These buffers are empty if this rank has no shard of the table.
   const WordBuffer& weights(int table) const { return weights_[table]; }
   const WordBuffer& state(int table) const { return states_[table]; }
-  // Uniform within 1 / sqrt(rows), as a function of the seed and the place in the whole table.
+  // Fills the shard with values that are uniform within 1 / sqrt(rows) of zero. Each value depends
+  // only on the seed and on its row and column in the whole table.
   void randomise(int table, std::uint64_t seed);
 
   std::vector<WordBuffer> look_up(const std::vector<WordBuffer>& requests, Heap& heap) const;
 
-  // Whether an update has a second half. Replicas then exchange their summed gradients, and column
-  // shards under row-wise Adagrad their sums of squares.
+  // Whether an update needs a second exchange, and then `finish_update`. In that exchange replicas
+  // send their summed gradients, and column shards under row-wise Adagrad their sums of squares.
   bool needs_grad_sync() const;
-  // An empty gradient stands for zeros. Returns what the other ranks need for the second half.
+  // Updates the tables that need no second exchange, and returns the buffers to send in that
+  // exchange for the others. An empty buffer of gradients stands for zeros.
   std::vector<WordBuffer> update(const std::vector<WordBuffer>& requests,
                                  const std::vector<WordBuffer>& gradients, PendingUpdate& pending);
   void finish_update(const PendingUpdate& pending, const std::vector<WordBuffer>& sync_data);
@@ -46,7 +51,7 @@ class Shards {
 
   bool needs_grad_sync(int table) const;
   const Shard& own_shard(int table) const { return *plan_.shard_on(table, rank_); }
-  // By table. `words` gets the size of each asker's answer.
+  // Returns the requests by table, and sets `words` to the size of each requester's results.
   std::vector<std::vector<ReceivedRequest>> parse_requests(const std::vector<WordBuffer>& requests,
                                                            std::vector<std::size_t>& words) const;
   void write_sync_data(int table, const SparseGradient& gradient,

@@ -1,13 +1,14 @@
 #include "embedding/sparse_gradient.h"
 
 #include <bit>
-#include <utility>
+#include <numeric>
 
 #include "base/numbers.h"
 
 namespace stretto::detail::embedding {
 
-// A radix sort, in as few passes of up to 11 bits as the shard's size allows.
+// Sorts the terms by a stable radix sort, in as few passes of up to 11 bits as the number of rows
+// allows, and then counts the terms of each row.
 void SparseGradient::group() {
   if (terms_.empty()) return;
   const auto bits =
@@ -21,8 +22,7 @@ void SparseGradient::group() {
     };
     starts.assign(std::size_t{1} << digit_bits, 0);
     for (const Term& term : terms_) ++starts[digit(term)];
-    std::size_t before = 0;
-    for (std::size_t& start : starts) before += std::exchange(start, before);
+    std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), std::size_t{0});
     for (const Term& term : terms_) sorted[starts[digit(term)]++] = term;
     terms_.swap(sorted);
   }
@@ -34,7 +34,7 @@ void SparseGradient::group() {
   lengths_.resize(count);
   std::size_t row = 0;
   for (std::size_t i = 0; i < count; ++i) {
-    row += i > 0 && terms_[i].id != terms_[i - 1].id ? 1 : 0;
+    if (i > 0 && terms_[i].id != terms_[i - 1].id) ++row;
     ids_[row] = terms_[i].id;
     ++lengths_[row];
     gradients_[i] = terms_[i].gradient;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -7,8 +8,8 @@
 
 namespace stretto::detail::embedding {
 
-// Collects the terms of a shard's gradient, and groups them by row. Within a row they keep their
-// order, which makes every run give the same bits.
+// Collects the terms of a shard's gradient, and groups them by row. The terms of one row keep their
+// order, so every run gives the same bits.
 class SparseGradient {
  public:
   SparseGradient(std::int64_t rows, std::size_t width) : row_count_(rows), width_(width) {}
@@ -16,7 +17,7 @@ class SparseGradient {
   void add(std::uint32_t id, const float* gradient, float weight) {
     terms_.push_back({id, weight, gradient});
   }
-  // After the last `add`.
+  // Groups the terms. Call it once, after the last `add`.
   void group();
 
   // The rows that have a term, ascending, and their gradients.

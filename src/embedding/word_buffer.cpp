@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 
 namespace stretto::detail::embedding {
 
@@ -13,7 +14,8 @@ std::vector<WordBuffer> allocate_buffers(Heap& heap, std::span<const std::size_t
   std::size_t total = 0;
   for (const std::size_t count : words) total += padded(count);
   if (total == 0) return std::vector<WordBuffer>(words.size());
-  // Sizes vary from batch to batch. With eight to a doubling, the heap's freed ranges fit again.
+  // Sizes vary from batch to batch. Rounding them to eight size classes for each power of two lets
+  // the heap reuse the ranges that earlier batches have freed.
   const std::shared_ptr<void> owner =
       heap.allocate(sizeof(float) * round_up(total, std::bit_floor(total) / 8));
   std::vector<WordBuffer> buffers;

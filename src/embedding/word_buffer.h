@@ -5,13 +5,15 @@
 #include <cstring>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "base/numbers.h"
 #include "shm/heap.h"
 
 namespace stretto::detail::embedding {
 
-// Four-byte words that share the ownership of their memory.
+// A range of four-byte words, which are floats or integers. Copies and slices share the memory.
 struct WordBuffer {
   std::shared_ptr<void> owner;
   std::byte* data = nullptr;
@@ -23,15 +25,16 @@ struct WordBuffer {
   }
 };
 
-// Rounded up to whole cache lines.
+// Rounds a number of words up to whole cache lines.
 constexpr std::size_t padded(std::size_t words) {
   return round_up(words, kCacheLineBytes / sizeof(float));
 }
 
-// Uninitialised, in one allocation that peers can read in place.
+// Allocates uninitialised buffers of the given sizes together, in shared memory, so that peers can
+// read them zero-copy.
 std::vector<WordBuffer> allocate_buffers(Heap& heap, std::span<const std::size_t> words);
 
-// Zeros in private memory, with huge pages where the system has them.
+// Allocates zeros in private memory, with huge pages where the system has them.
 WordBuffer allocate_table(std::size_t words);
 
 class WordWriter {
@@ -56,7 +59,7 @@ class WordWriter {
   std::vector<std::byte> bytes_;
 };
 
-// Reads what a BlockWriter wrote.
+// Reads what a WordWriter wrote.
 class WordReader {
  public:
   explicit WordReader(const WordBuffer& buffer) : next_(buffer.data), left_(buffer.words) {}

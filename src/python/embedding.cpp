@@ -1,4 +1,12 @@
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
 #include <tuple>
+#include <utility>
+#include <vector>
 
 #include "embedding/bags.h"
 #include "python/bindings.h"
@@ -10,7 +18,9 @@ namespace em = detail::embedding;
 
 // Tensors come as addresses and counts, so that this module needs no PyTorch.
 using Memory = std::pair<std::uintptr_t, std::size_t>;
+// The ids, the lengths, the weights, and whether the feature is unpooled.
 using RawInput = std::tuple<Memory, Memory, std::optional<Memory>, bool>;
+// The fields of em::Table, in their order.
 using RawTable = std::tuple<std::string, std::int64_t, std::int64_t, int, std::vector<std::string>,
                             std::optional<int>, double>;
 
@@ -74,7 +84,8 @@ void bind_embedding(const py::module_& module) {
       .def("weights", &em::Bags::weights, py::return_value_policy::copy)
       .def("state", &em::Bags::state, py::return_value_policy::copy)
       .def("randomise", &em::Bags::randomise, without_gil)
-      .def("send", &em::Bags::send, without_gil)
+      .def("send", &em::Bags::send, py::arg("batch"), py::arg("prefetched"), py::arg("present"),
+           without_gil)
       .def("look_up", &em::Bags::look_up, without_gil)
       .def("forward", &em::Bags::forward, without_gil)
       .def("outputs", &em::Bags::outputs, without_gil)
@@ -82,6 +93,7 @@ void bind_embedding(const py::module_& module) {
       .def("send_empty_gradient", &em::Bags::send_empty_gradient, without_gil)
       .def("flush", &em::Bags::flush, without_gil)
       .def(
+          // Each gradient comes as its address and the stride of its rows.
           "backward",
           [](em::Bags& self, const em::Bags::HandlePointer& handle, const std::vector<Memory>& raw,
              double learning_rate) {

@@ -27,7 +27,7 @@ TEST(EmbeddingPlan, CutsOnlyTheTableThatNoRankCouldBalance) {
 }
 
 // Tables start at zero and gradients are whole numbers, so every value is exact. Each lookup is
-// queued `staleness` updates early, while ranks dawdle at random and rank 1 skips some backwards.
+// queued `staleness` updates early, while ranks sleep at random and rank 1 skips some backwards.
 void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
   constexpr int kRows = 7;
   constexpr int kDim = 5;

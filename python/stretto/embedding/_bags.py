@@ -1,4 +1,4 @@
-"""The `nn.Module` and autograd face of the embedding engine."""
+"""The `nn.Module` and the autograd function around the embedding engine."""
 
 import itertools
 import math
@@ -52,7 +52,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def _communicator(group: dist.ProcessGroup, name: str) -> object:
-    """The group's own if it is Stretto's, and otherwise a new one for the same ranks."""
+    """The group's communicator if the group is Stretto's, or else a new one for the same ranks."""
     adapter = _backend.load_adapter()
     backend = _backend.backend_of(group)
     if backend is None:
@@ -86,14 +86,14 @@ class ShardedBags(nn.Module):
         plan = _core.ShardingPlan([table._native() for table in tables], rule._number, group.size())
         self.plan = plan.describe()
         self._by_feature = {name: table for table in tables for name in table.features or ()}
+        # The tables are not tensors to autograd, so this input makes it record the lookup.
         self._anchor = torch.empty(0, requires_grad=True)
         self._prefetched: weakref.WeakValueDictionary[int, Prefetched] = (
             weakref.WeakValueDictionary()
         )
 
-        self._stale_prefetchers: weakref.WeakSet[object] = (
-            weakref.WeakSet()
-        )  # Loops that look up early.
+        # The running `prefetch` iterators that have staleness=1.
+        self._stale_prefetchers: weakref.WeakSet[object] = weakref.WeakSet()
         name = f"embedding {number} ({tables[0].name[:32]})"
         communicator, failure = _communicator(group, name), None
         try:
@@ -101,12 +101,20 @@ class ShardedBags(nn.Module):
             self._make_tables(tables, rule, plan, seed)
         except Exception as error:
             failure = error
-        report = failure and f"rank {dist.get_rank()} could not make its tables: {failure}"
-        if report := first_report(report, group):
-            raise failure or dist.DistBackendError(report)
+        report = None
+        if failure is not None:
+            report = f"rank {dist.get_rank()} could not make its tables: {failure}"
+        report = first_report(report, group)
+        if failure is not None:
+            raise failure
+        if report:
+            raise dist.DistBackendError(report)
 
     def _agree_on(self, tables: list[Table], rule: Rule) -> tuple[int, int]:
-        """Returns a number for its streams, and the first rank's seed."""
+        """Checks that all ranks have the same tables and optimizer.
+
+        Returns a number that makes this module's stream names unique, and the first rank's seed.
+        """
         global _modules_made
         valid = isinstance(rule, Rule) and all(isinstance(table, Table) for table in tables)
         described = [*(table._native() for table in tables), repr(rule)] if valid else None
@@ -180,7 +188,7 @@ class ShardedBags(nn.Module):
                 handle = self._prefetched.pop(key).handle
                 break
         else:
-            handle = self._engine.send(given.batch, False, True)
+            handle = self._engine.send(given.batch, prefetched=False, present=True)
         self._engine.forward(handle, training)
 
         def wait() -> dict[str, Tensor]:

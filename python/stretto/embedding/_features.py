@@ -12,7 +12,7 @@ from ._tables import Table
 
 
 def tensor_of(buffer: _core.WordBuffer, *shape: int) -> Tensor:
-    """It shares the block's memory."""
+    """A tensor that shares the buffer's memory. A size of -1 is inferred."""
     if buffer.words == 0:
         return torch.empty([max(size, 0) for size in shape], dtype=torch.float32)
     tensor = torch.frombuffer(buffer, dtype=torch.float32)
@@ -56,7 +56,11 @@ def _feature(value: Any) -> _Feature:
 
 
 class Features:
-    """A mistake in them becomes the batch's fault, so that every rank gets to hear of it."""
+    """A batch's features, converted for the engine.
+
+    A mistake in them is not raised here. It travels with the batch, so that every rank raises
+    it.
+    """
 
     def __init__(self, given: Any, tables: Mapping[str, Table]) -> None:
         self._tables = tables
@@ -84,12 +88,12 @@ class Features:
                     f"the lengths of {given.keys()} add up to {sum(given.length_per_key())}, "
                     f"but there are {len(given.values())} ids"
                 )
-            if (weights := given.weights_or_none()) is not None and len(weights) != len(
-                given.values()
-            ):
+            weights = given.weights_or_none()
+            if weights is not None and len(weights) != len(given.values()):
                 raise ValueError(
                     f"{given.keys()} have {len(weights)} weights, but {len(given.values())} ids"
                 )
+            # A deduplicated batch lists, for each sample, the bag that it repeats.
             if inverse := given.inverse_indices_or_none():
                 self._repeats = dict(zip(*inverse, strict=True))
             given = given.to_dict()
@@ -111,7 +115,8 @@ class Features:
             if f.learned is not None and table.pooling is not None:
                 bags = torch.repeat_interleave(f.lengths)
                 rows = rows.new_zeros(len(f.lengths), table.dim).index_add(0, bags, rows)
-                rows = rows / f.lengths.clamp(min=1)[:, None] if table.pooling == "mean" else rows
+                if table.pooling == "mean":
+                    rows = rows / f.lengths.clamp(min=1)[:, None]
             repeats = self._repeats.get(name) if table.pooling is not None else None
             results[name] = rows if repeats is None else rows.index_select(0, repeats)
         return results
@@ -122,13 +127,14 @@ class Pooled(Mapping[str, Tensor]):
 
     def __init__(self, names: Sequence[str], wait: Callable[[], dict[str, Tensor]]) -> None:
         self._names = names
-        self._outputs: Any = wait
+        self._wait: Callable[[], dict[str, Tensor]] | None = wait
+        self._outputs: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        if callable(self._outputs):
-            self._outputs = self._outputs()
-        output: Tensor = self._outputs[name]
-        return output
+        if self._wait is not None:
+            self._outputs = self._wait()
+            self._wait = None  # This releases the batch.
+        return self._outputs[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

@@ -18,7 +18,11 @@ def seed_of(*parts: object) -> int:
 
 @torch.no_grad()
 def initialise(weights: Sharded, table: Table, seed: int) -> None:
-    """From `table.init`. A function sees the same blocks and random numbers under any sharding."""
+    """Fills this rank's shard from `table.init`.
+
+    An `init` function sees the same blocks of rows and the same random numbers under any
+    sharding.
+    """
     if (box := weights.boxes.get(weights.group.rank())) is None or table.init is None:
         return
     if isinstance(table.init, Tensor):

@@ -1,4 +1,4 @@
-"""The face that the fused optimizer shows to schedulers and checkpoints."""
+"""The `torch.optim.Optimizer` through which schedulers and checkpoints reach the tables."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,18 +11,18 @@ from ._sharded import Sharded, load
 class FusedOptimizer(torch.optim.Optimizer):
     """Holds the learning rate. The tables are updated by backward, so `step` has nothing to do."""
 
-    _opt_called = True  # Or schedulers warn that it has not stepped.
+    _opt_called = True  # Without this, schedulers warn that the optimizer has not stepped.
 
     def __init__(
         self, lr: float, states: Mapping[tuple[str, str], Sharded], flush: Callable[[], None]
     ) -> None:
-        """`states` are by the weight's key, and then by their own."""
+        """The keys of `states` are pairs of the weight's key and the state's name."""
         super().__init__([torch.empty(0, requires_grad=True)], {"lr": lr})
         self._states = states
         self._flush = flush
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return closure and closure()
+        return None if closure is None else closure()
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Any]:
         """`prefix` is the module's path in the model, such as "sparse.", as in TorchRec's keys."""
@@ -46,5 +46,5 @@ class FusedOptimizer(torch.optim.Optimizer):
         for sharded, source in zip(self._states.values(), sources, strict=True):
             load(sharded, source)
             sharded.sync_replicas()
-        for settings in state_dict.get("param_groups", [])[:1]:
-            self.param_groups[0].update({k: v for k, v in settings.items() if k != "params"})
+        if groups := state_dict.get("param_groups"):
+            self.param_groups[0].update({k: v for k, v in groups[0].items() if k != "params"})

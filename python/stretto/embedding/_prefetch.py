@@ -14,13 +14,14 @@ from ._bags import Prefetched, ShardedBags
 from ._features import Features
 
 T = TypeVar("T")
+_END = object()  # Stands for the batch after a loader's last.
 
 
 @dataclass
 class _FetchedBatch:
     batch: Any = None
     error: Exception | None = None
-    started: list[Prefetched] = field(default_factory=list)  # By module.
+    started: list[Prefetched] = field(default_factory=list)  # One entry for each module.
 
 
 class prefetch(Generic[T]):
@@ -53,7 +54,8 @@ class prefetch(Generic[T]):
                     f"modules maps a {type(module).__name__} to a {type(pick).__name__}, "
                     "but must map a ShardedBags to a function of the batch"
                 )
-        # The module on the largest group tells who still has batches.
+        # The module with the largest group comes first, because the first module's exchange tells
+        # which ranks still have batches.
         self._modules = dict(sorted(modules.items(), key=lambda item: -item[0]._group.size()))
         self._batches = itertools.islice(loader, start, None)
         self._staleness = staleness
@@ -63,20 +65,22 @@ class prefetch(Generic[T]):
         self._next: _FetchedBatch | None = None
         self._ended = False
         self.yielded = start
-        for module in modules if staleness else ():
-            module._stale_prefetchers.add(self)
+        if staleness == 1:
+            for module in modules:
+                module._stale_prefetchers.add(self)
 
     def __iter__(self) -> Self:
         return self
 
     def _fetch(self) -> _FetchedBatch:
-        """Every rank sends ids, even if it has none, before it knows whether any rank has."""
+        """Takes the next batch, and sends its ids. A rank without a batch takes part too, since
+        only this exchange tells it whether the other ranks have one."""
         fetched, present = _FetchedBatch(), False
         inputs: list[Any] = [None] * len(self._modules)
         try:
-            fetched.batch = next(self._batches, fetched)
-            present = fetched.batch is not fetched
-            fetched.batch = fetched.batch if present else self._empty
+            loaded = next(self._batches, _END)
+            present = loaded is not _END
+            fetched.batch = loaded if present else self._empty
             if present or self._empty is not None:
                 inputs = [
                     Features(pick(fetched.batch), m._by_feature)
@@ -86,7 +90,7 @@ class prefetch(Generic[T]):
             fetched.error, present = error, False
         for module, features in zip(self._modules, inputs, strict=True):
             batch = _core.Batch([], "") if features is None else features.batch
-            handle = module._engine.send(batch, True, present)
+            handle = module._engine.send(batch, prefetched=True, present=present)
             fetched.started.append(Prefetched(handle, self._training))
             if self._staleness == 1:
                 module._engine.look_up(handle)
@@ -99,7 +103,7 @@ class prefetch(Generic[T]):
         for module in self._modules:
             module._engine.send_empty_gradient()
         current = self._next or self._fetch()
-        self._ended = True  # Unless all goes well.
+        self._ended = True  # If anything below raises, the iterator stays ended.
         first = next(iter(self._modules))
         if absent := first._engine.ranks_without_batch(current.started[0].handle):
             self._check_ends(current, absent, first._group)
@@ -114,7 +118,7 @@ class prefetch(Generic[T]):
     def _check_ends(
         self, current: _FetchedBatch, absent: list[int], group: dist.ProcessGroup
     ) -> None:
-        """Returns only if those ranks go on with their empty batch."""
+        """Handles ranks without a batch. It returns only if they go on with the `empty` batch."""
         rank, report = dist.get_rank(), None
         if current.error:
             report = f"rank {rank}'s loader failed: {type(current.error).__name__}: {current.error}"
@@ -129,4 +133,8 @@ class prefetch(Generic[T]):
             for module in self._modules:
                 module._stale_prefetchers.discard(self)
                 module.flush()
-            raise current.error or (dist.DistBackendError(report) if report else StopIteration)
+            if current.error is not None:
+                raise current.error
+            if report:
+                raise dist.DistBackendError(report)
+            raise StopIteration

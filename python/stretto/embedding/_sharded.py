@@ -15,7 +15,7 @@ Box = tuple[slice, ...]
 
 @dataclass
 class Sharded:
-    """A tensor of which each rank holds a box, or none. Two boxes are equal or apart."""
+    """A tensor of which each rank holds one box, or none. Two boxes are equal or disjoint."""
 
     shape: tuple[int, ...]
     boxes: dict[int, Box]  # By rank in the group.
@@ -23,16 +23,18 @@ class Sharded:
     group: dist.ProcessGroup
 
     def _distinct(self) -> dict[int, Box]:
+        """Each different box, under the first rank that holds it."""
         firsts: dict[str, int] = {}
         for rank, box in self.boxes.items():
             firsts.setdefault(repr(box), rank)
         return {rank: self.boxes[rank] for rank in firsts.values()}
 
     def for_checkpoint(self) -> Any:
-        """It shares this rank's memory, so that loading needs no second copy."""
+        """The value for a state dict. It shares this rank's memory, so loading needs no copy."""
         if len(self._distinct()) == 1 and len(self.boxes) == self.group.size():
             return self.local
-        # A checkpoint mistakes its own format on a rank without a shard, so those get empty ones.
+        # torch.distributed.checkpoint mistakes its own format on a rank that has no shard, so such
+        # ranks get an empty shard.
         nothing = (slice(self.shape[0], self.shape[0]), *(slice(0, n) for n in self.shape[1:]))
         boxes = dict.fromkeys(range(self.group.size()), nothing) | self._distinct()
         holds = self.group.rank() in self._distinct()
@@ -47,9 +49,9 @@ class Sharded:
         }
         own = [shards.Shard(local, metadata[self.group.rank()])]  # type: ignore[attr-defined]
         properties = shards.TensorProperties(dtype=torch.float32)  # type: ignore[attr-defined]
-        whole = shards.ShardedTensorMetadata(
+        whole = shards.ShardedTensorMetadata(  # type: ignore[attr-defined]
             [*metadata.values()], torch.Size(self.shape), properties
-        )  # type: ignore[attr-defined]
+        )
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return shards.ShardedTensor._init_from_local_shards_and_global_metadata(  # type: ignore[attr-defined]
                 own, whole, process_group=self.group
@@ -62,11 +64,13 @@ class Sharded:
             raise ValueError(f"{key} must be a tensor of shape {[*self.shape]}, not {shape}")
         sharded = hasattr(value, "local_shards")
         everywhere = len(self.boxes) == self.group.size()
-        box = (self._distinct() if sharded and not everywhere else self.boxes).get(
-            self.group.rank()
-        )
-        if box is None or not sharded:
-            return None if box is None else value[box]
+        boxes = self._distinct() if sharded and not everywhere else self.boxes
+        box = boxes.get(self.group.rank())
+        if box is None:
+            return None
+        if not sharded:
+            own: Tensor = value[box]
+            return own
         for shard in value.local_shards():
             corner = [side.start for side in box]
             if shard.metadata.shard_offsets == corner and shard.tensor.shape == self.local.shape:
@@ -77,7 +81,8 @@ class Sharded:
         )
 
     def sync_replicas(self) -> None:
-        """After loading: a checkpoint gives a box that only some ranks share to their first."""
+        """Completes a load. Where some ranks, but not all, hold the same box, a checkpoint fills
+        only the first one's, so this copies it to the others."""
         if len(self._distinct()) < len(self.boxes) < self.group.size():
             whole = self.whole()
             if self.group.rank() in self.boxes:
@@ -107,7 +112,10 @@ class TableModule(nn.Module):
         return self.sharded.for_checkpoint()
 
     def named_buffers(self, prefix: str = "", *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
-        """Only `set_model_state_dict` asks each module by itself; that is how it finds the keys."""
+        """Lists the weight for `set_model_state_dict`, which finds keys by asking each module.
+
+        A parent's `named_buffers` does not call this method, so DDP does not see the weight.
+        """
         yield f"{prefix}.weight" if prefix else "weight", self.sharded.local
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -24,7 +24,7 @@ _EMPTY = ("", "na", "n/a", "nan", "null", "none")
 class Clicks:
     labels: Tensor
     dense: Tensor
-    ids: Tensor  # A row for each sample; -1 where the cell is empty.
+    ids: Tensor  # It has a row for each sample, with -1 where a cell is empty.
 
     def __getitem__(self, part: slice) -> "Clicks":
         return Clicks(self.labels[part], self.dense[part], self.ids[part])
@@ -38,7 +38,7 @@ class Clicks:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """With their line numbers, from the first line that is wide enough to be data or a header."""
+    """Yields line numbers and cells, from the first line wide enough to be data or a header."""
     with path.open("rb") as file:
         plain = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         text = io.TextIOWrapper(plain, marked_encoding(plain.peek(4)) or "utf-8-sig", "replace")
@@ -68,7 +68,7 @@ def _number(cell: str, line: int, name: str) -> float:
         number = 0.0 if cell in _EMPTY and name != "label" else float(cell)
     except ValueError:
         number = math.nan
-    # "1.000" may be a thousand.
+    # "1.000" is refused, because it may mean a thousand.
     whole = number.is_integer() and not cell.endswith(".000")
     if not whole or (name == "label" and number not in (0, 1)):
         wanted = "0 or 1" if name == "label" else "a whole number without separators"
@@ -85,7 +85,9 @@ def _parse(path: Path, rows: int, most: int) -> Clicks:
             if columns:
                 continue
             has_id = width > len(NAMES) and cells[1] in ("0", "1") and any(cells[len(NAMES) :])
-            width, columns = len(NAMES) + has_id, list(range(has_id, len(NAMES) + has_id))
+            first = 1 if has_id else 0  # An extra first column holds the sample's id.
+            width = first + len(NAMES)
+            columns = list(range(first, width))
         if len(cells) <= max(columns) or any(cells[width:]):
             raise ValueError(f"line {line} has {len(cells)} cells, not {width}")
         cells = [cells[column] for column in columns]

@@ -36,5 +36,6 @@ class Dense(nn.Module):
 def area_under_curve(scores: Tensor, labels: Tensor) -> float:
     """The chance that a click scores above a non-click."""
     others, clicks = scores[labels == 0].sort().values, scores[labels == 1]
+    # Searching from the left and from the right counts a tie once and a lower score twice.
     below = sum(int(torch.searchsorted(others, clicks, right=tie).sum()) for tie in (False, True))
     return below / (2 * len(others) * len(clicks)) if len(others) and len(clicks) else math.nan

@@ -37,7 +37,7 @@ def say(text: str, end: str = "\n") -> None:
 
 
 def own_batches(clicks: Clicks) -> list[Clicks]:
-    """Some ranks may get one more than others."""
+    """This rank's batches. Some ranks may get one more than others."""
     starts = range(dist.get_rank() * BATCH, len(clicks), dist.get_world_size() * BATCH)
     return [clicks[start : start + BATCH] for start in starts]
 

@@ -43,6 +43,9 @@ def _info(arguments: argparse.Namespace) -> int:
     from . import _adapter, _cpus
 
     adapter = _adapter.find()
+    built_in = ["cpu", "shared memory", "hosts"]
+    if _core.has_cuda_kernels():
+        built_in.append("cuda kernels")
     facts = {
         "stretto": _core.__version__,
         "pytorch": str(torch.__version__),
@@ -52,8 +55,8 @@ def _info(arguments: argparse.Namespace) -> int:
         "cpu_quota": _core.cpu_quota() or None,
         "numa_nodes": len(_cpus.numa_nodes()),
         "l2_bytes": _core.l2_bytes(),
-        "built_in": ["cpu", "shared memory", "hosts", *["cuda kernels"] * _core.has_cuda_kernels()],
-        "adapter": adapter and str(adapter),
+        "built_in": built_in,
+        "adapter": None if adapter is None else str(adapter),
     }
     if arguments.json:
         print(json.dumps(facts, indent=2))
@@ -95,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # The reader has gone, as under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:

@@ -28,7 +28,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _bind_first(arguments: argparse.Namespace) -> None:
-    """Has each rank bind itself before Python, or any thread, starts."""
+    """Wraps the command, so that each rank binds itself before its program starts any thread."""
     if arguments.run_path:
         _wrong_call("--bind cannot be combined with --run-path")
     command = [arguments.training_script, *arguments.training_script_args]

@@ -1,4 +1,9 @@
 // The part of the Python package that needs no PyTorch.
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/machine.h"
@@ -14,10 +19,11 @@ namespace {
 
 using namespace stretto::detail;
 
-// The streams that the calling thread has left for the ones that it is inside.
+// For each stream that this thread has entered, the stream to return to on leaving it.
 thread_local std::vector<StreamId> outer_streams;
 
-// PyTorch's, in a program that uses it.
+// The exception for a failed group: DistBackendError if the program has imported torch.distributed,
+// and otherwise RuntimeError.
 py::handle failure_type() {
   const py::object dist =
       py::module_::import("sys").attr("modules").attr("get")("torch.distributed");

@@ -1,3 +1,11 @@
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
 #include "base/machine.h"
 #include "python/bindings.h"
 #include "trace/doctor.h"
@@ -10,7 +18,7 @@ namespace {
 
 namespace tr = detail::trace;
 
-// `read(offset, size)` gives bytes.
+// `read` is a Python function that takes an offset and a size, and returns bytes.
 void add_file(tr::Loader& loader, const std::string& name, const py::function& read, bool running) {
   const auto fill = [&](std::uint64_t offset, std::span<char> into) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -50,13 +58,12 @@ void bind_replay(const py::module_& module) {
       .def_property_readonly("tag", [](Self self) { return self.entry.tag; })
       .def_property_readonly("channel", [](Self self) { return self.entry.channel; })
       .def_property_readonly("number", [](Self self) { return self.entry.number; })
-      .def_property_readonly("seconds",
-                             [](Self self) {
-                               return self.entry.started != 0
-                                          ? tr::to_seconds(std::max<tr::Time>(
-                                                self.entry.finished - self.entry.started, 0))
-                                          : 0;
-                             })
+      .def_property_readonly(
+          "seconds",
+          [](Self self) {
+            if (self.entry.started == 0) return 0.0;
+            return tr::to_seconds(std::max<tr::Time>(self.entry.finished - self.entry.started, 0));
+          })
       .def_readonly("send_counts", &tr::ReplayOp::send_counts)
       .def_readonly("recv_counts", &tr::ReplayOp::recv_counts)
       .def_readonly("shape", &tr::ReplayOp::shape)

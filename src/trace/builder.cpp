@@ -1,6 +1,15 @@
 #include "trace/builder.h"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <numeric>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/numbers.h"
@@ -9,6 +18,7 @@
 namespace stretto::detail::trace {
 
 std::string clean_text(std::string_view text, std::size_t max_bytes) {
+  // The decoder reads up to four bytes without checking for the end.
   const std::string padded = std::string(text.substr(0, max_bytes)) + std::string(4, '\0');
   std::string clean;
   for (std::size_t at = 0; at + 4 < padded.size();) {
@@ -51,6 +61,7 @@ std::uint32_t TraceBuilder::intern_details(RankTrace& rank, CallDetails details)
     if (std::ranges::adjacent_find(*splits, std::not_equal_to()) == splits->end()) splits->clear();
   }
   if (!keep_details_ || details == rank.details[0]) return 0;
+  // The first details of a new rank start a new index.
   if (rank.details.size() == 1) details_.clear();
   const auto [found, is_new] = details_.try_emplace(details, rank.details.size());
   if (is_new) rank.details.push_back(std::move(details));
@@ -80,9 +91,11 @@ void TraceBuilder::infer_group_ranks() {
     TracedGroup& group = trace_.groups[index];
     if (!group.ranks.empty()) continue;
     group.guessed = !worlds_.contains(index);
-    group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
-    if (group.guessed) continue;
-    group.ranks = iota(world);
+    if (group.guessed) {
+      group.ranks.assign(seen_in_[index].begin(), seen_in_[index].end());
+    } else {
+      group.ranks = iota(world);
+    }
   }
 }
 

@@ -1,17 +1,25 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "trace/trace.h"
 
 namespace stretto::detail::trace {
 
-// Valid UTF-8 of a bounded length, with a question mark for each control character or stray byte.
+// Returns valid UTF-8 of a bounded length, with a question mark for each control character or
+// invalid byte.
 std::string clean_text(std::string_view text, std::size_t max_bytes = 256);
 
-// Collects the files of one format into a Trace, and sees to it that what they claim fits together.
+// Collects the files of one format into a Trace, and makes their contents consistent.
 class TraceBuilder {
  public:
   explicit TraceBuilder(Format format, bool keep_details)
@@ -19,14 +27,17 @@ class TraceBuilder {
 
   Trace& trace() { return trace_; }
 
-  // Files agree on a group's `key`. No ranks means that this file does not list them.
+  // Returns the index of a channel, which is added if it is new. `key` identifies the group in all
+  // files. `ranks` is empty if this file does not list the members.
   std::uint32_t channel(const std::string& key, std::string_view name, std::vector<int> ranks,
                         std::string_view stream = {});
-  // For a group whose ranks no file lists: it has at least these.
+  // Notes ranks that are in the channel's group, in case no file lists its members.
   void add_known_members(std::uint32_t channel, std::span<const int> ranks);
+  // Notes that the channel's group has all ranks of the job.
   void mark_as_world(std::uint32_t channel) { worlds_.insert(trace_.channels[channel].group); }
 
-  // The index for `Entry::lists`, in the rank that is being read.
+  // Stores details in the rank that is being read, and returns the index for `Entry::details`.
+  // Equal details are stored once.
   std::uint32_t intern_details(RankTrace& rank, CallDetails details);
 
   // A later file of the same rank replaces an earlier one.
@@ -40,7 +51,7 @@ class TraceBuilder {
   bool keep_details_;
   std::map<std::string, std::uint32_t> groups_;
   std::map<std::pair<std::uint32_t, std::string>, std::uint32_t> channels_;
-  std::map<std::uint32_t, std::set<int>> seen_in_;  // By group.
+  std::map<std::uint32_t, std::set<int>> seen_in_;  // The known members, by group.
   std::set<std::uint32_t> worlds_;
   std::map<CallDetails, std::uint32_t> details_;
 };

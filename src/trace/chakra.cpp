@@ -1,5 +1,16 @@
 // The export for Chakra's simulators.
 
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "base/text.h"
 #include "trace/export.h"
 #include "trace/protobuf.h"
@@ -7,34 +18,84 @@
 namespace stretto::detail::trace {
 namespace {
 
-// The field numbers and enumerations are those of et_def.proto.
-Proto chakra_attribute(std::string_view name, int field, std::uint64_t value) {
-  return Proto().text(1, name).number(field, value);
+// The field numbers and enumerations of Chakra's et_def.proto.
+namespace et {
+constexpr int kMetadataVersion = 1;
+
+constexpr int kNodeId = 1;
+constexpr int kNodeName = 2;
+constexpr int kNodeType = 3;
+constexpr int kNodeDataDeps = 5;
+constexpr int kNodeStartMicros = 6;
+constexpr int kNodeDurationMicros = 7;
+constexpr int kNodeAttribute = 10;
+
+constexpr int kAttributeName = 1;
+constexpr int kAttributeInt32 = 7;
+constexpr int kAttributeInt64 = 9;
+constexpr int kAttributeBool = 27;
+constexpr int kAttributeString = 29;
+
+constexpr int kComputeNode = 4;
+constexpr int kSendNode = 5;
+constexpr int kRecvNode = 6;
+constexpr int kCollectiveNode = 7;
+
+enum CollectiveType : std::uint8_t {
+  kAllReduce = 0,
+  kReduce = 1,
+  kAllGather = 2,
+  kGather = 3,
+  kScatter = 4,
+  kBroadcast = 5,
+  kAllToAll = 6,
+  kReduceScatter = 7,
+  kBarrier = 9,
+};
+// Indexed by Op.
+constexpr std::array kCollectiveTypes = {kBarrier,       kAllReduce, kReduce,
+                                         kReduceScatter, kBroadcast, kScatter,
+                                         kGather,        kAllGather, kAllToAll};
+}  // namespace et
+
+// Beyond this many, an empty compute node joins the dependencies, so that no list grows long.
+constexpr std::size_t kMaxDependencies = 8;
+
+void add_attribute(Proto& node, std::string_view name, int field, std::uint64_t value) {
+  node.message(et::kNodeAttribute, Proto().text(et::kAttributeName, name).number(field, value));
+}
+
+void add_attribute(Proto& node, std::string_view name, std::string_view value) {
+  node.message(et::kNodeAttribute,
+               Proto().text(et::kAttributeName, name).text(et::kAttributeString, value));
+}
+
+int chakra_node_type(Op op) {
+  if (op == Op::kSend) return et::kSendNode;
+  if (op == Op::kRecv) return et::kRecvNode;
+  return et::kCollectiveNode;
 }
 
 void describe_to_chakra(Proto& node, const Trace& trace, int rank, const Entry& entry) {
-  constexpr int kInt32 = 7;
-  constexpr int kInt64 = 9;
-  constexpr std::array kCollectiveTypes = {9, 0, 1, 7, 5, 4, 3, 2, 6};  // In the order of Op.
   const Op op = entry.op();
   const TracedGroup& group = trace.group_of(entry.channel);
-  node.text(2, name_of(op)).number(3, op == Op::kSend ? 5 : op == Op::kRecv ? 6 : 7);
-  node.message(10, chakra_attribute("is_cpu_op", 27, 0))
-      .message(10, chakra_attribute(
-                       "comm_size", kInt64,
-                       (entry.in > 0 ? entry.in : entry.out) * size_of(entry.signature.dtype)))
-      .message(10, Proto().text(1, "pg_name").text(29, cat(trace.channels[entry.channel].group)))
-      .message(10, Proto().text(1, "pg_desc").text(29, group.name))
-      .message(10, Proto().text(1, "dtype").text(29, name_of(entry.signature.dtype)));
+  const std::uint64_t bytes =
+      (entry.in > 0 ? entry.in : entry.out) * size_of(entry.signature.dtype);
+  node.text(et::kNodeName, name_of(op)).number(et::kNodeType, chakra_node_type(op));
+  add_attribute(node, "is_cpu_op", et::kAttributeBool, 0);
+  add_attribute(node, "comm_size", et::kAttributeInt64, bytes);
+  add_attribute(node, "pg_name", cat(trace.channels[entry.channel].group));
+  add_attribute(node, "pg_desc", group.name);
+  add_attribute(node, "dtype", name_of(entry.signature.dtype));
   if (!is_transfer(op)) {
-    node.message(10, chakra_attribute("comm_type", kInt64,
-                                      kCollectiveTypes.at(static_cast<std::size_t>(op))));
+    add_attribute(node, "comm_type", et::kAttributeInt64,
+                  et::kCollectiveTypes.at(static_cast<std::size_t>(op)));
     return;
   }
   const std::int64_t peer = entry.signature.root >= 0 ? group.ranks[entry.signature.root] : -1;
-  node.message(10, chakra_attribute("comm_src", kInt32, op == Op::kSend ? rank : peer))
-      .message(10, chakra_attribute("comm_dst", kInt32, op == Op::kSend ? peer : rank))
-      .message(10, chakra_attribute("comm_tag", kInt32, entry.tag));
+  add_attribute(node, "comm_src", et::kAttributeInt32, op == Op::kSend ? rank : peer);
+  add_attribute(node, "comm_dst", et::kAttributeInt32, op == Op::kSend ? peer : rank);
+  add_attribute(node, "comm_tag", et::kAttributeInt32, entry.tag);
 }
 
 }  // namespace
@@ -45,26 +106,27 @@ std::string to_chakra(const Trace& trace, int rank) {
   const Time origin = trace.span().begin;
   const auto micros = [&](Time span) { return trace.timed() ? std::max<Time>(span, 0) / 1000 : 0; };
   Proto file;
-  file.framed(Proto().text(1, "0.0.4").bytes);
+  file.framed(Proto().text(et::kMetadataVersion, "0.0.4").bytes);
   std::uint64_t nodes = 0;
   std::vector<std::uint64_t> ids(calls.size());
   std::map<std::uint32_t, std::uint64_t> last_on_channel;
-  std::vector<std::uint64_t> dependencies;  // What the program's next step follows.
+  std::vector<std::uint64_t> dependencies;  // The nodes that the program's next step depends on.
   Time now = calls.empty() ? 0 : calls[0].issued;
   const auto new_node = [&](Time begin, Time end) {
-    Proto node =
-        Proto().number(1, ++nodes).number(6, micros(begin - origin)).number(7, micros(end - begin));
-    for (const std::uint64_t id : dependencies) node.number(5, id);
+    Proto node;
+    node.number(et::kNodeId, ++nodes)
+        .number(et::kNodeStartMicros, micros(begin - origin))
+        .number(et::kNodeDurationMicros, micros(end - begin));
+    for (const std::uint64_t id : dependencies) node.number(et::kNodeDataDeps, id);
     return node;
   };
   for (const auto& [time, is_wait, index] : program_events(calls)) {
     const Entry& entry = calls[index];
-    if (micros(time - now) > 0 || dependencies.size() > 8) {
-      file.framed(new_node(now, time)
-                      .text(2, "compute")
-                      .number(3, 4)
-                      .message(10, chakra_attribute("is_cpu_op", 27, 0))
-                      .bytes);
+    if (micros(time - now) > 0 || dependencies.size() > kMaxDependencies) {
+      Proto compute = new_node(now, time);
+      compute.text(et::kNodeName, "compute").number(et::kNodeType, et::kComputeNode);
+      add_attribute(compute, "is_cpu_op", et::kAttributeBool, 0);
+      file.framed(compute.bytes);
       dependencies = {nodes};
     }
     now = std::max({now, time, is_wait ? entry.finished : 0});
@@ -74,9 +136,13 @@ std::string to_chakra(const Trace& trace, int rank) {
     }
     Proto node = new_node(entry.started != 0 ? entry.started : entry.issued, entry.finished);
     ids[index] = nodes;
-    const std::uint64_t before =
-        is_transfer(entry.op()) ? 0 : std::exchange(last_on_channel[entry.channel], nodes);
-    if (before != 0 && std::ranges::count(dependencies, before) == 0) node.number(5, before);
+    if (!is_transfer(entry.op())) {
+      // A collective also depends on the one before it on its channel.
+      const std::uint64_t before = std::exchange(last_on_channel[entry.channel], nodes);
+      if (before != 0 && std::ranges::count(dependencies, before) == 0) {
+        node.number(et::kNodeDataDeps, before);
+      }
+    }
     describe_to_chakra(node, trace, rank, entry);
     file.framed(node.bytes);
   }

@@ -1,5 +1,12 @@
 #include "trace/disagreement.h"
 
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <map>
+#include <tuple>
+#include <utility>
+
 #include "base/text.h"
 
 namespace stretto::detail::trace {
@@ -7,7 +14,7 @@ namespace {
 
 bool same_call(const Entry& a, const Entry& b) {
   const auto known = [&](Entry::Flags flag) { return !a.has(flag) && !b.has(flag); };
-  // STRETTO_LOOSE_DTYPES lets a move with dtypes of one size succeed.
+  // Under STRETTO_LOOSE_DTYPES, a collective that only copies succeeds with dtypes of equal size.
   const bool loose = !reduces(a.op()) && a.state == State::kDone && b.state == State::kDone &&
                      size_of(a.signature.dtype) == size_of(b.signature.dtype);
   return a.op() == b.op() && a.signature.flags == b.signature.flags &&
@@ -16,7 +23,7 @@ bool same_call(const Entry& a, const Entry& b) {
          (a.signature.root == b.signature.root || !known(Entry::kNoRoot));
 }
 
-// Takes the parties that have the call.
+// Describes how the calls differ, or returns an empty text. Every participant must have an entry.
 std::string different_calls(const Trace& trace, std::span<const RankCall> participants,
                             bool by_count) {
   const std::size_t size = trace.group_of(participants[0].entry->channel).ranks.size();

@@ -1,14 +1,20 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
 #include "trace/trace.h"
 
 namespace stretto::detail::trace {
 
-// The elements that this rank gives to, or takes from, the one in that place.
+// How many elements the participant sends to, or receives from, the given rank of its group.
 std::uint64_t send_count(const Trace& trace, RankCall participant, int group_rank);
 std::uint64_t recv_count(const Trace& trace, RankCall participant, int group_rank);
 
-// How the parties to one collective differ, in what their format tells; empty if they do not.
+// Describes how the ranks' calls of one collective differ, as far as the format records them. The
+// text is empty if they agree.
 std::string disagreement_among(const Trace& trace, std::span<const RankCall> participants);
 
 // A send and the receive that takes it. Either may be missing.
@@ -17,10 +23,11 @@ struct SendRecvPair {
   RankCall receive;
 };
 
-// Pairs transfers by group, ranks and tag, first in first out. Where a record has wrapped, they are
-// counted from the last that finished on both sides.
+// Pairs sends with receives by group, ranks and tag, first in, first out. Where a record has
+// wrapped, the pairs are aligned at the last transfer that finished on both sides.
 std::vector<SendRecvPair> pair_sends_and_recvs(const Trace& trace);
 
+// Describes how a receive differs from its send. The text is empty if they agree.
 std::string disagreement_in(const Trace& trace, const SendRecvPair& send_recv);
 
 }  // namespace stretto::detail::trace

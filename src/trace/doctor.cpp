@@ -1,6 +1,15 @@
 #include "trace/doctor.h"
 
+#include <algorithm>
+#include <cctype>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
 #include <set>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "trace/faults.h"
@@ -9,6 +18,13 @@ namespace stretto::detail::trace {
 namespace {
 
 constexpr std::size_t kMaxOfAKind = 8;
+constexpr std::size_t kMaxRanksDescribed = 3;
+
+// Capitalises the first letter, for the start of a sentence.
+std::string capitalised(std::string text) {
+  text[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(text[0])));
+  return text;
+}
 
 class Doctor {
  public:
@@ -20,8 +36,9 @@ class Doctor {
     report_cycle();
     report_stuck_calls();
     report_errors();
-    if (const auto straggler = findings_.empty() ? find_straggler(trace_) : std::nullopt)
-      add(*straggler);
+    if (findings_.empty()) {
+      if (const auto straggler = find_straggler(trace_)) add(*straggler);
+    }
     return std::move(findings_);
   }
 
@@ -45,7 +62,8 @@ class Doctor {
     return "had made no call";
   }
 
-  // A launcher kills the other ranks too. Those that were waiting for somebody are not the cause.
+  // When one rank dies, a launcher kills the others too. So a dead rank that was waiting for
+  // another rank is a victim, and is not reported.
   void report_deaths() {
     std::set<int> victims;
     for (const StuckCall& stuck : faults_.stuck_calls) {
@@ -67,7 +85,7 @@ class Doctor {
     }
     if (killed.empty()) return;
     add({"death", killed,
-         cat("R", rank_list(killed).substr(1), killed.size() > 1 ? " were" : " was",
+         cat(capitalised(rank_list(killed)), killed.size() > 1 ? " were" : " was",
              " killed or crashed, unless this is a copy of a running job's record. Rank ",
              killed[0], " ", last_call(trace_.ranks.at(killed[0])), ".")});
   }
@@ -77,7 +95,8 @@ class Doctor {
     int to;
   };
 
-  // A rank waits for the absent of the call that it is blocked in, or of any if that is not known.
+  // The wait-for graph. A rank has an edge to each rank that is absent from the call it is blocked
+  // in. If the trace shows no such call, all of the rank's stuck calls count.
   std::multimap<int, Edge> waits() const {
     std::multimap<int, Edge> edges;
     for (const bool blocked : {true, false}) {
@@ -102,6 +121,7 @@ class Doctor {
     std::set<int> cleared;
     for (const auto& [start, first] : edges) {
       if (!cleared.insert(start).second) continue;
+      // A breadth-first search from `start` finds the shortest cycle through that rank.
       std::map<int, Edge> reached_by;
       for (std::deque<int> queue = {start}; !queue.empty(); queue.pop_front()) {
         for (auto [edge, end] = edges.equal_range(queue.front()); edge != end; ++edge) {
@@ -114,6 +134,7 @@ class Doctor {
         }
       }
       if (!reached_by.contains(start)) continue;
+      // Follows the edges backwards, so each rank and its words go in front of the rest.
       Finding cycle = {"cycle", {}, {}};
       do {
         const Edge& edge = reached_by.at(cycle.ranks.empty() ? start : cycle.ranks[0]);
@@ -123,19 +144,22 @@ class Doctor {
       } while (cycle.ranks[0] != start);
       cycle.text = "The ranks wait for each other in a cycle: " + cycle.text;
       in_cycle_.insert(cycle.ranks.begin(), cycle.ranks.end());
-      return add(std::move(cycle));
+      add(std::move(cycle));
+      return;
     }
   }
 
   std::string describe_rank(int number, Time before) const {
     const RankTrace& rank = trace_.ranks.at(number);
-    const bool left = trace_.format == Format::kRecord && rank.exit_state == ExitState::kClean &&
-                      before == kMaxTime;
-    return cat(" Rank ", number, rank.host.empty() ? "" : " (on " + rank.host + ")",
-               rank.exit_state == ExitState::kRunning ? " still runs, and "
-               : left                                 ? " has exited, and "
-                                                      : " ",
-               last_call(rank, before), ".");
+    std::string text = cat(" Rank ", number);
+    if (!rank.host.empty()) text += cat(" (on ", rank.host, ")");
+    if (rank.exit_state == ExitState::kRunning) {
+      text += " still runs, and";
+    } else if (trace_.format == Format::kRecord && rank.exit_state == ExitState::kClean &&
+               before == kMaxTime) {
+      text += " has exited, and";
+    }
+    return cat(text, " ", last_call(rank, before), ".");
   }
 
   std::string describe_non_members(std::uint32_t channel) const {
@@ -150,6 +174,7 @@ class Doctor {
   void report_stuck_calls() {
     for (const auto& [waiting, absent, unknown] : faults_.stuck_calls) {
       const Entry& entry = *waiting[0].entry;
+      // A call is left out if a death, a mismatch or a cycle already explains it.
       if (absent.empty() && unknown.empty() &&
           (count_by_kind_.contains("death") || !faults_.mismatches.empty()))
         continue;
@@ -159,10 +184,9 @@ class Doctor {
       present.reserve(waiting.size());
       for (const RankCall& participant : waiting) present.push_back(participant.rank->rank);
       std::string text =
-          cat(rank_list(present),
+          cat(capitalised(rank_list(present)),
               entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ",
               call_of(waiting[0]));
-      text[0] = 'R';
       if (waiting[0].rank->exit_state == ExitState::kRunning && entry.finished == 0) {
         text +=
             cat(", for ", seconds(Duration(waiting[0].rank->read_at - entry.issued)), " so far");
@@ -185,9 +209,10 @@ class Doctor {
                         : "",
                     "a rank is stopped or the network is at fault.");
       }
-      for (std::size_t i = 0; i < std::min<std::size_t>(absent.size(), 3) && in_cycle_.empty();
-           ++i) {
-        text += describe_rank(absent[i], entry.finished != 0 ? entry.finished : kMaxTime);
+      if (in_cycle_.empty()) {
+        for (std::size_t i = 0; i < std::min(absent.size(), kMaxRanksDescribed); ++i) {
+          text += describe_rank(absent[i], entry.finished != 0 ? entry.finished : kMaxTime);
+        }
       }
       add({"absence", absent.empty() ? unknown : absent, text});
     }

@@ -1,5 +1,10 @@
 #pragma once
 
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/export.h"
 #include "trace/trace.h"
 
 namespace stretto::detail::trace {
@@ -10,10 +15,10 @@ struct Finding {
   std::string text;
 };
 
-// Why the job hung, died or is slow; the likeliest cause first.
+// Says why the job hung, died or is slow. The likeliest cause comes first.
 STRETTO_API std::vector<Finding> diagnose(const Trace& trace);
 
-// The rank that all others lost a tenth of their time to, if there is one.
+// Finds a rank that cost every other rank at least a tenth of the recorded time, if there is one.
 std::optional<Finding> find_straggler(const Trace& trace);
 
 }  // namespace stretto::detail::trace

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+
+#include "stretto/export.h"
 #include "trace/trace.h"
 
 namespace stretto::detail::trace {

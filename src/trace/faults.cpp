@@ -1,6 +1,15 @@
 #include "trace/faults.h"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <map>
 #include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "trace/disagreement.h"
@@ -10,6 +19,9 @@ namespace {
 
 // In a job that still runs, a call must have stood this long to count as stuck.
 constexpr Time kMinStuckNanoseconds = 1'000'000'000;
+
+// A group that has failed refuses a call within this time, without waiting for any rank.
+constexpr Time kMaxRefusalNanoseconds = 1'000'000;
 
 class FaultFinder {
  public:
@@ -27,19 +39,18 @@ class FaultFinder {
   }
 
  private:
-  // A call that a failed group refused at once has waited for nobody.
   static bool is_stuck(RankCall participant) {
     const Entry& entry = *participant.entry;
     if (entry.state == State::kDone ||
         (entry.state != State::kFailed && participant.rank->truncated))
       return false;
     if (entry.state == State::kFailed)
-      return entry.started != 0 || entry.finished - entry.issued > 1'000'000;
+      return entry.started != 0 || entry.finished - entry.issued > kMaxRefusalNanoseconds;
     return participant.rank->exit_state != ExitState::kRunning ||
            participant.rank->read_at - entry.issued > kMinStuckNanoseconds;
   }
 
-  // Returns whether later calls of the channel can still mean anything.
+  // Returns false after a fault, because the channel's later calls then show only its effects.
   bool check_collective(std::span<const RankCall> participants) {
     const Entry& any = any_entry(participants);
     if (const std::string text = disagreement_among(trace_, participants); !text.empty()) {
@@ -66,15 +77,21 @@ class FaultFinder {
         const bool overwritten =
             participant.rank->wrapped && !reached_.contains({rank, any.channel}) &&
             (participant.rank->calls.empty() || participant.rank->calls[0].issued > any.issued);
-        (participant.rank->truncated || overwritten ? stuck.unknown : stuck.absent).push_back(rank);
+        if (participant.rank->truncated || overwritten) {
+          stuck.unknown.push_back(rank);
+        } else {
+          stuck.absent.push_back(rank);
+        }
       } else if (entry->issued > first_failure ||
                  (any_started && entry->started == 0 && entry->state != State::kDone)) {
+        // The rank issued the call only after it had failed, or has it queued behind another call.
         stuck.absent.push_back(rank);
       } else if (is_stuck(participant)) {
         stuck.waiting.push_back(participant);
       }
     }
-    // Gloo retires a call a moment after it has finished.
+    // Gloo marks a call as retired a moment after it has finished. So a call that one rank has
+    // finished, and that the others have moved on from, is not stuck.
     const auto has_moved_on = [&](RankCall participant) {
       return participant.rank->calls.back().issued > participant.entry->issued;
     };
@@ -86,7 +103,8 @@ class FaultFinder {
         std::ranges::all_of(stuck.waiting, has_moved_on)) {
       return true;
     }
-    // Gloo retires a call that has timed out like one that has finished.
+    // Gloo marks a call that has timed out just like one that has finished. So if a rank is absent,
+    // those that have the call count as waiting.
     if (stuck.waiting.empty() && !stuck.absent.empty() &&
         trace_.format == Format::kFlightRecorder && any.finished == 0) {
       std::ranges::copy_if(participants, std::back_inserter(stuck.waiting),
@@ -99,7 +117,7 @@ class FaultFinder {
     return false;
   }
 
-  // Those whose call is not the commonest.
+  // The ranks whose version of the call is the rarest.
   std::vector<int> minority(std::span<const RankCall> participants) const {
     std::map<std::string, std::vector<int>> variants;
     for (const auto& [rank, entry] : participants) {
@@ -126,7 +144,8 @@ class FaultFinder {
       return;
     }
     for (const auto& [own, other] : {std::pair(send, receive), std::pair(receive, send)}) {
-      // A receive may be posted long before it is needed.
+      // A receive may be posted long before it is needed, so it is stuck only once it is waited
+      // for.
       if (own.entry == nullptr || !is_stuck(own) ||
           (own.entry->waited == 0 && trace_.format == Format::kRecord))
         continue;
@@ -137,9 +156,15 @@ class FaultFinder {
       const std::vector<int>& members = trace_.group_of(own.entry->channel).ranks;
       const int peer = own.entry->has(Entry::kNoRoot) ? -1 : own.entry->signature.root;
       for (int group_rank = 0; group_rank < std::ssize(members); ++group_rank) {
-        if (peer >= 0 ? group_rank != peer : members[group_rank] == own.rank->rank) continue;
-        (trace_.ranks.contains(members[group_rank]) ? stuck.absent : stuck.unknown)
-            .push_back(members[group_rank]);
+        // Without a known peer, any other member of the group could have matched the call.
+        const int member = members[group_rank];
+        const bool could_match = peer >= 0 ? group_rank == peer : member != own.rank->rank;
+        if (!could_match) continue;
+        if (trace_.ranks.contains(member)) {
+          stuck.absent.push_back(member);
+        } else {
+          stuck.unknown.push_back(member);
+        }
       }
       stuck_calls_.push_back(std::move(stuck));
     }

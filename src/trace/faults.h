@@ -1,19 +1,22 @@
 #pragma once
 
+#include <vector>
+
 #include "trace/doctor.h"
 
 namespace stretto::detail::trace {
 
-// A call that some ranks are in, and that cannot finish for want of others.
+// A call that some ranks have entered, and that cannot finish because other ranks have not.
 struct StuckCall {
   std::vector<RankCall> waiting = {};
   std::vector<int> absent = {};
-  std::vector<int> unknown = {};  // Their files are missing, or do not reach that far.
+  std::vector<int> unknown = {};  // These ranks' files are missing, or do not reach this call.
 
   Time since() const { return waiting[0].entry->issued; }
 };
 
-// The first fault of each channel, and those of transfers. Each list has the earliest first.
+// The first fault among each channel's collectives, and all faults of sends and receives. Each list
+// has the earliest first.
 struct Faults {
   std::vector<Finding> mismatches;
   std::vector<StuckCall> stuck_calls;

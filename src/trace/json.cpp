@@ -4,6 +4,8 @@
 #include <rapidjson/reader.h>
 
 #include <cmath>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/numbers.h"

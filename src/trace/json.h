@@ -4,8 +4,11 @@
 
 #include <rapidjson/document.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "trace/source.h"

@@ -5,10 +5,11 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace stretto::detail::trace {
 
-// Writes one document.
+// Writes one JSON document. `object` and `members` take keys and values in turn.
 class JsonOut {
  public:
   template <class... Pairs>
@@ -25,7 +26,7 @@ class JsonOut {
     writer_.EndArray();
   }
 
-  // A function writes by itself; a range becomes a list.
+  // Writes a value. A function is called, and does its own writing; a range becomes an array.
   template <class T>
   void add(const T& value) {
     if constexpr (std::is_invocable_v<T>) {
@@ -47,7 +48,7 @@ class JsonOut {
     }
   }
 
-  // Inside an object that a function fills.
+  // Adds members to the object that is being written, from a function that was passed to `object`.
   template <class... Pairs>
   void members(const Pairs&... pairs) {
     (add(pairs), ...);

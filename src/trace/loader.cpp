@@ -1,5 +1,10 @@
 #include "trace/loader.h"
 
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <utility>
+
 #include "base/errors.h"
 #include "record/format.h"
 #include "trace/pytorch.h"
@@ -13,7 +18,8 @@ constexpr const char* kUnknownFormat =
 
 }  // namespace
 
-// Hands a JSON file to the reader that its main list calls for.
+// Tells a JSON file's format by the key of its main array, and hands the items to that format's
+// reader.
 class Loader::FormatDetector final : public JsonVisitor {
  public:
   explicit FormatDetector(Loader& loader) : loader_(loader) { top.SetObject(); }
@@ -112,6 +118,7 @@ const Trace& Loader::trace() {
   if (trace_) return *trace_;
   if (totals_.empty()) {
     if (refusals_.empty()) reject("there is no file to read");
+    // A cause other than an unknown format is more useful, so it is preferred.
     const auto specific = std::ranges::find_if(
         refusals_, [](const std::string& text) { return !text.ends_with(kUnknownFormat); });
     reject(specific != refusals_.end() ? *specific : refusals_[0],

@@ -1,7 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "stretto/export.h"
 #include "trace/builder.h"
 #include "trace/source.h"
 #include "trace/summary.h"
@@ -15,10 +20,11 @@ class STRETTO_API Loader {
   explicit Loader(bool totals_only) : totals_only_(totals_only) {}
 
   void add(const Source& source);
-  // For a file that could not even be unpacked.
+  // Notes a file that could not even be unpacked.
   void refuse(const std::string& file, const std::string& cause);
 
-  // Files that cannot be used become notes. Throws kInvalidArgument if that leaves none.
+  // Returns the trace, with a note for each unusable file. Throws kInvalidArgument if no file is
+  // usable.
   const Trace& trace();
   std::string summary();
 

@@ -1,5 +1,12 @@
 // The export for PARAM's replayer.
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "base/text.h"
 #include "trace/disagreement.h"
 #include "trace/export.h"
@@ -8,7 +15,8 @@
 namespace stretto::detail::trace {
 namespace {
 
-// PARAM knows few dtypes; the others become one of the same size, or bytes.
+// Returns PARAM's name for a dtype, and the factor for counts of elements. PARAM knows few dtypes,
+// so the others are written as bytes.
 std::pair<const char*, std::size_t> param_dtype(DType dtype) {
   using enum DType;
   for (const auto& [known, name] : {std::pair(kInt8, "int8"),
@@ -33,23 +41,26 @@ void describe_to_param(JsonOut& out, const Trace& trace, RankCall participant) {
   const Op op = entry.op();
   const bool uneven = op == Op::kAllToAll && (!details.in_splits.empty() ||
                                               !details.out_splits.empty() || entry.in != entry.out);
-  const bool blocks = entry.has(Entry::kBlocking);
-  out.members("comms",
-              uneven ? "all_to_allv" : cat(is_transfer(op) && !blocks ? "i" : "", name_of(op)),
-              "markers", std::vector(details.label.empty() ? 0 : 1, details.label));
+  const bool blocking = entry.has(Entry::kBlocking);
+  std::string name(name_of(op));
+  if (is_transfer(op) && !blocking) name = "i" + name;
+  if (uneven) name = "all_to_allv";
+  std::vector<std::string> markers;
+  if (!details.label.empty()) markers.push_back(details.label);
+  out.members("comms", name, "markers", markers);
   if (op == Op::kBarrier) return;
   const auto [dtype, scale] = param_dtype(entry.signature.dtype);
   const std::uint64_t count_per_peer = entry.count_per_peer(group.ranks.size()) * scale;
   const std::uint64_t whole = count_per_peer * group.ranks.size();
   const bool rooted = has_root(op) || is_transfer(op);
-  out.members("dtype", dtype, "in_msg_size",
-              !rooted                 ? entry.in * scale
-              : input_is_per_peer(op) ? whole
-                                      : count_per_peer,
-              "out_msg_size",
-              !rooted                  ? entry.out * scale
-              : output_is_per_peer(op) ? whole
-                                       : count_per_peer);
+  std::uint64_t in_count = entry.in * scale;
+  std::uint64_t out_count = entry.out * scale;
+  if (rooted) {
+    // PARAM wants the same sizes on every rank, although only the root has both buffers.
+    in_count = input_is_per_peer(op) ? whole : count_per_peer;
+    out_count = output_is_per_peer(op) ? whole : count_per_peer;
+  }
+  out.members("dtype", dtype, "in_msg_size", in_count, "out_msg_size", out_count);
   const int other = group.ranks[std::max(entry.signature.root, 0)];
   const int own = participant.rank->rank;
   if (is_transfer(op)) {
@@ -84,7 +95,11 @@ std::string to_param(const Trace& trace, int rank) {
       const Entry& entry = own.calls[index];
       out.object(
           [&, is_wait = is_wait] {
-            is_wait ? out.members("comms", "wait") : describe_to_param(out, trace, {&own, &entry});
+            if (is_wait) {
+              out.members("comms", "wait");
+            } else {
+              describe_to_param(out, trace, {&own, &entry});
+            }
           },
           "req", index, "pg_id", trace.channels[entry.channel].group, "world_size",
           trace.group_of(entry.channel).ranks.size(), "startTime_ns",

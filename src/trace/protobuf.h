@@ -6,23 +6,23 @@
 
 namespace stretto::detail::trace {
 
-// The two wire types of protocol buffers that the exports need.
+// Writes a protocol buffer message. The exports need only two of the wire types.
 class Proto {
  public:
   Proto& number(int field, std::uint64_t value) {
-    varint(field << 3);
+    key(field, kVarint);
     varint(value);
     return *this;
   }
 
   Proto& text(int field, std::string_view value) {
-    varint(field << 3 | 2);
+    key(field, kLengthDelimited);
     return framed(value);
   }
 
   Proto& message(int field, const Proto& value) { return text(field, value.bytes); }
 
-  // With its length, and no field.
+  // Appends the value with its length in front, and with no field number.
   Proto& framed(std::string_view value) {
     varint(value.size());
     bytes += value;
@@ -32,6 +32,12 @@ class Proto {
   std::string bytes;
 
  private:
+  static constexpr int kVarint = 0;
+  static constexpr int kLengthDelimited = 2;
+
+  void key(int field, int wire_type) { varint(field << 3 | wire_type); }
+
+  // Writes seven bits a byte, the lowest first. A set top bit says that another byte follows.
   void varint(std::uint64_t value) {
     for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
     bytes += static_cast<char>(value);

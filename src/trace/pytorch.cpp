@@ -1,7 +1,19 @@
 #include "trace/pytorch.h"
 
+#include <algorithm>
+#include <cctype>
 #include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <map>
 #include <numeric>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/text.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -113,6 +125,7 @@ void set_splits(Entry& entry, Json in, Json out, RankTrace& rank, TraceBuilder& 
 int rank_in_name(const std::string& file) {
   constexpr const char* kDigits = "0123456789";
   const std::string name = file.substr(file.find_last_of('/') + 1);
+  // Where a search finds nothing, npos + 1 is 0.
   const std::size_t end = name.find_last_of(kDigits) + 1;
   int rank = -1;
   if (end > 0)
@@ -129,7 +142,7 @@ void number_in_order(RankTrace& rank) {
   }
 }
 
-// Disjoint groups that were made together may share a name.
+// Disjoint groups that were made together may share a name, so the key has the first rank too.
 std::uint32_t channel_for(TraceBuilder& builder, const std::string& name,
                           const std::string& description, const std::vector<int>& ranks) {
   const bool described = !description.empty() && description != "undefined";

@@ -1,4 +1,17 @@
-// PyTorch's execution trace, schemas 1.0 and 1.1. Its nodes have no times, so their ids stand in.
+// Reads PyTorch's execution trace, schemas 1.0 and 1.1. Its nodes have no times, so their ids,
+// which ascend, serve as times.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "trace/pytorch.h"
@@ -8,10 +21,13 @@ namespace {
 
 constexpr std::string_view kGroupsNode = "## process_group:init ##";
 
-// A tensor is [id, storage, offset, elements, item size, device]; lists of them may nest.
+// Counts the elements of a tensor, or of nested lists of tensors. A tensor is the array [id,
+// storage, offset, elements, item size, device].
 std::uint64_t elements_in(Json value) {
-  if (value[5].is_text())
-    return std::min<std::uint64_t>(value[3].integer().value_or(0), kMaxElements);
+  const Json elements = value[3];
+  const Json device = value[5];
+  if (device.is_text())
+    return std::min<std::uint64_t>(elements.integer().value_or(0), kMaxElements);
   std::uint64_t total = 0;
   for (const Json item : value.items()) total += elements_in(item);
   return total;
@@ -23,6 +39,21 @@ std::string_view dtype_in(std::string_view type) {
   return type.substr(0, type.find(')'));
 }
 
+// The inputs of a record_param_comms node, after its tensors if it has any. Older releases of
+// PyTorch end with the splits.
+enum CommsInput : std::uint8_t {
+  kSequenceInput,
+  kGroupInput,
+  kRankInput,
+  kOperationInput,
+  kInSplitsInput,
+  kOutSplitsInput,
+  kFirstRankInput,
+  kRankStrideInput,
+  kGroupSizeInput,
+  kIsAsyncInput,
+};
+
 class ExecutionTraceReader final : public PyTorchReader {
  public:
   explicit ExecutionTraceReader(TraceBuilder& builder) : builder_(builder) {}
@@ -32,22 +63,26 @@ class ExecutionTraceReader final : public PyTorchReader {
   }
 
   void item(Json node) override {
+    // Older schemas have "inputs" and "input_types"; newer ones nest "values" and "types" in
+    // "inputs".
     const bool flat = node["inputs"].is_array();
     const auto values_of = [&](const char* name) {
       return flat ? node[name] : node[name]["values"];
     };
     const Json values = values_of("inputs");
-    if (node["name"].text() == kGroupsNode) return read_groups(values[0].text());
-    // The values are [tensors,] sequence, group, rank, operation, splits, splits, and later
-    // first rank, stride, size and whether it is asynchronous.
-    const std::size_t at = values[3].is_text() ? 0 : 1;
+    if (node["name"].text() == kGroupsNode) {
+      read_groups(values[0].text());
+      return;
+    }
+    const bool has_tensors = !values[kOperationInput].is_text();
+    const auto input = [&](std::size_t index) { return values[has_tensors ? index + 1 : index]; };
     const auto types = [&](const char* name, const char* flat_name) {
       return dtype_in((flat ? node[flat_name] : node[name]["types"])[0].text());
     };
-    const std::string_view operation = values[at + 3].text();
-    const std::uint64_t in = at > 0 ? elements_in(values[0]) : 0;
-    const Json sequence = values[at];
-    const Json group = values[at + 1];
+    const std::string_view operation = input(kOperationInput).text();
+    const std::uint64_t in = has_tensors ? elements_in(values[0]) : 0;
+    const Json sequence = input(kSequenceInput);
+    const Json group = input(kGroupInput);
     RawCall raw = {
         .entry = entry_named(
             operation, in > 0 ? types("inputs", "input_types") : types("outputs", "output_types"),
@@ -56,22 +91,22 @@ class ExecutionTraceReader final : public PyTorchReader {
         .number = static_cast<std::uint64_t>(
             (sequence.is_array() ? sequence[0] : sequence).integer().value_or(0)),
         .transfer = sequence[1].integer() == 1,
-        .group_rank = values[at + 2].integer().value_or(0)};
+        .group_rank = input(kRankInput).integer().value_or(0)};
     if (group.is_array()) raw.group = group[0].text();
     if (const auto pointer = group.integer().value_or(0)) raw.group = cat("@", pointer);
     if (!raw.entry) {
       if (operation == "wait") raw_calls_.push_back(std::move(raw));
       return;
     }
-    if (values[at + 9].integer() == 0) raw.entry->flags |= Entry::kBlocking;
-    set_splits(*raw.entry, values[at + 4], values[at + 5], rank_, builder_);
+    if (input(kIsAsyncInput).integer() == 0) raw.entry->flags |= Entry::kBlocking;
+    set_splits(*raw.entry, input(kInSplitsInput), input(kOutSplitsInput), rank_, builder_);
     Group& known = groups_[raw.group];
     known.name = group[1].text();
-    known.min_size = std::max(known.min_size, values[at + 4].items().size());
+    known.min_size = std::max(known.min_size, input(kInSplitsInput).items().size());
     if (known.ranks.empty()) {
-      known.ranks =
-          spaced_ranks(values[at + 6].integer().value_or(-1), values[at + 7].integer().value_or(-1),
-                       values[at + 8].integer().value_or(0));
+      known.ranks = spaced_ranks(input(kFirstRankInput).integer().value_or(-1),
+                                 input(kRankStrideInput).integer().value_or(-1),
+                                 input(kGroupSizeInput).integer().value_or(0));
     }
     raw_calls_.push_back(std::move(raw));
   }
@@ -84,7 +119,13 @@ class ExecutionTraceReader final : public PyTorchReader {
     }
     std::ranges::stable_sort(raw_calls_, {}, &RawCall::id);
     rank_.rank = -1;
-    for (const RawCall& raw : raw_calls_) raw.entry ? add_call(raw, *raw.entry) : add_wait(raw);
+    for (const RawCall& raw : raw_calls_) {
+      if (raw.entry) {
+        add_call(raw, *raw.entry);
+      } else {
+        add_wait(raw);
+      }
+    }
     if (rank_.calls.empty()) {
       reject(
           "this execution trace has no collective parameters: Gloo records none. Trace on Stretto, "
@@ -108,7 +149,7 @@ class ExecutionTraceReader final : public PyTorchReader {
     Time id;
     std::uint64_t number;
     bool transfer;
-    std::int64_t group_rank;  // The root or the peer, or else this rank's own.
+    std::int64_t group_rank;  // The root or the peer; in a call that has neither, this rank's own.
     std::string group = {};
   };
 
@@ -122,7 +163,8 @@ class ExecutionTraceReader final : public PyTorchReader {
     }
   }
 
-  // Schema 1.0.1 knows a group only by its address, so those are matched in the order of first use.
+  // Schema 1.0.1 identifies a group only by its address, which differs between ranks. Such groups
+  // are matched in the order of their first use.
   std::uint32_t channel_of(const std::string& name, Group& group) {
     if (group.channel) return *group.channel;
     const std::string key = name.starts_with('@') ? cat(unnamed_++) : name;
@@ -131,7 +173,8 @@ class ExecutionTraceReader final : public PyTorchReader {
       builder_.add_known_members(channel,
                                  spaced_ranks(0, 1, static_cast<std::int64_t>(group.min_size)));
     }
-    return *(group.channel = channel);
+    group.channel = channel;
+    return channel;
   }
 
   void add_call(const RawCall& raw, Entry entry) {
@@ -149,6 +192,7 @@ class ExecutionTraceReader final : public PyTorchReader {
       rank_.rank = group_rank < std::ssize(group.ranks) ? group.ranks[group_rank] : group_rank;
     }
     by_number_[{raw.group, raw.number, raw.transfer}] = rank_.calls.size();
+    // This second key serves a wait that does not name its group.
     by_number_[{"", raw.number, raw.transfer}] = rank_.calls.size();
     rank_.calls.push_back(entry);
   }

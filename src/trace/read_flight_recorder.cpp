@@ -1,7 +1,17 @@
-// PyTorch's flight-recorder dump. Gloo's differs from NCCL's: its entries stay "scheduled", and are
-// only retired; and it lists only the places in the group that was made last, under no name.
+// Reads PyTorch's flight-recorder dump. Gloo's dump differs from NCCL's in two ways. Its entries
+// keep the state "scheduled", and only their "retired" flag shows that they have ended. And it
+// lists only the group that was made last, under an empty name and by ranks within the group.
 
+#include <algorithm>
 #include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "trace/pytorch.h"
@@ -38,9 +48,12 @@ class FlightRecorderReader final : public PyTorchReader {
         (item["retired"].integer() == 1 && !title.substr(0, title.find(':')).ends_with("ccl"));
     if (items_read_++ == 0) rank_.wrapped = item["record_id"].integer().value_or(0) > 0;
     // The parts of a coalesced call come first, and only the entry that closes it has a state.
-    for (std::size_t i = groups_.size(); operation == "coalesced" && i-- > 0;) {
-      if (groups_[i] != group || rank_.calls[i].number != number) break;
-      rank_.calls[i].state = done ? State::kDone : State::kStarted;
+    if (operation == "coalesced") {
+      for (std::size_t i = groups_.size(); i > 0; --i) {
+        Entry& part = rank_.calls[i - 1];
+        if (groups_[i - 1] != group || part.number != number) break;
+        part.state = done ? State::kDone : State::kStarted;
+      }
     }
     const Json dtypes = item[item["input_dtypes"][0] ? "input_dtypes" : "output_dtypes"];
     auto entry = entry_named(operation, dtypes[0].text(), elements_of(item["input_sizes"]),
@@ -59,7 +72,7 @@ class FlightRecorderReader final : public PyTorchReader {
           to_time(entry->started + static_cast<__int128_t>(std::max(*milliseconds, 0.0) * 1e6));
     }
     if (entry->op() == Op::kAllToAll) entry->flags |= Entry::kNoSplits;
-    // "send 1->2" or "recv 3<-0".
+    // The peer is the last number in a name such as "send 1->2" or "recv 3<-0".
     if (const auto arrow = operation.find_last_of(">-");
         transfer && arrow != std::string_view::npos) {
       std::from_chars(operation.data() + arrow + 1, operation.data() + operation.size(),
@@ -94,8 +107,8 @@ class FlightRecorderReader final : public PyTorchReader {
     for (const auto& [name, description] : descriptions_) {
       const std::vector<int> ranks =
           name.empty() ? std::vector<int>() : ranks_in(top["pg_config"][name]["ranks"]);
-      const std::uint32_t channel = channels[name] =
-          channel_for(builder_, name, description, ranks);
+      const std::uint32_t channel = channel_for(builder_, name, description, ranks);
+      channels[name] = channel;
       if (description != "default_pg") continue;
       builder_.mark_as_world(channel);
       builder_.add_known_members(channel, ranks_in(top["pg_config"][""]["ranks"]));
@@ -109,7 +122,7 @@ class FlightRecorderReader final : public PyTorchReader {
   TraceBuilder& builder_;
   RankTrace rank_;
   std::size_t items_read_ = 0;
-  std::vector<std::string> groups_;  // Of the calls.
+  std::vector<std::string> groups_;  // The name of each call's group.
   std::map<std::string, std::string> descriptions_;
   std::size_t unknown_ = 0;
   bool on_gloo_ = false;

@@ -1,7 +1,18 @@
-// torch.profiler's trace. A call is a `record_param_comms` operator; on a GPU its kernel repeats
-// the parameters and has the times, and on the CPU a span such as "stretto:all_reduce" has them.
+// Reads torch.profiler's trace. Each call is a `record_param_comms` operator, which has the
+// parameters. The times come from the call's kernel on a GPU, and from a span such as
+// "stretto:all_reduce" on the CPU.
 
+#include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "trace/pytorch.h"
@@ -19,7 +30,8 @@ class KinetoReader final : public PyTorchReader {
       is_kernel_ = text == "kernel" || text == "Kernel";
       return is_kernel_ || text == "cpu_op" || text == "user_annotation" || text == "Operator";
     }
-    // The category comes first in what PyTorch writes. Other orders only take longer.
+    // PyTorch writes the category before the name, so most operators can be dropped by their name.
+    // An event in another order is kept like a kernel, which only takes longer.
     const bool is_kernel = std::exchange(is_kernel_, true);
     return key != "name" || is_kernel || text == "record_param_comms" ||
            text.starts_with("stretto:") || text.starts_with("gloo:");
@@ -33,10 +45,15 @@ class KinetoReader final : public PyTorchReader {
     const Interval time = {nanoseconds(micros),
                            nanoseconds(micros + std::max(event["dur"].number().value_or(0), 0.0))};
     const std::int64_t external_id = args["External id"].integer().value_or(-1);
-    if (event["cat"].text().ends_with("ernel")) {
+    const std::string_view category = event["cat"].text();
+    if (category == "kernel" || category == "Kernel") {
       const bool communicates =
           args["Collective name"] || name.starts_with("nccl") || name.starts_with("rccl");
-      communicates ? void(kernels_[external_id] = time) : rank_.kernels.push_back(time);
+      if (communicates) {
+        kernels_[external_id] = time;
+      } else {
+        rank_.kernels.push_back(time);
+      }
     } else if (name.starts_with("stretto:") || name.starts_with("gloo:")) {
       spans_.push_back(time);
     } else if (name == "record_param_comms") {
@@ -63,9 +80,17 @@ class KinetoReader final : public PyTorchReader {
     }
     std::ranges::stable_sort(calls_, {}, [](const RawCall& raw) { return raw.time.begin; });
     std::ranges::sort(spans_, {}, &Interval::begin);
-    for (const RawCall& raw : calls_) raw.entry ? add_call(raw, *raw.entry) : add_wait(raw);
+    for (const RawCall& raw : calls_) {
+      if (raw.entry) {
+        add_call(raw, *raw.entry);
+      } else {
+        add_wait(raw);
+      }
+    }
     const __int128_t base = top["baseTimeNanoseconds"].integer().value_or(0);
-    const auto shift = [&](Time& time) { time = time != 0 ? to_time(base + time) : 0; };
+    const auto shift = [&](Time& time) {
+      if (time != 0) time = to_time(base + time);
+    };
     for (Entry& entry : rank_.calls) {
       for (Time* time : {&entry.issued, &entry.started, &entry.finished, &entry.waited})
         shift(*time);
@@ -148,7 +173,7 @@ class KinetoReader final : public PyTorchReader {
     rank_.calls.push_back(entry);
   }
 
-  // Older traces do not say which call a wait is for; it is taken to be the latest.
+  // Older traces do not say which call a wait is for, so it is taken to be for the latest call.
   void add_wait(const RawCall& raw) {
     constexpr std::size_t kMaxLookBack = 4096;
     const auto group = groups_.find(raw.group);
@@ -168,6 +193,7 @@ class KinetoReader final : public PyTorchReader {
   bool is_kernel_ = true;
   std::map<std::string, Group> groups_;
   std::vector<RawCall> calls_;
+  // The communication kernels, by the "External id" that they share with their call.
   std::map<std::int64_t, Interval> kernels_;
   std::vector<Interval> spans_;
 };

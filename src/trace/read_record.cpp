@@ -1,8 +1,20 @@
 #include "trace/read_record.h"
 
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <deque>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
+#include "base/numbers.h"
 #include "record/format.h"
 
 namespace stretto::detail::trace {
@@ -27,10 +39,13 @@ class RecordReader {
       const std::uint64_t offset =
           record::kHeaderBytes + header_.names_bytes + index * sizeof(record::Slot);
       const std::size_t got = read_into(offset, std::span(slots));
-      for (const record::Slot& slot : std::span(slots).first(got))
-        damaged += read_slot(slot, position++) ? 0 : 1;
+      for (const record::Slot& slot : std::span(slots).first(got)) {
+        if (!read_slot(slot, position)) ++damaged;
+        ++position;
+      }
       if (got == slots.size()) continue;
-      // In a ring that has wrapped, the newest calls come first in the file.
+      // The file ends early. In a ring that has wrapped, the newest calls come first in the file,
+      // so reading goes on with the next lap.
       const std::uint64_t rest_of_lap = header_.slots - index - got;
       rank_.truncated |= rest_of_lap >= header_.places - position;
       note("it ends early; what is there has been used");
@@ -38,7 +53,7 @@ class RecordReader {
       position += rest_of_lap;
       mark_unfinished_as_done();
     }
-    // A writer that runs, or is killed, leaves a few behind.
+    // A writer that is running, or was killed, leaves a few slots half written.
     if (damaged > 64 && !source_.running) note(cat(damaged, " of its slots are damaged"));
     number_queued_calls();
     return std::move(rank_);
@@ -95,7 +110,8 @@ class RecordReader {
       const std::uint32_t channel =
           builder_.channel(cat(head.group), rest.substr(text_at, head.name_bytes), ranks,
                            rest.substr(text_at + head.name_bytes, head.stream_bytes));
-      // A process keeps the rank of its first group, also in a later world where it has another.
+      // A file is named by the process's rank in its first group, even if the process has another
+      // rank in a later world. So the two ranks change places in this group's list.
       Trace& trace = builder_.trace();
       std::vector<int>& members = trace.groups[trace.channels[channel].group].ranks;
       if (members.size() != ranks.size()) reject("its groups differ from those of the other files");
@@ -106,7 +122,7 @@ class RecordReader {
     }
   }
 
-  // False if the slot is of no use.
+  // Returns false if the slot is damaged.
   bool read_slot(const record::Slot& slot, std::uint64_t position) {
     const Kind kind = slot.kind_at(position);
     if (kind != Kind::kMore) words_wanted_ = 0;
@@ -185,10 +201,10 @@ class RecordReader {
     Entry* entry = find(event.issue - 1);
     if (entry == nullptr) return;
     const Time time = std::max(time_of(event.time), entry->issued);
-    (kind == Kind::kBegin  ? entry->started
-     : kind == Kind::kWait ? entry->waited
-                           : entry->finished) = time;
+    if (kind == Kind::kBegin) entry->started = time;
+    if (kind == Kind::kWait) entry->waited = time;
     if (kind != Kind::kEnd) return;
+    entry->finished = time;
     entry->state = event.error != 0 ? State::kFailed : State::kDone;
     if (entry->op() == Op::kRecv && event.source >= 0)
       entry->signature.root = static_cast<int>(event.source);
@@ -202,13 +218,13 @@ class RecordReader {
                : nullptr;
   }
 
-  // Their ends may be in the part of the file that is gone.
+  // The ends of the unfinished calls may be in the part of the file that is missing.
   void mark_unfinished_as_done() {
     for (Entry& entry : rank_.calls) entry.state = std::max(entry.state, State::kDone);
   }
 
-  // A collective that has not started is the next on its channel. A wait covers all parts of a
-  // call.
+  // A collective gets its number when it starts, so one that is still queued is given the next
+  // number on its channel. This also copies the wait for a call's first part to its other parts.
   void number_queued_calls() {
     std::vector<const Entry*> latest(builder_.trace().channels.size());
     std::map<std::pair<std::uint32_t, std::uint64_t>, Time> waits;
@@ -233,9 +249,10 @@ class RecordReader {
   TraceBuilder& builder_;
   record::FileHeader header_{};
   RankTrace rank_;
-  std::vector<std::uint32_t> channels_;  // By the file's own numbers.
-  std::deque<std::uint64_t> positions_;  // Of the calls.
-  // The last call, while its lists are being read.
+  // Maps the file's own channel numbers to those of the trace.
+  std::vector<std::uint32_t> channels_;
+  std::deque<std::uint64_t> positions_;  // The position in the ring of each call's kIssue slot.
+  // These hold the last call while its kMore slots are being read.
   record::Issue issue_{};
   std::vector<std::uint64_t> more_;
   std::size_t words_wanted_ = 0;

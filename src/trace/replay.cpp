@@ -1,6 +1,15 @@
 #include "trace/replay.h"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
 #include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "trace/disagreement.h"
@@ -33,8 +42,7 @@ class ReplayPlanner {
     std::vector<int> copied;
     for (int rank = 0; rank < size; ++rank) {
       const bool present = trace_.ranks.contains(rank);
-      if (const RankTrace* source = present ? &trace_.ranks.at(rank) : stand_in_for(rank))
-        add_ops(rank, *source);
+      add_ops(rank, present ? trace_.ranks.at(rank) : stand_in_for(rank));
       if (!present && !replay_.ranks[rank].ops.empty()) copied.push_back(rank);
     }
     if (!copied.empty())
@@ -97,7 +105,9 @@ class ReplayPlanner {
     if (send.entry != nullptr && receive.entry != nullptr) {
       if (send.entry->bytes() != receive.entry->bytes())
         refuse(*receive.entry, "it does not fit its send");
-      match_id_of_[send.entry] = match_id_of_[receive.entry] = match_count_++;
+      match_id_of_[send.entry] = match_count_;
+      match_id_of_[receive.entry] = match_count_;
+      ++match_count_;
       return;
     }
     const Entry* alone = send.entry != nullptr ? send.entry : receive.entry;
@@ -111,14 +121,15 @@ class ReplayPlanner {
     ++dropped_;
   }
 
-  // A rank that is in all the groups that this one is in.
-  const RankTrace* stand_in_for(int missing) const {
+  // Finds a rank whose calls can stand in for the missing rank's, because it is in all of that
+  // rank's groups.
+  const RankTrace& stand_in_for(int missing) const {
     for (const auto& [number, rank] : trace_.ranks) {
       const auto shares = [&, number = number](std::uint32_t group) {
         return trace_.groups[group].group_rank_of(missing) < 0 ||
                trace_.groups[group].group_rank_of(number) >= 0;
       };
-      if (std::ranges::all_of(used_groups_, shares)) return &rank;
+      if (std::ranges::all_of(used_groups_, shares)) return rank;
     }
     reject("the trace of rank ", missing, " is needed too: no other rank is in all of its groups");
   }
@@ -140,28 +151,30 @@ class ReplayPlanner {
       const std::uint64_t count_per_peer = entry.count_per_peer(group.ranks.size());
       for (int group_rank = 0; group_rank < std::ssize(group.ranks); ++group_rank) {
         const bool is_peer = group_rank == entry.signature.root;
-        const bool copies = source.rank != number || entry.has(Entry::kNoRoot);
+        std::uint64_t sent = 0;
+        std::uint64_t received = 0;
         if (is_transfer(entry.op())) {
-          replay_op.send_counts.push_back(is_peer ? entry.in : 0);
-          replay_op.recv_counts.push_back(is_peer ? entry.out : 0);
+          sent = is_peer ? entry.in : 0;
+          received = is_peer ? entry.out : 0;
+        } else if (source.rank == number && !entry.has(Entry::kNoRoot)) {
+          sent = send_count(trace_, {&source, &entry}, group_rank);
+          received = recv_count(trace_, {&source, &entry}, group_rank);
         } else {
-          replay_op.send_counts.push_back(!copies
-                                              ? send_count(trace_, {&source, &entry}, group_rank)
-                                          : flows(entry.signature, own, group_rank) ? count_per_peer
-                                                                                    : 0);
-          replay_op.recv_counts.push_back(!copies
-                                              ? recv_count(trace_, {&source, &entry}, group_rank)
-                                          : flows(entry.signature, group_rank, own) ? count_per_peer
-                                                                                    : 0);
+          // The call is another rank's, or its root is a guess, so only its count can be used.
+          sent = flows(entry.signature, own, group_rank) ? count_per_peer : 0;
+          received = flows(entry.signature, group_rank, own) ? count_per_peer : 0;
         }
+        replay_op.send_counts.push_back(sent);
+        replay_op.recv_counts.push_back(received);
       }
       ops.push_back(std::move(replay_op));
     }
     put_in_channel_order(ops);
   }
 
-  // A call's later parts, and the calls of callbacks, are recorded after calls that they run
-  // before.
+  // A call's later parts, and the calls that callbacks make, are recorded after calls that they run
+  // before. This insertion sort puts each channel's collectives in the order in which they ran, and
+  // leaves the times of issue where they were.
   static void put_in_channel_order(std::vector<ReplayOp>& ops) {
     std::map<std::uint32_t, std::vector<std::size_t>> indices_by_channel;
     for (std::size_t i = 0; i < ops.size(); ++i) {
@@ -184,7 +197,7 @@ class ReplayPlanner {
   std::map<const Entry*, std::size_t> match_id_of_;
   std::size_t match_count_ = 0;
   std::size_t dropped_ = 0;
-  std::set<std::uint32_t> used_groups_;  // Groups.
+  std::set<std::uint32_t> used_groups_;  // The groups that have a collective in the replay.
   std::set<std::string_view> guesses_;
 };
 

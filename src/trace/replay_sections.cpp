@@ -1,9 +1,17 @@
-// Runs a replay on paper, one step of each rank in turn. A call is taken to finish only when all
-// its ranks have started it, which is true enough on every backend. Any prefix of that run is a
-// state that the real ranks can reach, so it can end a leg. Where all ranks are stuck, because the
-// original had threads or sends that did not wait, a wait is put off to the end of its leg.
+// Divides a replay into sections by a dry run, which takes one step of each rank in turn. In the
+// dry run a call finishes only when all its ranks have issued it; no backend needs more than that.
+// So the real ranks can reach any state of the dry run, and a section may end anywhere.
+//
+// The dry run can get stuck where the traced job did not, if that job had threads, or sends that
+// did not wait for their receives. One wait is then deferred to the end of its section.
 
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <map>
 #include <numeric>
+#include <string>
+#include <vector>
 
 #include "base/errors.h"
 #include "trace/replay.h"
@@ -11,7 +19,9 @@
 namespace stretto::detail::trace {
 namespace {
 
-constexpr double kSectionBytes = 1 << 30;  // For all ranks together.
+// A section ends once all ranks' buffers reach this size.
+constexpr double kSectionBytes = 1 << 30;
+// An allowance for the objects that each call needs besides its buffers.
 constexpr double kBytesPerOp = 16384;
 
 class DryRun {
@@ -30,6 +40,8 @@ class DryRun {
         const std::string& stream = trace.channels[replay_op.entry.channel].stream;
         const bool transfer = is_transfer(replay_op.entry.op());
         if (transfer && stream.empty()) continue;
+        // Calls on one named stream run in order, as do the collectives of one group outside any
+        // stream. The zero keeps a channel's number apart from the names of streams.
         const std::string queue = stream.empty() ? cat('\0', replay_op.entry.channel) : stream;
         if (const auto before = last_in_queue.find(queue); before != last_in_queue.end()) {
           matched_calls_[replay.ranks[r].ops[before->second].match_id].dependents.push_back(
@@ -48,6 +60,7 @@ class DryRun {
     for (;;) {
       bool moved = false;
       for (std::size_t r = 0; r < ranks_.size(); ++r) moved |= step(r);
+      // A section may grow to twice its size while only some ranks of a call have issued it.
       if (section_bytes_ > (partly_issued_ == 0 ? kSectionBytes : 2 * kSectionBytes)) {
         end_section();
         begin_section();
@@ -72,14 +85,16 @@ class DryRun {
   struct MatchedCall {
     int members = 0;
     int issued = 0;
-    int dependencies = 0;  // Issues, and calls ahead of it in a lane.
+    // The issues that the call still lacks, and the unfinished calls ahead of it in a queue.
+    int dependencies = 0;
     std::vector<std::size_t> dependents;
   };
 
   struct RankCursor {
     std::vector<ProgramEvent> events;
     std::size_t next = 0;
-    std::map<std::size_t, double> open;  // The bytes of errands that have not been waited for.
+    // The bytes of each op that has not been waited for, by index.
+    std::map<std::size_t, double> open;
   };
 
   void resolve_dependency(std::size_t first) {
@@ -112,17 +127,23 @@ class DryRun {
           many ? std::reduce(replay_op.send_counts.begin(), replay_op.send_counts.end()) +
                      std::reduce(replay_op.recv_counts.begin(), replay_op.recv_counts.end())
                : std::max(replay_op.entry.in, replay_op.entry.out);
-      section_bytes_ += rank.open[index] =
+      const double bytes =
           kBytesPerOp + static_cast<double>(elements * size_of(replay_op.entry.signature.dtype));
+      rank.open[index] = bytes;
+      section_bytes_ += bytes;
       MatchedCall& matched = matched_calls_[replay_op.match_id];
       ++matched.issued;
-      partly_issued_ += (matched.issued == 1 ? 1 : 0) - (matched.issued == matched.members ? 1 : 0);
+      if (matched.issued == 1) ++partly_issued_;
+      if (matched.issued == matched.members) --partly_issued_;
       resolve_dependency(replay_op.match_id);
     } else if (rank.open.erase(index) > 0) {
       const bool at_once = replay_op.entry.has(Entry::kBlocking) && !section.empty() &&
                            section.back().replay_op == index;
-      at_once ? void(section.back().kind = ReplayStep::Kind::kBlockingCall)
-              : section.push_back({ReplayStep::Kind::kWait, index, seconds});
+      if (at_once) {
+        section.back().kind = ReplayStep::Kind::kBlockingCall;
+      } else {
+        section.push_back({ReplayStep::Kind::kWait, index, seconds});
+      }
     }
     return true;
   }
@@ -137,14 +158,18 @@ class DryRun {
     }
   }
 
+  // Waits for every open call that can finish. The others keep their buffers into the next section.
   void end_section() {
     replay_.peak_bytes = std::max(replay_.peak_bytes, carried_bytes_ + section_bytes_);
     carried_bytes_ = 0;
     for (std::size_t r = 0; r < ranks_.size(); ++r) {
       std::erase_if(ranks_[r].open, [&](const auto& open) {
         const bool done = is_done(r, open.first);
-        done ? replay_.ranks[r].sections.back().push_back({ReplayStep::Kind::kWait, open.first, 0})
-             : void(carried_bytes_ += open.second);
+        if (done) {
+          replay_.ranks[r].sections.back().push_back({ReplayStep::Kind::kWait, open.first, 0});
+        } else {
+          carried_bytes_ += open.second;
+        }
         return done;
       });
     }

@@ -1,8 +1,17 @@
-// A slow rank makes its partners late for their next calls too, so who comes last says little. But
-// all others wait for it, directly or not, and it waits for nobody.
+// A slow rank makes its partners late for their next calls too, so which rank comes last says
+// little. But all other ranks wait for the slow one, directly or not, while it waits for nobody. So
+// the straggler is the rank that waits least.
 
+#include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <map>
+#include <optional>
 #include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "trace/doctor.h"
@@ -19,7 +28,7 @@ struct WaitStatistics {
     longest = std::max(longest, span);
   }
 
-  // One pause, as for a checkpoint, makes no straggler.
+  // A single long pause, as for a checkpoint, must not make a rank a straggler.
   double without_longest() const { return seconds - to_seconds(longest); }
 
   double seconds = 0;
@@ -28,7 +37,8 @@ struct WaitStatistics {
   std::uint64_t came_last = 0;
 };
 
-// Ranks start at different times, so a channel's first call does not count.
+// Adds up a rank's waits within the window, counting overlaps once. Ranks start at different times,
+// so a channel's first call does not count.
 void add_own_waits(const RankTrace& rank, Interval window, WaitStatistics& waiting) {
   std::set<std::uint32_t> begun;
   Time counted = window.begin;
@@ -44,7 +54,8 @@ void add_own_waits(const RankTrace& rank, Interval window, WaitStatistics& waiti
 }  // namespace
 
 std::optional<Finding> find_straggler(const Trace& trace) {
-  // A dump tells only when calls began.
+  // A flight-recorder dump tells only when calls began. There, a rank is taken to wait from its own
+  // start of a call until the last rank's.
   const bool shows_waits = trace.format != Format::kFlightRecorder;
   Interval window = trace.span();
   std::map<int, WaitStatistics> by_rank;

@@ -1,13 +1,20 @@
 #include "trace/summary.h"
 
+#include <algorithm>
 #include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "trace/json_out.h"
 
 namespace stretto::detail::trace {
 namespace {
 
-// Measures a union of intervals. Those that come in order are only counted, not kept.
+// Measures the length of a union of intervals. Those that end before the floor are summed and
+// dropped, so memory stays small.
 class IntervalUnion {
  public:
   void add(Interval interval) {
@@ -16,7 +23,7 @@ class IntervalUnion {
     if (open_.size() >= next_merge_) merge();
   }
 
-  // No later interval begins before this.
+  // Raises the floor: the caller promises that no later interval begins before this time.
   void advance(Time time) { floor_ = time; }
 
   double seconds() {
@@ -35,8 +42,11 @@ class IntervalUnion {
     }
     open_.clear();
     for (const Interval& interval : merged) {
-      interval.end <= floor_ ? void(closed_ += interval.end - interval.begin)
-                             : open_.push_back(interval);
+      if (interval.end <= floor_) {
+        closed_ += interval.end - interval.begin;
+      } else {
+        open_.push_back(interval);
+      }
     }
     next_merge_ = 2 * open_.size() + 4096;
   }
@@ -58,6 +68,7 @@ Totals totals_of(const RankTrace& rank, Format format) {
   Time floor = 0;
   for (const Entry& entry : rank.calls) {
     const bool timed = entry.started != 0 && entry.finished >= entry.started;
+    // This is log16 of the bytes, rounded up, and at least 1.
     const int size_class =
         static_cast<int>(std::bit_width(std::max<std::uint64_t>(entry.bytes(), 2) - 1) + 3) / 4;
     totals.sums[{entry.op(), entry.channel, size_class}].add(
@@ -78,7 +89,7 @@ Totals totals_of(const RankTrace& rank, Format format) {
     computing.add(kernel);
     either.add(kernel);
   }
-  // A dump says neither when the program waited nor when it computed.
+  // A flight-recorder dump says neither when the program waited nor when it computed.
   if (format == Format::kFlightRecorder) return totals;
   totals.exposed =
       rank.kernels.empty() ? waiting.seconds() : either.seconds() - computing.seconds();

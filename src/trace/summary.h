@@ -1,5 +1,10 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+
 #include "trace/trace.h"
 
 namespace stretto::detail::trace {
@@ -18,11 +23,11 @@ struct Totals {
     }
   };
 
-  // By operation, channel, and the power of 16 that the size is at most.
+  // The key is the operation, the channel, and the least n for which the bytes are at most 16^n.
   std::map<std::tuple<Op, std::uint32_t, int>, Sum> sums;
   bool timed = false;
-  // Of the time in which some call was under way: when the program waited or no GPU kernel
-  // computed, and the rest.
+  // These two divide the time during which some call was running. It is exposed while the program
+  // waited or, on a GPU, while no kernel computed. The rest is hidden.
   double exposed = 0;
   double hidden = 0;
   std::uint64_t unfinished = 0;

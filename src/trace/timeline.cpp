@@ -1,4 +1,14 @@
-// The exports that are pictures of time: Perfetto's, and the report's.
+// The two exports that draw calls along a time axis: Perfetto's, and the HTML report's.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "base/text.h"
 #include "trace/disagreement.h"
@@ -12,12 +22,55 @@ namespace {
 constexpr std::size_t kMaxDrawn = 100'000;
 constexpr std::size_t kMaxInMatrix = 256;
 
+// The field numbers and enumerations of perfetto_trace.proto.
+namespace perfetto {
+constexpr int kTracePacket = 1;
+
+constexpr int kPacketTimestamp = 8;
+constexpr int kPacketSequenceId = 10;
+constexpr int kPacketTrackEvent = 11;
+constexpr int kPacketTrackDescriptor = 60;
+
+constexpr int kTrackUuid = 1;
+constexpr int kTrackName = 2;
+constexpr int kTrackProcess = 3;
+constexpr int kTrackParentUuid = 5;
+
+constexpr int kProcessPid = 1;
+constexpr int kProcessName = 6;
+
+constexpr int kEventAnnotation = 4;
+constexpr int kEventType = 9;
+constexpr int kEventTrackUuid = 11;
+constexpr int kEventName = 23;
+
+constexpr int kAnnotationUint = 3;
+constexpr int kAnnotationString = 6;
+constexpr int kAnnotationName = 10;
+
+constexpr int kSliceBegin = 1;
+constexpr int kSliceEnd = 2;
+}  // namespace perfetto
+
+void annotate(Proto& event, std::string_view name, std::string_view value) {
+  using namespace perfetto;
+  event.message(kEventAnnotation,
+                Proto().text(kAnnotationName, name).text(kAnnotationString, value));
+}
+
+void annotate(Proto& event, std::string_view name, std::uint64_t value) {
+  using namespace perfetto;
+  event.message(kEventAnnotation,
+                Proto().text(kAnnotationName, name).number(kAnnotationUint, value));
+}
+
 constexpr std::array kStates = {"queued", "unfinished", "done", "failed"};
 const char* state_of(const Entry& entry) {
   return kStates.at(static_cast<std::size_t>(entry.state));
 }
 
-// By taker. An all-reduce counts as a reduce-scatter and an all-gather.
+// The bytes that a rank sent, by receiver. An all-reduce counts as a reduce-scatter and an
+// all-gather.
 std::map<int, double> bytes_sent(const Trace& trace, const RankTrace& rank) {
   std::map<int, double> sent;
   std::map<std::uint32_t, double> to_each;
@@ -32,9 +85,10 @@ std::map<int, double> bytes_sent(const Trace& trace, const RankTrace& rank) {
             item * static_cast<double>(send_count(trace, {&rank, &entry}, group_rank));
       }
     } else {
-      const double share = op == Op::kAllGather ? 1
-                                                : (op == Op::kAllReduce ? 2 : 1) /
-                                                      static_cast<double>(members.size());
+      // The share of its input that the rank sends to each peer.
+      double share = 1 / static_cast<double>(members.size());
+      if (op == Op::kAllReduce) share *= 2;
+      if (op == Op::kAllGather) share = 1;
       to_each[entry.channel] += item * static_cast<double>(entry.in) * share;
     }
   }
@@ -45,7 +99,7 @@ std::map<int, double> bytes_sent(const Trace& trace, const RankTrace& rank) {
   return sent;
 }
 
-// A call's place in a picture. Calls of one stream that overlap lie in different lanes.
+// A call as it is drawn. Calls of one stream that overlap in time lie in different rows.
 struct Bar {
   const Entry* entry;
   std::size_t row;
@@ -57,7 +111,7 @@ struct RankTimeline {
   std::vector<Bar> bars;
 };
 
-// Of the last `max_calls` calls. One that never ended lasts until `end`.
+// Lays out the rank's last `max_calls` calls. A call that never ended lasts until `end`.
 RankTimeline lay_out(const Trace& trace, const RankTrace& rank, Time end, std::size_t max_calls) {
   RankTimeline timeline;
   for (std::size_t i = rank.calls.size() - std::min(max_calls, rank.calls.size());
@@ -70,16 +124,18 @@ RankTimeline lay_out(const Trace& trace, const RankTrace& rank, Time end, std::s
   }
   std::ranges::stable_sort(timeline.bars, {}, [](const Bar& bar) { return bar.time.begin; });
   std::map<std::string, std::multimap<Time, std::size_t>>
-      rows_by_name;  // Rows, by when they are free.
+      rows_by_name;  // The rows of each stream or group, by the time from which they are free.
   for (Bar& bar : timeline.bars) {
     const std::string& stream = trace.channels[bar.entry->channel].stream;
     const std::string name = stream.empty() ? trace.group_of(bar.entry->channel).name : stream;
     auto& free_at = rows_by_name[name];
     const auto after = free_at.upper_bound(bar.time.begin);
-    bar.row = after == free_at.begin() ? timeline.rows.size()
-                                       : free_at.extract(std::prev(after)).mapped();
-    if (bar.row == timeline.rows.size())
+    if (after != free_at.begin()) {
+      bar.row = free_at.extract(std::prev(after)).mapped();
+    } else {
+      bar.row = timeline.rows.size();
       timeline.rows.push_back(free_at.empty() ? name : cat(name, " (", free_at.size() + 1, ")"));
+    }
     free_at.emplace(bar.time.end, bar.row);
   }
   return timeline;
@@ -87,35 +143,47 @@ RankTimeline lay_out(const Trace& trace, const RankTrace& rank, Time end, std::s
 
 }  // namespace
 
-// The field numbers are those of perfetto_trace.proto.
+// Each rank becomes a process, and each row of its timeline a track in that process.
 std::string to_perfetto(const Trace& trace) {
+  using namespace perfetto;
   Proto file;
   std::uint64_t tracks = 0;
   const Time end = trace.span().end;
   const auto packet = [&](int field, const Proto& content, Time time) {
-    file.message(1, Proto().number(8, time).number(10, 1).message(field, content));
+    file.message(kTracePacket, Proto()
+                                   .number(kPacketTimestamp, time)
+                                   .number(kPacketSequenceId, 1)
+                                   .message(field, content));
   };
   for (const auto& [number, rank] : trace.ranks) {
     const RankTimeline timeline = lay_out(trace, rank, end, rank.calls.size());
     const std::uint64_t process = ++tracks;
-    packet(60,
-           Proto()
-               .number(1, process)
-               .message(3, Proto().number(1, number + 1).text(6, cat("rank ", number))),
-           0);
-    for (const std::string& row : timeline.rows)
-      packet(60, Proto().number(1, ++tracks).text(2, row).number(5, process), 0);
+    const Proto descriptor =
+        Proto().number(kProcessPid, number + 1).text(kProcessName, cat("rank ", number));
+    packet(kPacketTrackDescriptor,
+           Proto().number(kTrackUuid, process).message(kTrackProcess, descriptor), 0);
+    for (const std::string& row : timeline.rows) {
+      const Proto track = Proto()
+                              .number(kTrackUuid, ++tracks)
+                              .text(kTrackName, row)
+                              .number(kTrackParentUuid, process);
+      packet(kPacketTrackDescriptor, track, 0);
+    }
     for (const auto& [entry, row, time] : timeline.bars) {
-      Proto begin =
-          Proto().number(9, 1).number(11, process + 1 + row).text(23, name_of(entry->op()));
-      begin.message(4, Proto().text(10, "call").text(6, trace.describe(*entry)))
-          .message(4, Proto().text(10, "group").text(6, trace.group_of(entry->channel).name))
-          .message(4, Proto().text(10, "number").number(3, entry->number))
-          .message(4, Proto().text(10, "bytes").number(3, entry->bytes()))
-          .message(4, Proto().text(10, "label").text(6, rank.details_of(*entry).label))
-          .message(4, Proto().text(10, "state").text(6, state_of(*entry)));
-      packet(11, begin, time.begin);
-      packet(11, Proto().number(9, 2).number(11, process + 1 + row), time.end);
+      const std::uint64_t track = process + 1 + row;
+      Proto begin;
+      begin.number(kEventType, kSliceBegin)
+          .number(kEventTrackUuid, track)
+          .text(kEventName, name_of(entry->op()));
+      annotate(begin, "call", trace.describe(*entry));
+      annotate(begin, "group", trace.group_of(entry->channel).name);
+      annotate(begin, "number", entry->number);
+      annotate(begin, "bytes", entry->bytes());
+      annotate(begin, "label", rank.details_of(*entry).label);
+      annotate(begin, "state", state_of(*entry));
+      packet(kPacketTrackEvent, begin, time.begin);
+      packet(kPacketTrackEvent,
+             Proto().number(kEventType, kSliceEnd).number(kEventTrackUuid, track), time.end);
     }
   }
   return file.bytes;
@@ -124,6 +192,7 @@ std::string to_perfetto(const Trace& trace) {
 std::string to_timeline(const Trace& trace) {
   const Interval span = trace.span();
   JsonOut out;
+  // Each different text is written once, and the bars refer to it by number.
   std::map<std::string, std::size_t> texts;
   const auto text_number = [&](const std::string& text) {
     return texts.try_emplace(text, texts.size()).first->second;

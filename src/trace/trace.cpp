@@ -1,6 +1,12 @@
 #include "trace/trace.h"
 
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
 #include <set>
+#include <string_view>
+#include <utility>
 
 #include "base/text.h"
 
@@ -103,6 +109,7 @@ void for_each_collective(
       participants.push_back({&trace.ranks.at(member)});
       left.emplace_back(rank_calls);
     }
+    // Merges the ranks' sorted calls: each turn takes the lowest number that any rank has left.
     for (;;) {
       const Entry* lowest = nullptr;
       for (const auto& rank_calls : left) {
@@ -111,9 +118,10 @@ void for_each_collective(
       }
       if (lowest == nullptr) break;
       for (std::size_t i = 0; i < left.size(); ++i) {
-        participants[i].entry =
-            !left[i].empty() && key(left[i][0]) == key(lowest) ? left[i][0] : nullptr;
-        if (participants[i].entry != nullptr) left[i] = left[i].subspan(1);
+        participants[i].entry = nullptr;
+        if (left[i].empty() || key(left[i][0]) != key(lowest)) continue;
+        participants[i].entry = left[i][0];
+        left[i] = left[i].subspan(1);
       }
       if (!visit(channel, participants)) break;
     }

@@ -3,22 +3,26 @@
 // The calls of a job, whichever format they were read from.
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "call/call.h"
 #include "shm/liveness.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::trace {
 
 inline constexpr std::int64_t kMaxTracedRanks = 1 << 20;
 inline constexpr std::uint64_t kMaxElements = std::uint64_t{1} << 40;
 
-// Nanoseconds, from 1 to kLatest. Zero means unknown.
+// A time in nanoseconds, from 1 to kMaxTime. Zero means unknown.
 using Time = std::int64_t;
 inline constexpr Time kMaxTime = Time{1} << 62;
 
@@ -33,12 +37,13 @@ struct Interval {
   Time end = 0;
 };
 
-// In the order in which they are preferred where a folder holds several.
+// Where a folder holds several formats, the first of these is read.
 enum class Format : std::uint8_t { kRecord, kFlightRecorder, kKineto, kExecutionTrace };
 
 enum class State : std::uint8_t { kQueued, kStarted, kDone, kFailed };
 
-// Splits are in elements, and empty where all are equal. So is the shape of a vector.
+// The parts of a call that vary in length. Splits count elements, and are empty if all are equal.
+// The shape of a tensor with one dimension is empty too.
 struct CallDetails {
   std::vector<std::uint64_t> in_splits = {};
   std::vector<std::uint64_t> out_splits = {};
@@ -53,7 +58,7 @@ struct CallDetails {
 struct Entry {
   enum Flags : std::uint8_t {
     kBlocking = 1,
-    // What its format does not tell.
+    // These mark what the trace's format does not record.
     kNoRoot = 2,
     kNoReduction = 4,
     kNoSplits = 8,
@@ -63,33 +68,36 @@ struct Entry {
   Op op() const { return signature.op; }
   bool has(Flags flag) const { return (flags & flag) != 0; }
   std::uint64_t bytes() const { return std::max(in, out) * size_of(signature.dtype); }
-  // The elements that go from one rank to one other, where all pieces are equal.
+  // The elements that one rank sends to one peer in a group of `size`, if the splits are equal.
   std::uint64_t count_per_peer(std::size_t size) const;
 
-  Signature signature;   // The root or peer is a place in the group.
-  std::uint64_t in = 0;  // Elements, in all.
+  Signature signature;   // Its root or peer is a rank within the group.
+  std::uint64_t in = 0;  // `in` and `out` count the elements of the whole input and output.
   std::uint64_t out = 0;
-  std::uint64_t number = 0;  // On its channel, where sends and receives are counted apart.
+  // The call's number on its channel. Sends and receives are numbered apart from collectives.
+  std::uint64_t number = 0;
   Time issued = 0;
   Time started = 0;
   Time finished = 0;
   Time waited = 0;  // When the program began to wait for it.
   std::int32_t tag = 0;
   std::uint32_t channel = 0;
-  std::uint32_t details = 0;
-  std::uint16_t part = 0;  // Of a call with several tensors.
+  std::uint32_t details = 0;  // An index into RankTrace::details.
+  std::uint16_t part = 0;  // A call with several tensors has one entry for each, numbered from 0.
   State state = State::kDone;
   std::uint8_t flags = 0;
 };
 
 struct TracedGroup {
-  int group_rank_of(int rank) const;  // -1 if it is no member.
+  // Turns a global rank into a rank within the group, or -1 for a non-member.
+  int group_rank_of(int rank) const;
 
   std::string name;
   std::vector<int> ranks;
-  bool guessed = false;  // The trace does not list its ranks.
+  bool guessed = false;  // The trace does not list the members, so `ranks` has only those seen.
 };
 
+// A group and a stream. The collectives of one channel run in order.
 struct TracedChannel {
   std::uint32_t group = 0;
   std::string stream;
@@ -103,11 +111,11 @@ struct RankTrace {
   std::string host = {};
   std::deque<Entry> calls = {};  // In the order of issue.
   std::vector<CallDetails> details = {CallDetails()};
-  std::vector<Interval> kernels = {};  // When a GPU computed.
-  bool wrapped = false;                // Its first calls are gone.
-  bool truncated = false;              // Its last calls are gone.
+  std::vector<Interval> kernels = {};  // The times at which a GPU ran compute kernels.
+  bool wrapped = false;                // The ring has wrapped, so the first calls are overwritten.
+  bool truncated = false;              // The file ends early, so the last calls are missing.
   ExitState exit_state = ExitState::kClean;
-  Time read_at = 0;  // For a rank that still runs.
+  Time read_at = 0;  // When the file was read. It matters for a rank that still runs.
   std::string first_error = {};
 };
 
@@ -115,17 +123,17 @@ struct Trace {
   const TracedGroup& group_of(std::uint32_t channel) const {
     return groups[channels[channel].group];
   }
-  // `group "dp", stream "tables"`.
+  // Names a channel, as in `group "dp", stream "tables"`.
   std::string name_of(std::uint32_t channel) const;
-  // `group "dp", call 412`.
+  // Locates a call, as in `group "dp", call 412`.
   std::string where(const Entry& entry) const;
-  // "all_reduce(float32[300], sum)", with what is known.
+  // Describes a call, as in "all_reduce(float32[300], sum)", leaving out what the trace lacks.
   std::string describe(const Entry& entry) const;
   // An execution trace's times only give the order of its calls.
   bool timed() const { return format != Format::kExecutionTrace; }
-  // From the first time to the last.
+  // The interval from the earliest time in the trace to the latest.
   Interval span() const;
-  // Members of groups that have no file.
+  // The ranks that are in some group, but have no file.
   std::vector<int> missing_ranks() const;
   std::vector<int> missing_from(const TracedGroup& group) const;
 
@@ -139,26 +147,27 @@ struct Trace {
 STRETTO_API std::string_view name_of(Format format);
 using detail::name_of;
 
-// A rank's calls, and where they came from.
+// One rank's part in a call.
 struct RankCall {
   const RankTrace* rank = nullptr;
-  const Entry* entry = nullptr;  // Null if it has none.
+  const Entry* entry = nullptr;  // Null if the rank's trace does not have the call.
 };
 
-// Of the first party that has one.
+// The entry of the first participant that has one. There must be such a participant.
 const Entry& any_entry(std::span<const RankCall> participants);
 
-// Calls `visit` for each collective call of a channel, in order, with a party for each member that
-// has a file. It stops when `visit` returns false.
+// Calls `visit` for each collective of each channel, in order, with a RankCall for each member that
+// has a file. When `visit` returns false, the rest of that channel is skipped.
 void for_each_collective(
     const Trace& trace, const std::function<bool(std::uint32_t, std::span<const RankCall>)>& visit);
 
-// A rank's issues and waits, in order.
+// The moment at which a program issued a call, or began to wait for it.
 struct ProgramEvent {
   Time time;
   bool is_wait;
   std::size_t call;
 };
+// A rank's issues and waits, in the order of time.
 std::vector<ProgramEvent> program_events(const std::deque<Entry>& calls);
 
 }  // namespace stretto::detail::trace

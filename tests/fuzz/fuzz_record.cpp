@@ -1,4 +1,5 @@
-// Inputs are record files. Most changes would fail a slot's stamp, so the stamps are put right.
+// Inputs are record files. Most mutations would fail a slot's checksum, so the stamps are
+// recomputed.
 
 #include <cstring>
 

@@ -54,7 +54,11 @@ TEST(Record, HasEveryCallWithItsParametersAndTimes) {
     const std::vector<std::size_t> send_counts = {1, 5};
     const std::vector<std::size_t> recv_counts(2, other.size() / 2);
     rank.group.all_to_all(data, send_counts, other, recv_counts, async()).wait();
-    rank.rank == 0 ? rank.group.send(data, 1, 7) : rank.group.recv(data, kAnySource, 7);
+    if (rank.rank == 0) {
+      rank.group.send(data, 1, 7);
+    } else {
+      rank.group.recv(data, kAnySource, 7);
+    }
   });
   const tr::Trace trace = load_files(files);
   const tr::RankTrace& rank = trace.ranks.at(1);

@@ -62,7 +62,7 @@ def _load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, dict[s
 
 def _headline(summary: dict[str, Any]) -> str:
     calls, ranks = sum(summary["calls"].values()), len(summary["by_rank"])
-    return f"{summary['format']}: {calls:,} calls of {ranks} rank{'s' * (ranks != 1)}"
+    return f"{summary['format']}: {calls:,} calls of {ranks} {'rank' if ranks == 1 else 'ranks'}"
 
 
 def _print_notes(notes: list[str]) -> None:
@@ -104,12 +104,15 @@ def _summary(arguments: argparse.Namespace) -> int:
     }
     width = max((len(name) for rows in tables.values() for name, _ in rows), default=0) + 2
     for title, rows in tables.items():
-        print(
-            f"\n{title:<{width}}{'calls':>12}{'bytes':>12}" + f"{'seconds':>12}" * summary["timed"]
-        )
+        heading = f"\n{title:<{width}}{'calls':>12}{'bytes':>12}"
+        if summary["timed"]:
+            heading += f"{'seconds':>12}"
+        print(heading)
         for name, row in rows:
             cells = f"{name:<{width}}{row['calls']:>12,}{rounded_size(row['bytes']):>12}"
-            print(cells + f"{row['seconds']:>12.4f}" * summary["timed"])
+            if summary["timed"]:
+                cells += f"{row['seconds']:>12.4f}"
+            print(cells)
     exposed, hidden = summary["exposed_seconds"], summary["hidden_seconds"]
     if exposed + hidden > 0:
         share = hidden / (exposed + hidden)
@@ -182,7 +185,8 @@ def _replay(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{arguments.path} cannot be replayed: {error}") from None
     if arguments.paced and summary["format"] == "execution trace":
         raise WrongCallError("an execution trace has no times, so it cannot be --paced")
-    os.environ["STRETTO_REPLACE_GLOO"] = "0"  # Before PyTorch is imported: "gloo" is to be Gloo.
+    # This is set before PyTorch is imported, so that "gloo" means the real Gloo.
+    os.environ["STRETTO_REPLACE_GLOO"] = "0"
     from . import replay
 
     notes = summary["notes"] + plan.notes

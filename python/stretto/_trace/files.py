@@ -55,13 +55,14 @@ def _latest_run(files: list[File], notes: list[str]) -> list[File]:
             runs.setdefault(found[2], []).append(file)
     if len(runs) < 2:
         return files
+    # A run's name has its time to the second, and then a random id. The files' times break ties.
     latest = max(runs, key=lambda run: (run[:-8], min(file.time for file in runs[run])))
     notes.append(f"This is {latest}, the latest of {len(runs)} runs; name another's folder for it.")
     return runs[latest]
 
 
 def paths_under(path: Path) -> list[Path]:
-    path.stat()
+    path.stat()  # Raises if the path does not exist.
     if not path.is_dir():
         return [path]
     found: list[Path] = []
@@ -95,7 +96,8 @@ def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[st
                 for file in _members(each, stack, notes):
                     if len(files) == MAX_FILES:
                         raise ValueError(f"it has more than {MAX_FILES} files")
-                    if not Path(file.name).name.startswith("."):  # As macOS adds them.
+                    # macOS adds hidden files to archives.
+                    if not Path(file.name).name.startswith("."):
                         files.append(file)
         for file in _latest_run(files, notes):
             with refusing(file.name):

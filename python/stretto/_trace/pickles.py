@@ -11,7 +11,8 @@ _MAX_GROWTH = 64
 
 
 class _PlainUnpickler(pickle._Unpickler):
-    """Python's own version: the one in C allocates as much as any index in the file asks for."""
+    """Builds on the unpickler written in Python, because the one in C allocates as much memory
+    as any index in the file asks for."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only plain data is read")
@@ -21,13 +22,15 @@ class _PlainUnpickler(pickle._Unpickler):
 
 
 def _unpickle(data: bytes) -> tuple[Any, bool]:
-    """Also whether it is whole. Of a torn dump, the entries that were complete are kept."""
+    """Returns the dump, and whether it is whole. A truncated dump keeps its complete entries."""
     unpickler: Any = _PlainUnpickler(stream := io.BytesIO(data))
     try:
         return unpickler.load(), True
     except Exception as error:
         if stream.tell() < len(data) or "plain data" in str(error):
             raise ValueError(f"this pickle cannot be read: {error}") from None
+    # The unpickler's stacks hold what it had read: the dump's keys and values in turn, and then the
+    # entries that it had not yet appended to their list.
     stacks: list[list[Any]] = [*unpickler.metastack[1:], unpickler.stack]
     top, *rest = stacks
     dump = {key: value for key, value in zip(top[::2], top[1::2], strict=False) if type(key) is str}
@@ -37,7 +40,7 @@ def _unpickle(data: bytes) -> tuple[Any, bool]:
 
 
 def to_json(data: bytes) -> str:
-    """A torn pickle gives torn JSON."""
+    """A truncated pickle gives JSON without its last brace, so that the reader notes the loss."""
     dump, whole = _unpickle(data)
     if isinstance(dump, dict) and isinstance(dump.get("entries"), list):
         for entry in dump["entries"]:
@@ -51,4 +54,4 @@ def to_json(data: bytes) -> str:
                 raise ValueError(f"it stands for more than {_MAX_GROWTH} times its size")
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    return text.getvalue()[: None if whole else -1]
+    return text.getvalue() if whole else text.getvalue()[:-1]

@@ -33,7 +33,8 @@ def _make_channels(channels: Channels, backend: str) -> list[ReplayChannel]:
         if key not in groups:
             groups[key] = dist.new_group(ranks, group_desc=name)
         named = Stream(stream) if stream and backend == "stretto" else contextlib.nullcontext()
-        made.append(ReplayChannel(groups[key], ranks, named, groups.setdefault(index, groups[key])))
+        p2p_group = groups.setdefault(index, groups[key])  # That of the group's first stream.
+        made.append(ReplayChannel(groups[key], ranks, named, p2p_group))
     return made
 
 
@@ -48,17 +49,19 @@ def _replay_rank(
     made, rank = _make_channels(channels, backend), dist.get_rank()
     device = torch.device("cpu")
     if backend == "nccl":
-        torch.cuda.set_device(device := torch.device("cuda", rank))
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
     totals: dict[str, Any] = collections.defaultdict(collections.Counter)
     calls: dict[int, ReplayCall] = {}
     elapsed = 0.0
     for section in range(plan.sections):
         steps = plan.steps(rank, section)
-        calls |= {
-            i: ReplayCall(e, made[e.channel], device) for kind, i, _, e in steps if kind != "wait"
-        }
+        for kind, index, _, replay_op in steps:
+            if kind != "wait":
+                calls[index] = ReplayCall(replay_op, made[replay_op.channel], device)
         parent.send(None)
-        _sleep_until(start := parent.recv())
+        start = parent.recv()
+        _sleep_until(start)
         for kind, index, seconds, _ in steps:
             if paced:
                 _sleep_until(start + seconds)
@@ -81,7 +84,11 @@ def _replay_rank(
 
 
 def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> list[dict[str, Any]]:
-    """The ranks meet through this process between legs, so that a record shows only the trace."""
+    """Runs the ranks as child processes.
+
+    Between sections they synchronise through this process and not by a barrier, so that a record
+    of the replay shows only the trace's calls.
+    """
 
     def child(rank: int, parent: Any) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -99,6 +106,7 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             parent.recv()
 
     def gather_and_release() -> list[Any]:
+        """Waits for a message from every rank, and then tells all ranks when to go on."""
         replies = {}
         while waiting := [pipe for pipe in pipes if pipe not in replies]:
             for pipe in multiprocessing.connection.wait(waiting):
@@ -108,7 +116,8 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
                     replies[pipe] = f"rank {pipes.index(pipe)} died on {backend}"
                 if isinstance(replies[pipe], str):
                     raise RuntimeError(replies[pipe])
-        for pipe, start in zip(pipes, [time.monotonic() + 0.005] * len(pipes), strict=True):
+        start = time.monotonic() + 0.005
+        for pipe in pipes:
             pipe.send(start)
         return [replies[pipe] for pipe in pipes]
 
@@ -122,6 +131,7 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             stack.callback(processes[-1].kill)
             theirs.close()
             pipes.append(ours)
+        # The ranks synchronise before and after each section.
         for half in range(2 * plan.sections):
             gather_and_release()
             if sys.stderr.isatty():

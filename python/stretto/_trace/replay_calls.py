@@ -30,7 +30,7 @@ class ReplayChannel:
     group: Any
     ranks: list[int]
     stream: Any
-    p2p_group: Any  # Sends match their receives whatever their streams.
+    p2p_group: Any  # A send matches its receive on any stream, so all streams share this group.
 
 
 def _newest(*names: str) -> Any:
@@ -38,7 +38,8 @@ def _newest(*names: str) -> Any:
 
 
 class ReplayCall:
-    """Every piece repeats a short pattern that depends on the call, its giver and its taker."""
+    """One rank's part in one call. Each segment of its input repeats a short pattern that
+    depends on the call, the sender and the receiver."""
 
     def __init__(
         self, replay_op: _core.ReplayOp, channel: ReplayChannel, device: torch.device
@@ -46,7 +47,7 @@ class ReplayCall:
         self.replay_op, self.seconds = replay_op, 0.0
         self._channel, self._device = channel, device
         self._dtype = _BITS.get(replay_op.dtype) or getattr(torch, replay_op.dtype)
-        # new_group sorts its ranks, so places are those of the replay's group.
+        # new_group sorts its ranks, so the counts and the root are put in that order too.
         order = sorted(range(len(channel.ranks)), key=channel.ranks.__getitem__)
         send_counts, recv_counts = replay_op.send_counts, replay_op.recv_counts
         self._send_counts, self._recv_counts = (
@@ -67,8 +68,11 @@ class ReplayCall:
         self._start, self._work = self._function(), None
 
     def _pattern(self, sender: int, receiver: int) -> Tensor:
-        offset = self.replay_op.match_id + 3 * sender + 5 * receiver * self._input_is_per_peer
+        offset = self.replay_op.match_id + 3 * sender
+        if self._input_is_per_peer:
+            offset += 5 * receiver
         values = (torch.arange(_PERIOD) + offset) % _PERIOD
+        # The values are small, so that a reduction over many ranks stays within any dtype.
         return values.clamp(max=1) if self.replay_op.reduction == "product" else values % 3
 
     def _tiled(self, pattern: Tensor, count: int) -> Tensor:
@@ -149,7 +153,8 @@ class ReplayCall:
         if self._dtype == torch.bool:
             patterns = [pattern.clamp(max=1) for pattern in patterns]
         total = functools.reduce(_FOLDS.get(self.replay_op.reduction, torch.add), patterns)
-        total = total / len(patterns) if self.replay_op.reduction == "avg" else total
+        if self.replay_op.reduction == "avg":
+            total = total / len(patterns)
         return self._tiled(total, len(self._output))
 
     def verify(self) -> None:

@@ -19,7 +19,7 @@ from .. import _core
 from . import pickles
 
 MAX_BYTES = 64 << 30
-# Beyond this size, text that is packed more tightly than any trace is refused.
+# Beyond RATIO_CHECK_BYTES, text that is compressed more tightly than any trace is refused.
 RATIO_CHECK_BYTES, MAX_RATIO = 128 << 20, 200
 UNPACK_ERRORS = (
     OSError,
@@ -35,12 +35,12 @@ UNPACK_ERRORS = (
 class File:
     name: str
     open: Callable[[], Any]
-    size: int  # On disk; for a member of an archive, the archive's.
+    size: int  # The size on disk; for a member of an archive, that of the whole archive.
     time: float
 
 
 class _Reader:
-    """Gives what precedes any damage to the packing, and then ends."""
+    """Reads ranges of a stream. If the compressed data is damaged, the stream ends there."""
 
     def __init__(self, stream: IO[bytes], max_bytes: int) -> None:
         self._stream, self._max_bytes = stream, max_bytes
@@ -60,6 +60,7 @@ class _Reader:
 
 
 def _is_locked(stream: IO[bytes]) -> bool:
+    """A rank holds a lock on its record for as long as it lives."""
     try:
         fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (OSError, AttributeError) as error:

@@ -40,12 +40,6 @@ macro(stretto_find_headers)
   stretto_find_header(rapidjson rapidjson reader.h
     https://github.com/Tencent/rapidjson/archive/24b5e7a8b27f42fa16b96fc70aade9106cf7102f.tar.gz include
     "rapidjson-dev (Debian, Ubuntu), rapidjson-devel (Fedora) or rapidjson (conda-forge)")
-  # Release 1.1.0 has an unused operator that cannot compile, which GCC 14 and Clang 19 refuse.
-  file(READ ${STRETTO_rapidjson_DIR}/rapidjson/document.h text)
-  string(REPLACE "{ s = rhs.s; length = rhs.length; }" "= delete;" text "${text}")
-  file(COPY ${STRETTO_rapidjson_DIR}/rapidjson DESTINATION ${PROJECT_BINARY_DIR}/mended PATTERN document.h EXCLUDE)
-  file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/mended/rapidjson/document.h CONTENT "${text}")
-  set(STRETTO_rapidjson_DIR ${PROJECT_BINARY_DIR}/mended)
 endmacro()
 
 # Debian keeps the sources beside the library, and a cross build needs those.

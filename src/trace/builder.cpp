@@ -1,5 +1,8 @@
 #include "trace/builder.h"
 
+#include <rapidjson/encodings.h>
+#include <rapidjson/stream.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -13,7 +16,6 @@
 
 #include "base/errors.h"
 #include "base/numbers.h"
-#include "trace/json.h"
 
 namespace stretto::detail::trace {
 

@@ -1,6 +1,7 @@
 #include "trace/json.h"
 
 #include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
 #include <rapidjson/reader.h>
 
 #include <cmath>
@@ -14,9 +15,11 @@ namespace stretto::detail::trace {
 namespace {
 
 constexpr int kMaxDepth = 64;
+constexpr std::size_t kTypicalMembers = 4;
 constexpr std::size_t kMaxItemBytes = 32 * kMiB;
 
-// RapidJSON's input stream, over a Source. It ends in zeros.
+// Adapts a Source to RapidJSON's input stream. At the end of the file it returns zero bytes, as
+// RapidJSON expects.
 class JsonStream {
  public:
   using Ch = char;
@@ -64,151 +67,233 @@ class JsonStream {
   std::size_t item_offset_ = 0;
 };
 
-// Builds each item, or top-level member, as a small document of its own.
+// A handler for RapidJSON's reader that builds one value.
+class ValueBuilder {
+ public:
+  // NOLINTBEGIN(readability-identifier-naming)
+  bool Null() { return add({}); }
+  bool Bool(bool value) { return add({value}); }
+  bool Int(int value) { return Int64(value); }
+  bool Uint(unsigned value) { return Int64(value); }
+  bool Int64(std::int64_t value) { return add({value}); }
+  bool Uint64(std::uint64_t value) {
+    if (std::in_range<std::int64_t>(value)) return Int64(static_cast<std::int64_t>(value));
+    return Double(static_cast<double>(value));
+  }
+  bool Double(double value) { return add({value}); }
+  static bool RawNumber(const char* /*text*/, unsigned /*length*/, bool /*copy*/) { return false; }
+  bool String(const char* text, unsigned length, bool /*copy*/) {
+    return add({std::string(text, length)});
+  }
+  bool Key(const char* text, unsigned length, bool /*copy*/) {
+    std::get<JsonValue::Object>(open_.back().data).push_back({std::string(text, length), {}});
+    return true;
+  }
+  bool StartObject() {
+    JsonValue::Object members;
+    members.reserve(kTypicalMembers);
+    return open({std::move(members)});
+  }
+  bool StartArray() { return open({JsonValue::Array()}); }
+  bool EndObject(unsigned /*count*/) { return close(); }
+  bool EndArray(unsigned /*count*/) { return close(); }
+  // NOLINTEND(readability-identifier-naming)
+
+  // The latest value that was completed.
+  JsonValue& result() { return result_; }
+  // Forgets a value that is only partly built.
+  void abandon() { open_.clear(); }
+
+ private:
+  bool add(JsonValue&& value) {
+    if (open_.empty()) {
+      result_ = std::move(value);
+    } else if (auto* array = std::get_if<JsonValue::Array>(&open_.back().data)) {
+      array->push_back(std::move(value));
+    } else {
+      std::get<JsonValue::Object>(open_.back().data).back().value = std::move(value);
+    }
+    return true;
+  }
+
+  bool open(JsonValue&& container) {
+    open_.push_back(std::move(container));
+    return std::ssize(open_) <= kMaxDepth;
+  }
+
+  bool close() {
+    JsonValue container = std::move(open_.back());
+    open_.pop_back();
+    return add(std::move(container));
+  }
+
+  std::vector<JsonValue> open_;  // The arrays and objects that have not ended, outermost first.
+  JsonValue result_;
+};
+
+// A handler for RapidJSON's reader that builds each item of the main array, and each other
+// top-level member, as a value of its own, and hands that value to the visitor.
 class ItemParser {
  public:
   ItemParser(JsonStream& input, JsonVisitor& visitor) : input_(input), visitor_(visitor) {}
 
   // NOLINTBEGIN(readability-identifier-naming)
   bool Null() {
-    return scalar([&] { document().Null(); });
+    return end_value([&] { builder_.Null(); });
   }
   bool Bool(bool value) {
-    return scalar([&] { document().Bool(value); });
+    return end_value([&] { builder_.Bool(value); });
   }
   bool Int(int value) { return Int64(value); }
   bool Uint(unsigned value) { return Int64(value); }
   bool Int64(std::int64_t value) {
-    return scalar([&] { document().Int64(value); });
+    return end_value([&] { builder_.Int64(value); });
   }
   bool Uint64(std::uint64_t value) {
-    return scalar([&] { document().Uint64(value); });
+    return end_value([&] { builder_.Uint64(value); });
   }
   bool Double(double value) {
-    return scalar([&] { document().Double(value); });
+    return end_value([&] { builder_.Double(value); });
   }
   static bool RawNumber(const char* /*text*/, unsigned /*length*/, bool /*copy*/) { return false; }
 
-  bool String(const char* text, unsigned length, bool /*copy*/) {
-    if (in_list_ && !dropped_ && depth_ == base_ + 1)
-      dropped_ = !visitor_.keeps(key_, {text, length});
-    return scalar([&] { document().String(text, length, true); });
+  bool String(const char* text, unsigned length, bool copy) {
+    if (!dropped_ && is_directly_in_item()) dropped_ = !visitor_.keeps(key_, {text, length});
+    return end_value([&] { builder_.String(text, length, copy); });
   }
 
-  bool Key(const char* text, unsigned length, bool /*copy*/) {
+  bool Key(const char* text, unsigned length, bool copy) {
     if (dropped_) return true;
-    if (depth_ == base_ || (in_list_ && depth_ == base_ + 1)) key_.assign(text, length);
-    return depth_ == base_ || document().Key(text, length, true);
+    const bool top_level = depth_ == delivery_depth_;
+    if (top_level || is_directly_in_item()) key_.assign(text, length);
+    if (!top_level) builder_.Key(text, length, copy);
+    return true;
   }
 
   bool StartObject() {
-    if (depth_ == 0) return descend();
-    return open([&] { document().StartObject(); });
+    if (depth_ == 0) return deliver_contents();
+    return open([&] { builder_.StartObject(); });
   }
 
   bool StartArray() {
-    if (in_list_ || depth_ > base_ || (depth_ > 0 && !visitor_.opens(key_))) {
-      return open([&] { document().StartArray(); });
+    if (in_main_array_ || depth_ > delivery_depth_ || (depth_ > 0 && !visitor_.opens(key_))) {
+      return open([&] { builder_.StartArray(); });
     }
     if (depth_ == 0) visitor_.opens("");
-    in_list_ = true;
-    return descend();
+    in_main_array_ = true;
+    return deliver_contents();
   }
 
   bool EndObject(unsigned count) {
-    return close([&] { document().EndObject(count); });
+    return close([&] { builder_.EndObject(count); });
   }
   bool EndArray(unsigned count) {
-    return close([&] { document().EndArray(count); });
+    return close([&] { builder_.EndArray(count); });
   }
   // NOLINTEND(readability-identifier-naming)
 
  private:
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is empty only within deliver().
-  rapidjson::Document& document() { return *document_; }
+  bool is_directly_in_item() const { return in_main_array_ && depth_ == delivery_depth_ + 1; }
 
-  bool descend() {
-    base_ = ++depth_;
+  // Enters the document or its main array. Neither is built; their contents are delivered.
+  bool deliver_contents() {
+    ++depth_;
+    delivery_depth_ = depth_;
     return true;
   }
 
-  template <class Add>
-  bool scalar(Add add) {
-    if (!dropped_) add();
-    if (depth_ == base_) deliver();
+  // In these three functions, `build` passes the event on to the builder.
+  template <class Build>
+  bool end_value(Build build) {
+    if (!dropped_) build();
+    if (depth_ == delivery_depth_) deliver();
     return true;
   }
 
-  template <class Add>
-  bool open(Add add) {
-    if (++depth_ > kMaxDepth) reject("it is nested more than ", kMaxDepth, " deep");
-    if (!dropped_) add();
+  template <class Build>
+  bool open(Build build) {
+    ++depth_;
+    if (depth_ > kMaxDepth) reject("it is nested more than ", kMaxDepth, " deep");
+    if (!dropped_) build();
     return true;
   }
 
-  template <class Add>
-  bool close(Add add) {
-    if (depth_-- > base_) return scalar(add);
-    base_ = depth_;
-    in_list_ = false;
+  template <class Build>
+  bool close(Build build) {
+    --depth_;
+    if (depth_ >= delivery_depth_) return end_value(build);
+    // The main array or the whole document has ended.
+    delivery_depth_ = depth_;
+    in_main_array_ = false;
     return true;
   }
 
   void deliver() {
-    if (!std::exchange(dropped_, false)) {
-      auto built = [](auto& /*handler*/) { return true; };
-      document().Populate(built);
-      in_list_ ? visitor_.item(document()) : visitor_.member(key_, document());
+    if (dropped_) {
+      builder_.abandon();
+    } else if (in_main_array_) {
+      visitor_.item(builder_.result());
+    } else {
+      visitor_.member(key_, builder_.result());
     }
-    document_.reset();
-    pool_.Clear();
-    document_.emplace(&pool_);
+    dropped_ = false;
     input_.begin_item();
   }
 
   JsonStream& input_;
   JsonVisitor& visitor_;
-  std::vector<char> memory_ = std::vector<char>(64 * kKiB);
-  rapidjson::MemoryPoolAllocator<> pool_{memory_.data(), memory_.size()};
-  std::optional<rapidjson::Document> document_{&pool_};
-  std::string key_;
+  ValueBuilder builder_;
+  std::string key_;  // The latest key at the top level, or directly in an item.
   int depth_ = 0;
-  int base_ = 0;  // The depth at which values are delivered.
-  bool in_list_ = false;
-  bool dropped_ = false;
+  int delivery_depth_ = 0;  // A value that ends at this depth goes to the visitor.
+  bool in_main_array_ = false;
+  bool dropped_ = false;  // The visitor does not want the current item.
 };
 
 }  // namespace
 
 Json Json::operator[](std::string_view key) const {
-  if (!*this || !value_->IsObject()) return {};
-  for (const auto& member : value_->GetObject()) {
-    if (Json(member.name).text() == key) return member.value;
+  if (const auto* members = as<JsonValue::Object>()) {
+    for (const auto& [name, value] : *members) {
+      if (name == key) return value;
+    }
   }
   return {};
 }
 
-std::span<const rapidjson::Value> Json::items() const {
-  if (!is_array()) return {};
-  return {value_->Begin(), value_->Size()};
+std::span<const JsonValue> Json::items() const {
+  if (const auto* array = as<JsonValue::Array>()) return *array;
+  return {};
 }
 
 std::string_view Json::text() const {
-  return is_text() ? std::string_view(value_->GetString(), value_->GetStringLength()) : "";
+  if (const auto* text = as<std::string>()) return *text;
+  return "";
 }
 
 std::optional<std::int64_t> Json::integer() const {
-  if (*this && value_->IsBool()) return value_->GetBool() ? 1 : 0;
-  if (*this && value_->IsInt64()) return value_->GetInt64();
+  if (const auto* flag = as<bool>()) return *flag ? 1 : 0;
+  if (const auto* whole = as<std::int64_t>()) return *whole;
   // Some tools write every number as a float.
-  const double value = number().value_or(0.5);
-  return value == std::trunc(value) ? std::optional(static_cast<std::int64_t>(value))
-                                    : std::nullopt;
+  const std::optional<double> value = number();
+  if (!value || *value != std::trunc(*value)) return std::nullopt;
+  return static_cast<std::int64_t>(*value);
 }
 
 std::optional<double> Json::number() const {
-  if (!*this || !value_->IsNumber() || !(std::abs(value_->GetDouble()) < 9e18)) return std::nullopt;
-  return value_->GetDouble();
+  std::optional<double> value;
+  if (const auto* whole = as<std::int64_t>()) value = static_cast<double>(*whole);
+  if (const auto* real = as<double>()) value = *real;
+  // This leaves out NaN, and any number that an int64 could not hold.
+  if (value && std::abs(*value) < 9e18) return value;
+  return std::nullopt;
+}
+
+JsonValue parse_json(std::string_view text) {
+  rapidjson::MemoryStream input(text.data(), text.size());
+  ValueBuilder builder;
+  if (rapidjson::Reader().Parse(input, builder).IsError()) return {};
+  return std::move(builder.result());
 }
 
 std::string visit_json(const Source& source, JsonVisitor& visitor) {

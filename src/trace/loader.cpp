@@ -22,7 +22,7 @@ constexpr const char* kUnknownFormat =
 // reader.
 class Loader::FormatDetector final : public JsonVisitor {
  public:
-  explicit FormatDetector(Loader& loader) : loader_(loader) { top.SetObject(); }
+  explicit FormatDetector(Loader& loader) : loader_(loader) {}
 
   bool opens(std::string_view key) override {
     if (reader) return false;
@@ -40,13 +40,12 @@ class Loader::FormatDetector final : public JsonVisitor {
   void member(std::string_view key, Json value) override {
     for (const char* wanted :
          {"baseTimeNanoseconds", "distributedInfo", "schema", "version", "pg_config"}) {
-      if (key != wanted || !value || top.HasMember(wanted)) continue;
-      top.AddMember(rapidjson::StringRef(wanted), rapidjson::Value(value.raw(), top.GetAllocator()),
-                    top.GetAllocator());
+      if (key != wanted || !value || Json(top)[key]) continue;
+      std::get<JsonValue::Object>(top.data).push_back({wanted, value.raw()});
     }
   }
 
-  rapidjson::Document top;
+  JsonValue top = {JsonValue::Object()};  // The top-level members that the readers use.
   Format format = Format::kKineto;
   std::unique_ptr<PyTorchReader> reader;
 

@@ -77,9 +77,9 @@ std::optional<Entry> entry_named(std::string_view operation, std::string_view dt
 }
 
 std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
-  rapidjson::Document parsed;
+  JsonValue parsed;
   if (list.is_text()) {
-    parsed.Parse<rapidjson::kParseIterativeFlag>(list.text().data(), list.text().size());
+    parsed = parse_json(list.text());
     list = parsed;
   }
   std::vector<std::uint64_t> counts;

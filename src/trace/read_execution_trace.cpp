@@ -154,8 +154,7 @@ class ExecutionTraceReader final : public PyTorchReader {
   };
 
   void read_groups(std::string_view text) {
-    rapidjson::Document list;
-    list.Parse<rapidjson::kParseIterativeFlag>(text.data(), text.size());
+    const JsonValue list = parse_json(text);
     for (const Json group : Json(list).items()) {
       const std::vector<int> ranks = ranks_in(group["ranks"]);
       groups_[std::string(group["pg_name"].text())].ranks =

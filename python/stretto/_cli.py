@@ -40,7 +40,7 @@ def make_parser() -> Parser:
 def _info(arguments: argparse.Namespace) -> int:
     import torch
 
-    from . import _adapter, _cpus
+    from . import _adapter
 
     adapter = _adapter.find()
     built_in = ["cpu", "shared memory", "hosts"]
@@ -53,7 +53,7 @@ def _info(arguments: argparse.Namespace) -> int:
         "instruction_set": _core.instruction_sets()[0],
         "cpus_allowed": len(os.sched_getaffinity(0)),
         "cpu_quota": _core.cpu_quota() or None,
-        "numa_nodes": len(_cpus.numa_nodes()),
+        "numa_nodes": len(_core.numa_nodes(os.sched_getaffinity(0))),
         "l2_bytes": _core.l2_bytes(),
         "built_in": built_in,
         "adapter": None if adapter is None else str(adapter),

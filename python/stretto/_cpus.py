@@ -1,25 +1,13 @@
-"""Shares this machine's cores among ranks. As a program: binds itself, then runs a command."""
+"""Shares this machine's cores among ranks.
+
+As a program, it binds itself to its rank's NUMA node and then becomes the given command. It runs
+before every rank, so it must not import PyTorch.
+"""
 
 import os
 import sys
-from pathlib import Path
 
-_SYSTEM = Path("/sys/devices/system")
-
-
-def _cpu_list(file: Path) -> set[int]:
-    cpus: set[int] = set()
-    for span in filter(None, file.read_text().strip().split(",")):
-        first, _, last = span.partition("-")
-        cpus.update(range(int(first), int(last or first) + 1))
-    return cpus
-
-
-def numa_nodes(allowed: set[int] | None = None, system: Path = _SYSTEM) -> list[set[int]]:
-    """The allowed CPUs of each node that has any."""
-    allowed = allowed or os.sched_getaffinity(0)
-    nodes = [_cpu_list(file) & allowed for file in system.glob("node/node*/cpulist")]
-    return sorted(filter(None, nodes), key=min) or [allowed]
+from . import _core
 
 
 def cpus_of_rank(rank: int, ranks: int, nodes: list[set[int]]) -> set[int]:
@@ -29,16 +17,18 @@ def cpus_of_rank(rank: int, ranks: int, nodes: list[set[int]]) -> set[int]:
     return set().union(*nodes[first:end])
 
 
-def threads_per_rank(ranks: int, allowed: set[int], quota: float, system: Path = _SYSTEM) -> int:
-    """A core counts once, however many hardware threads it has."""
-    cores = set()
-    for cpu in allowed:
-        siblings = system / f"cpu/cpu{cpu}/topology/thread_siblings_list"
-        cores.add(min(_cpu_list(siblings)) if siblings.exists() else cpu)
-    return max(1, int(min(len(cores), quota or len(cores))) // ranks)
+def threads_per_rank(ranks: int, cores: int, quota: float) -> int:
+    """An equal share of the cores, or of the cgroup's CPU quota if there is a lower one."""
+    usable = min(cores, int(quota)) if quota > 0 else cores
+    return max(1, usable // ranks)
+
+
+def main() -> None:
+    rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes = _core.numa_nodes(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus_of_rank(rank, ranks, nodes))
+    os.execvp(sys.argv[1], sys.argv[1:])
 
 
 if __name__ == "__main__":
-    _rank, _ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    os.sched_setaffinity(0, cpus_of_rank(_rank, _ranks, numa_nodes()))
-    os.execvp(sys.argv[1], sys.argv[1:])
+    main()

@@ -63,7 +63,8 @@ def run(words: list[str], *, bind_numa: bool) -> int:
     _adapter.load()  # Compiles once, here, and not while some rank's timeout runs.
     os.environ["STRETTO_REPLACE_GLOO"] = "1"
     if not os.environ.get("OMP_NUM_THREADS"):
-        share = _cpus.threads_per_rank(ranks, os.sched_getaffinity(0), _core.cpu_quota())
+        cores = _core.count_cores(os.sched_getaffinity(0))
+        share = _cpus.threads_per_rank(ranks, cores, _core.cpu_quota())
         os.environ["OMP_NUM_THREADS"] = os.environ.get("MKL_NUM_THREADS") or str(share)
     try:
         torchrun.run(arguments)

@@ -1,14 +1,13 @@
 #include "base/machine.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
-#include <limits>
 #include <optional>
 #include <string>
-#include <vector>
+#include <system_error>
+#include <utility>
 
 #include "base/numbers.h"
 
@@ -17,8 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The folders of this process's cgroups and of their ancestors, in cgroup v1 and v2. A container
-// sees its own cgroup at the top, whatever path it is told.
+// The folders of this process's cgroups and of their ancestors, in cgroup v1 and v2. The top folder
+// is included because a container sees its own cgroup there, whatever path /proc gives.
 std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
   std::vector<fs::path> folders;
   std::ifstream list(root / "proc/self/cgroup");
@@ -39,12 +38,30 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 // The number that the file starts with, or that follows the word `key` in it.
 std::optional<double> number_in(const fs::path& file, const std::string& key = "") {
   std::ifstream in(file);
-  for (std::string word; word != key && in >> word;) {
+  std::string word;
+  while (word != key) {
+    if (!(in >> word)) return std::nullopt;
   }
   double number = 0;
   return in >> number ? std::optional(number) : std::nullopt;
 }
 
+// Reads the kernel's format for a set of CPUs, such as "0-3,8". A missing file gives no CPUs.
+std::set<int> cpu_list_in(const fs::path& file) {
+  std::set<int> cpus;
+  std::ifstream in(file);
+  for (int first = 0; in >> first;) {
+    int last = first;
+    if (in.get() == '-') {
+      in >> last;
+      in.ignore();  // The comma.
+    }
+    for (int cpu = first; cpu <= last; ++cpu) cpus.insert(cpu);
+  }
+  return cpus;
+}
+
+// One cgroup's CPU quota, in CPUs; 0 if it has none.
 double quota_in(const fs::path& folder) {
   double quota = 0;
   double period = 0;
@@ -70,6 +87,7 @@ Machine Machine::read(const fs::path& root) {
       machine.quota_cpus = quota;
     }
   }
+  // sysconf(_SC_LEVEL2_CACHE_SIZE) is of no use here, because it reports nothing on Arm.
   const double l2_kib =
       number_in(root / "sys/devices/system/cpu/cpu0/cache/index2/size").value_or(0);
   machine.l2_bytes = l2_kib > 0 ? static_cast<std::size_t>(l2_kib) * kKiB : kMiB;
@@ -77,6 +95,30 @@ Machine Machine::read(const fs::path& root) {
   machine.distant_cores = __builtin_cpu_is("intel") != 0 && machine.l2_bytes >= kMiB;
 #endif
   return machine;
+}
+
+std::vector<std::set<int>> numa_nodes(const std::set<int>& cpus, const fs::path& root) {
+  std::vector<std::set<int>> nodes;
+  std::error_code no_such_folder;
+  for (const auto& entry :
+       fs::directory_iterator(root / "sys/devices/system/node", no_such_folder)) {
+    std::set<int> node = cpu_list_in(entry.path() / "cpulist");
+    std::erase_if(node, [&](int cpu) { return !cpus.contains(cpu); });
+    if (!node.empty()) nodes.push_back(std::move(node));
+  }
+  if (nodes.empty()) return {cpus};
+  std::ranges::sort(nodes, {}, [](const std::set<int>& node) { return *node.begin(); });
+  return nodes;
+}
+
+int count_cores(const std::set<int>& cpus, const fs::path& root) {
+  std::set<int> cores;  // Each core is known by its lowest hardware thread.
+  for (const int cpu : cpus) {
+    const fs::path folder = root / "sys/devices/system/cpu" / ("cpu" + std::to_string(cpu));
+    const std::set<int> siblings = cpu_list_in(folder / "topology/thread_siblings_list");
+    cores.insert(siblings.empty() ? cpu : *siblings.begin());
+  }
+  return static_cast<int>(cores.size());
 }
 
 std::size_t obtainable_bytes(const fs::path& root) {

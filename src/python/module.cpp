@@ -1,5 +1,6 @@
 // The part of the Python package that needs no PyTorch.
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -61,6 +62,10 @@ PYBIND11_MODULE(_core, module) {
   module.def("has_cuda_kernels", [] { return !cuda::kernel_image().empty(); });
   module.def("cpu_quota", [] { return Machine::read().quota_cpus; });
   module.def("l2_bytes", [] { return Machine::read().l2_bytes; });
+
+  module.def("numa_nodes", [](const std::set<int>& cpus) { return numa_nodes(cpus); });
+  module.def("count_cores", [](const std::set<int>& cpus) { return count_cores(cpus); });
+  module.def("obtainable_bytes", [] { return obtainable_bytes(); });
 
   module.def("check_stream_name", [](const std::string& name) { intern_stream(name); });
   module.def("enter_stream", &enter_stream);

@@ -6,7 +6,6 @@
 #include <string>
 #include <string_view>
 
-#include "base/machine.h"
 #include "python/bindings.h"
 #include "trace/doctor.h"
 #include "trace/export.h"
@@ -88,8 +87,7 @@ void bind_replay(const py::module_& module) {
 
 }  // namespace
 
-void bind_trace(py::module_ module) {
-  module.def("obtainable_bytes", [] { return detail::obtainable_bytes(); });
+void bind_trace(const py::module_& module) {
   bind_replay(module);
   py::class_<tr::Loader>(module, "Trace")
       .def(py::init<bool>())

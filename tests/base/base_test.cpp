@@ -61,6 +61,28 @@ TEST_F(FakeRoot, AVersionOneQuotaIsFoundAtTheContainersTop) {
   EXPECT_EQ(detail::Machine::read(root.path()).quota_cpus, 0);
 }
 
+TEST_F(FakeRoot, NumaNodesHoldOnlyTheGivenCpus) {
+  const std::set<int> cpus = {0, 1, 2, 3, 4, 5, 6, 2000};
+  EXPECT_THAT(detail::numa_nodes(cpus, root.path()), ElementsAre(cpus));
+  write("sys/devices/system/node/online", "0-2,10\n");
+  write("sys/devices/system/node/node0/cpulist", "2-3,6-7\n");
+  write("sys/devices/system/node/node1/cpulist", "\n");
+  write("sys/devices/system/node/node2/cpulist", "8-15\n");
+  write("sys/devices/system/node/node10/cpulist", "0,1,4-5,2000");
+  EXPECT_THAT(detail::numa_nodes(cpus, root.path()),
+              ElementsAre(ElementsAre(0, 1, 4, 5, 2000), ElementsAre(2, 3, 6)));
+}
+
+TEST_F(FakeRoot, TheHardwareThreadsOfACoreCountOnce) {
+  EXPECT_EQ(detail::count_cores({0, 1, 4}, root.path()), 3);
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    write(cat("sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"),
+          cat(cpu % 4, ",", cpu % 4 + 4, "\n"));
+  }
+  EXPECT_EQ(detail::count_cores({0, 1, 2, 3, 4, 5, 6, 7}, root.path()), 4);
+  EXPECT_EQ(detail::count_cores({0, 4, 5}, root.path()), 2);
+}
+
 TEST_F(FakeRoot, ObtainableMemoryRespectsTheCgroupButNotItsFileCache) {
   write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\nSwapFree: 0 kB\n");
   EXPECT_EQ(detail::obtainable_bytes(root.path()), 8000 * 1024);

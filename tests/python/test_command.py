@@ -10,7 +10,7 @@ import torch
 from ranks import LOOPBACK, ROOT, run
 from text_file import read_text
 
-from stretto import _bench_command, _cli, _cpus
+from stretto import _bench_command, _cli, _core, _cpus
 
 STRETTO = (sys.executable, "-m", "stretto")
 UNEDITED = """
@@ -49,21 +49,22 @@ def test_run_ends_quietly_on_ctrl_c(tmp_path):
     assert done.returncode == 130 and "Traceback" not in done.stderr
 
 
-def test_ranks_get_neighbouring_nodes_and_whole_cores(tmp_path):
-    for node, cpus in enumerate(["0-1,4-5", "2-3,6-7", ""]):
-        (tmp_path / f"node/node{node}").mkdir(parents=True)
-        (tmp_path / f"node/node{node}/cpulist").write_text(f"{cpus}\n")
-    for cpu in range(8):
-        (topology := tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    nodes = _cpus.numa_nodes(set(range(7)), tmp_path)
-    assert nodes == [{0, 1, 4, 5}, {2, 3, 6}]
-    assert [_cpus.cpus_of_rank(rank, 4, nodes) for rank in range(4)] == [nodes[0]] * 2 + [
-        nodes[1]
-    ] * 2
+def test_ranks_get_neighbouring_nodes_and_a_share_of_the_cores():
+    first, second = nodes = [{0, 1, 4, 5}, {2, 3, 6}]
+    assert [_cpus.cpus_of_rank(r, 4, nodes) for r in range(4)] == [first, first, second, second]
     assert _cpus.cpus_of_rank(0, 1, nodes) == set(range(7))
     shares = [(2, 0), (1, 2.5), (9, 0)]
-    assert [_cpus.threads_per_rank(n, set(range(8)), q, tmp_path) for n, q in shares] == [2, 2, 1]
+    assert [_cpus.threads_per_rank(ranks, 4, quota) for ranks, quota in shares] == [2, 2, 1]
+
+
+def test_a_rank_binds_itself_to_its_node_without_importing_pytorch():
+    code = "import os; print(sorted(os.sched_getaffinity(0)))"
+    binder = [sys.executable, "-X", "importtime", "-m", _cpus.__name__]
+    done = run(
+        *binder, sys.executable, "-c", code, env={"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}
+    )
+    assert json.loads(done.stdout) == sorted(_core.numa_nodes(os.sched_getaffinity(0))[0])
+    assert "stretto._core" in done.stderr and "torch" not in done.stderr
 
 
 def test_info(capsys):

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from text_file import marked_encoding
 from torch import Tensor
+
+from stretto._text import encoding_of
 
 DENSE, SPARSE = 13, 26
 NAMES = ["label", *(f"i{n + 1}" for n in range(DENSE)), *(f"c{n + 1}" for n in range(SPARSE))]
@@ -41,7 +42,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yields line numbers and cells, from the first line wide enough to be data or a header."""
     with path.open("rb") as file:
         plain = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        text = io.TextIOWrapper(plain, marked_encoding(plain.peek(4)) or "utf-8-sig", "replace")
+        text = io.TextIOWrapper(plain, encoding_of(plain.peek(4096)), "replace")
         start = list(itertools.islice(iter(lambda: text.readline(1 << 16), ""), 20))
         separator = max("\t,;|", key="".join(start).count)
         rows = csv.reader(itertools.chain(start, text), delimiter=separator, skipinitialspace=True)

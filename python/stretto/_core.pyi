@@ -16,7 +16,6 @@ def exit_stream() -> None: ...
 def current_stream() -> str | None: ...
 
 SCHEDULE_KINDS: list[str]
-MAX_CSV_BYTES: int
 WEIGHT_MEMORY: float
 
 class Costs:

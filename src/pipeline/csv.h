@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -11,12 +10,10 @@
 // PyTorch's schedule files: a row for each rank, and a cell for each action.
 namespace stretto::detail::pipeline {
 
-inline constexpr std::size_t kMaxCsvBytes = std::size_t{128} << 20;
-
-// Reads a schedule with or without transfers, in today's dialect or that of 2024, with any of the
-// separators and quotes that spreadsheets write. Throws kInvalidArgument, naming the rank and the
-// cell.
-STRETTO_API Schedule read_csv(std::string_view bytes);
+// Reads a schedule from UTF-8 text: with or without transfers, in today's dialect or that of 2024,
+// and with any of the separators and quotes that spreadsheets write. Throws kInvalidArgument,
+// naming the rank and the cell.
+STRETTO_API Schedule read_csv(std::string_view text);
 
 enum class CsvFormat : std::uint8_t {
   kComputeOnly,

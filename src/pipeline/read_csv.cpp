@@ -21,30 +21,6 @@ constexpr std::size_t kMaxCellBytes = 200;
 // With transfers a pass has nine actions, and PyTorch may add two for FSDP to each computation.
 constexpr std::int64_t kMaxActions = 15 * kMaxPasses;
 
-// Cells are ASCII. This drops byte-order marks and invisible padding, and narrows UTF-16.
-std::string narrowed(std::string_view bytes) {
-  const bool little = bytes.starts_with("\xff\xfe") || (bytes.size() > 1 && bytes[1] == 0);
-  const bool big = bytes.starts_with("\xfe\xff") || (bytes.size() > 1 && bytes[0] == 0);
-  std::string text;
-  text.reserve(bytes.size());
-  for (std::size_t at = 0; (little || big) && at + 1 < bytes.size(); at += 2) {
-    const unsigned unit = static_cast<unsigned char>(bytes[at + (little ? 1 : 0)]) * 256U +
-                          static_cast<unsigned char>(bytes[at + (little ? 0 : 1)]);
-    if (unit == 0xfeff || unit == 0xa0 || unit == 0x200b) continue;
-    text += unit < 0x80 ? static_cast<char>(unit) : '?';
-  }
-  while (!little && !big && !bytes.empty()) {
-    std::size_t invisible = 0;
-    for (const std::string_view mark :
-         {"\xef\xbb\xbf", "\xe2\x80\x8b", "\xc2\xa0", "\xa0", "\x1a"}) {
-      if (bytes[0] == mark[0] && bytes.starts_with(mark)) invisible = mark.size();
-    }
-    if (invisible == 0) text += bytes[0];
-    bytes.remove_prefix(std::max<std::size_t>(invisible, 1));
-  }
-  return text;
-}
-
 std::optional<int> take_number(std::string_view& text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
   if (digits == 0) return std::nullopt;
@@ -175,10 +151,6 @@ class CsvReader {
 
 }  // namespace
 
-Schedule read_csv(std::string_view bytes) {
-  if (bytes.size() > kMaxCsvBytes) reject("it is larger than ", kMaxCsvBytes >> 20, " MiB");
-  if (bytes.starts_with("PK\3\4")) reject("it is a workbook or a zip file; save it as CSV");
-  return Schedule(CsvReader().read(narrowed(bytes)));
-}
+Schedule read_csv(std::string_view text) { return Schedule(CsvReader().read(text)); }
 
 }  // namespace stretto::detail::pipeline

@@ -88,7 +88,6 @@ py::dict metrics_of(const Schedule& schedule, const Costs& costs) {
 
 void bind_pipeline(py::module_ module) {
   module.attr("SCHEDULE_KINDS") = schedule_kinds();
-  module.attr("MAX_CSV_BYTES") = kMaxCsvBytes;
   module.attr("WEIGHT_MEMORY") = Costs().weight_memory;
   py::class_<Costs>(module, "Costs").def(py::init(&costs_of));
 

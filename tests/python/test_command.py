@@ -124,6 +124,9 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path):
     for data in [*saved, gzip.compress(text.encode())]:
         file.write_bytes(data)
         assert read_text(file, 1) == text.encode()
+    late = b"plain words\n" * 100_000 + "café".encode()
+    file.write_bytes(late)
+    assert read_text(file, 1) == late
     for data, message in {
         b"": "has 0 bytes",
         b"\0\1": "not text",

@@ -33,6 +33,29 @@ def test_build_check_and_show(tmp_path):
     assert set(file.read_text().replace("\n", ",").split(",")[:-1]) <= set(labels)
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_a_file_reads_the_same_in_any_encoding(tmp_path, encoding):
+    file = tmp_path / "plan.csv"
+    long = pipeline.Schedule.build("zbv", ranks=4, microbatches=12).csv()
+    for text, clean in {
+        "0F0,0B0": "0F0,0B0\n",
+        "0F0\xa0\t0B0\r\n\x1a": "0F0,0B0\n",
+        "Plan für März\r\n0F0;\xa00B0\r\n": "0F0,0B0\n",
+        long: long,
+    }.items():
+        file.write_bytes(text.encode(encoding))
+        assert pipeline.Schedule.read(file).csv() == clean, text
+
+
+def test_invisible_characters_are_ignored_and_workbooks_refused(tmp_path):
+    assert pipeline.Schedule("\ufeff0F0\u200b,0B0").csv() == "0F0,0B0\n"
+    (file := tmp_path / "plan.xlsx").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ValueError, match="save it as CSV"):
+        pipeline.Schedule.read(file)
+
+
 def test_schedules_need_no_pytorch():
     code = (
         "import sys, stretto; stretto.pipeline.Schedule('0F0,0B0'); print('torch' in sys.modules)"

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
-from .. import _core
+from .. import _core, _text
 from . import pickles
 
 MAX_BYTES = 64 << 30
@@ -80,10 +80,12 @@ def add(trace: _core.Trace, file: File) -> None:
             MAX_BYTES if start == b"STRETTO\n" else max(RATIO_CHECK_BYTES, MAX_RATIO * file.size)
         )
         read = _Reader(stream, min(max_bytes, MAX_BYTES))
+        # The readers stream UTF-8, so a pickle, which starts with 0x80, or UTF-16 is converted
+        # first.
         if start.startswith((b"\x80", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             whole = read(0, pickles.MAX_BYTES + 1)
             if len(whole) > pickles.MAX_BYTES:
                 raise ValueError(f"a pickle or UTF-16 text may have {pickles.MAX_BYTES >> 20} MiB")
-            text = pickles.to_json(whole) if start[0] == 0x80 else whole.decode("utf-16", "replace")
+            text = pickles.to_json(whole) if start[0] == 0x80 else _text.decode(whole)
             read = _Reader(io.BytesIO(text.encode()), MAX_BYTES)
         trace.add(os.fsencode(file.name), read, running)

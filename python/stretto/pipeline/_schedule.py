@@ -9,11 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .. import _core
+from .. import _core, _text
 
 # F, I, W and optionally C: once for all stages, or once for each.
 Costs = Sequence[float] | Sequence[Sequence[float]]
 UNIT_COSTS = (1.0, 1.0, 1.0)
+
+_MAX_FILE_BYTES = 128 << 20
+# These are no part of any cell: a byte-order mark, a zero-width space, a no-break space, the
+# end-of-file mark of DOS, and the zero bytes of UTF-16 that was saved without a byte-order mark.
+_INVISIBLE = re.compile("[\ufeff\u200b\xa0\x1a\0]")
 
 
 def native_costs(costs: Costs, weight_memory: float) -> _core.Costs:
@@ -29,9 +34,18 @@ def native_costs(costs: Costs, weight_memory: float) -> _core.Costs:
     return _core.Costs(stages, weight_memory)
 
 
+def _parse(csv: str) -> _core.Schedule:
+    return _core.read_schedule(_INVISIBLE.sub("", csv).encode())
+
+
 def read_file(file: BinaryIO, name: str) -> _core.Schedule:
     try:
-        return _core.read_schedule(file.read(_core.MAX_CSV_BYTES + 1))
+        data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
+        if data.startswith(b"PK\x03\x04"):
+            raise ValueError("it is a workbook or a zip file; save it as CSV")
+        return _parse(_text.decode(data))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
@@ -51,7 +65,7 @@ class Schedule:
 
     def __init__(self, csv: str) -> None:
         """From the text of one of PyTorch's schedule files."""
-        self._native = _core.read_schedule(csv.encode())
+        self._native = _parse(csv)
 
     @classmethod
     def _of(cls, native: _core.Schedule) -> Schedule:

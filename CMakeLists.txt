@@ -44,7 +44,8 @@ endif()
 # a later unit names them.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "sched;call;record" "collectives;comm" "hosts" "cuda" "pipeline" "embedding" "trace")
+foreach(unit "base;shm" "sched;call;record;status" "comm;group;transport;p2p;coll/shm"
+             "bootstrap;transport/net;coll/hier" "cuda" "pipeline" "embedding" "trace")
   list(GET unit 0 folder)
   string(MAKE_C_IDENTIFIER ${folder} name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")

@@ -4,32 +4,35 @@
 #include <thread>
 #include <vector>
 
-#include "collectives/host_communicator.h"
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "support/ranks.h"
+#include "transport/shm/channel.h"
 
 namespace {
 
 using namespace stretto;
 
-detail::WorkCounters tally_all_reduce(int size, std::size_t bytes) {
-  detail::RankResources means = {.machine = detail::Machine::read()};
-  means.machine.cpus.set();
-  means.machine.quota_cpus = 0;
-  detail::Tuning tuning = detail::Tuning::derive(std::vector(size, means));
-  tuning.oversubscription = detail::Oversubscription::kCpus;  // Only how they wait.
+void assume_a_core_for_each_rank(detail::Tuning& tuning, int size) {
+  detail::RankResources resources = {.machine = detail::Machine::read()};
+  resources.machine.cpus.set();
+  resources.machine.quota_cpus = 0;
+  tuning = detail::Tuning::derive(std::vector(size, resources));
+  tuning.oversubscription = detail::Oversubscription::kCpus;  // This changes only how they wait.
+}
+
+detail::WorkCounters count_all_reduce(int size, std::size_t bytes) {
   detail::WorkCounters counters;
   test::run_ranks({.size = size}, [&](test::Rank& rank) {
-    const auto communicator = detail::join({.runtime = &rank.runtime,
-                                            .rank = rank.rank,
-                                            .size = size,
-                                            .options = {.name = "counted"},
-                                            .store = &rank.store,
-                                            .tuning = &tuning});
+    const auto communicator =
+        detail::Communicator::join({.rank = rank.rank,
+                                    .size = size,
+                                    .options = {.name = "counted"},
+                                    .runtime = [&]() -> detail::Runtime& { return rank.runtime; },
+                                    .adjust_tuning = assume_a_core_for_each_rank},
+                                   rank.store);
     std::vector<float> data(bytes / sizeof(float));
     detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
-    if (rank.rank == 0)
-      counters = dynamic_cast<detail::HostCommunicator&>(*communicator).counters();
+    if (rank.rank == 0) counters = communicator->default_channel().counters;
   });
   return counters;
 }
@@ -41,7 +44,7 @@ int main() try {
               "header lines read");
   for (const std::size_t bytes : {std::size_t{64}, 16 * detail::kMiB}) {
     for (int size = 2; size <= 64; size *= 2) {
-      const detail::WorkCounters counters = tally_all_reduce(size, bytes);
+      const detail::WorkCounters counters = count_all_reduce(size, bytes);
       std::printf("%8zu B %6d %22.2f %7lu %18lu\n", bytes, size,
                   static_cast<double>(counters.bytes_read) / static_cast<double>(bytes),
                   counters.rounds, counters.rounds * (size - 1));

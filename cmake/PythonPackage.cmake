@@ -19,10 +19,10 @@ install(DIRECTORY include/stretto src/torch DESTINATION stretto/_source)
 foreach(
   header
   base/clock.h base/dtype.h base/errors.h base/numbers.h base/system.h base/text.h
-  cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h
-  comm/create_group.h hosts/engine.h record/annotation.h call/call.h
-  sched/communicator.h sched/task_queue.h sched/state_machine.h sched/language_hooks.h call/streams.h sched/task.h
-  shm/doorbell.h shm/liveness.h)
+  bootstrap/group_spec.h call/call.h call/streams.h comm/communicator.h comm/process.h
+  cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h group/failure.h record/annotation.h
+  sched/exit_hook.h sched/language_hooks.h sched/state_machine.h sched/task.h sched/task_queue.h
+  shm/doorbell.h shm/liveness.h transport/net/engine.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/${header} DESTINATION stretto/_source/${folder})
 endforeach()

@@ -1,9 +1,10 @@
-"""Checks that a folder includes only folders of earlier layers, and that only one uses PyTorch."""
+"""Checks that a folder uses only the layers below it, and that only one uses PyTorch."""
 
 import re
 import sys
 from pathlib import Path
 
+# From the bottom up. "stretto" is include/stretto, and the rest are folders of src.
 LAYERS = [
     "stretto",
     "base",
@@ -11,11 +12,18 @@ LAYERS = [
     "shm",
     "call",
     "record",
+    "status",
     "sched",
-    "collectives",
-    "hosts",
-    "cuda",
+    "group",
+    "transport",
+    "transport/shm",
+    "transport/net",
+    "p2p",
+    "coll/shm",
+    "coll/hier",
+    "bootstrap",
     "comm",
+    "cuda",
     "mpi",
     "pipeline",
     "embedding",
@@ -24,20 +32,37 @@ LAYERS = [
     "torch",
 ]
 _PYTORCH = re.compile(r"<(ATen|c10|torch)/")
+_INCLUDE = re.compile(r"^#include (\S+)", re.MULTILINE)
+_DECLARATION = re.compile(r"^(?:class|struct) (\w+);", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:class|struct) (?:STRETTO_API )?(\w+)[^;(\n]*\{", re.MULTILINE)
 
 
 def violations(root: Path) -> list[str]:
+    files = {
+        file: file.parent.relative_to(root / top).as_posix()
+        for top in ("include", "src")
+        for file in sorted((root / top).rglob("*.*"))
+    }
+    defined: dict[str, set[str]] = {}
+    for file, layer in files.items():
+        defined.setdefault(layer, set()).update(_DEFINITION.findall(file.read_text()))
+
     found = []
-    for file in sorted([*root.glob("include/*/*"), *root.glob("src/*/*")]):
-        folder = file.parent.name
-        if folder not in LAYERS:
+    for file, layer in files.items():
+        if layer not in LAYERS:
             found.append(f"{file}: its folder is in no layer")
             continue
-        allowed = LAYERS[: LAYERS.index(folder) + 1]
-        for name in re.findall(r"^#include (\S+)", file.read_text(), re.MULTILINE):
-            upward = name.startswith('"') and name[1:].split("/")[0] not in allowed
-            if upward or (folder != "torch" and _PYTORCH.match(name)):
+        allowed = LAYERS[: LAYERS.index(layer) + 1]
+        for name in _INCLUDE.findall(file.read_text()):
+            upward = name.startswith('"') and name[1:].rpartition("/")[0] not in allowed
+            if upward or (layer != "torch" and _PYTORCH.match(name)):
                 found.append(f"{file}: may not include {name}")
+        # The public handles hide their state behind declarations, which is their purpose.
+        if layer == "stretto":
+            continue
+        for name in _DECLARATION.findall(file.read_text()):
+            if not any(name in defined.get(lower, ()) for lower in allowed):
+                found.append(f"{file}: may not declare {name}")
     return found
 
 

@@ -12,20 +12,20 @@ COPY = Path("build/mutants")
 # What is broken: the file, the text, and what replaces it.
 MUTANTS = {
     "a relaxed store of the round": (
-        "src/collectives/channel.h",
+        "src/transport/shm/channel.h",
         "round.store(round_ + 1, std::memory_order_release)",
         "round.store(round_ + 1, std::memory_order_relaxed)",
     ),
-    "no second buffer": ("src/collectives/channel.cpp", "parity * stride", "0 * stride"),
-    "a relaxed store of an envelope's number": (
-        "src/collectives/ring.cpp",
-        "number.store(++sent_, std::memory_order_release)",
-        "number.store(++sent_, std::memory_order_relaxed)",
+    "no second buffer": ("src/transport/shm/channel.cpp", "parity * stride", "0 * stride"),
+    "a relaxed store of a packet's number": (
+        "src/transport/shm/ring.cpp",
+        "number.store(++out_.sent, std::memory_order_release)",
+        "number.store(++out_.sent, std::memory_order_relaxed)",
     ),
     "no wait for zero-copy readers": (
-        "src/collectives/collective.cpp",
-        "} else if (!zero_copy_ranks_.empty()) {",
-        "} else if (false) {",
+        "src/coll/shm/collective.cpp",
+        "} else if (zero_copy_ranks_.empty()) {",
+        "} else if (true) {",
     ),
 }
 

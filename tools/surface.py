@@ -60,7 +60,7 @@ def commands(parser: argparse.ArgumentParser, name: str) -> Iterator[str]:
 
 
 def settings() -> Iterator[str]:
-    files = [*Path("src").glob("*/*"), *Path("python/stretto").rglob("*.py")]
+    files = [*Path("src").rglob("*.*"), *Path("python/stretto").rglob("*.py")]
     names = {name for file in files for name in re.findall(r'"(STRETTO_\w+)"', file.read_text())}
     return (f"setting {name}" for name in sorted(names))
 

@@ -100,7 +100,7 @@ class STRETTO_API Group {
   std::shared_ptr<detail::Communicator> communicator_;
 };
 
-/// Uninitialised memory that peers read in place, with no staging copy.
+/// Uninitialised memory that peers read directly, with no staging copy.
 STRETTO_API std::shared_ptr<void> shared_memory(std::size_t bytes);
 
 }  // namespace stretto

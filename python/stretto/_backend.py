@@ -1,8 +1,6 @@
-"""Makes the backend of a process group, and ties its life to the interpreter's."""
+"""Makes the backend of a process group."""
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import signal
 import sys
@@ -13,7 +11,8 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from . import _adapter
+# The adapter uses _hosts during set-up, when there may be no descriptor left to import it with.
+from . import _adapter, _exit, _hosts  # noqa: F401
 
 _CPU = torch.device("cpu")
 
@@ -56,37 +55,14 @@ def load_adapter() -> Any:
 
 @functools.cache
 def _prepare_process(pid: int) -> None:
+    """Runs once in each process: `pid` makes it run again in a forked child."""
     adapter = _adapter.load()
     ctrl_c_raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     adapter.serve_python(threading.main_thread().ident, ctrl_c_raises)
-    atexit.register(id, _Farewell(pid))
-    if multiprocessing.parent_process() is not None:
-        # A forked worker ends with os._exit, which would look like a crash.
-        multiprocessing.util.Finalize(
-            None, lambda: adapter.expect_end(_is_success(sys.exception())), exitpriority=0
-        )
+    _exit.install(adapter)
     _report_as_gloo()
     # torch.compile must find the operator registered, and the function loaded.
     sys.modules["stretto"].all_reduce  # noqa: B018
-
-
-def _is_success(exception: BaseException | None) -> bool:
-    return exception is None or (isinstance(exception, SystemExit) and not exception.code)
-
-
-class _Farewell:
-    """Leaves all groups once every exit handler has run: any of them may still communicate.
-
-    atexit drops the handlers' arguments after calling the last, while Python is still whole.
-    """
-
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-
-    def __del__(self) -> None:
-        if os.getpid() == self._pid:
-            crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-            _adapter.load().leave(not crashed)
 
 
 @functools.cache

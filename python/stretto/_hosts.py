@@ -4,14 +4,18 @@ import ipaddress
 import os
 import socket
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 
+class ConnectError(Exception):
+    """Its message completes a sentence that starts with the rank."""
+
+
 def _address_towards(host: str) -> str:
-    """That of the interface which leads there, or "" if none but loopback does. Nothing is sent."""
+    """The address of the interface that leads to `host`, or "" for loopback. Nothing is sent."""
     try:
         for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with socket.socket(family, kind) as probe:
@@ -24,56 +28,61 @@ def _address_towards(host: str) -> str:
     return ""
 
 
-def _own_address(store: Any, rank: int, size: int) -> str:
-    """On the store's own host its name may mean loopback, so there the way to a peer counts."""
-    server = store
-    while isinstance(server, PrefixStore):
-        server = server.underlying_store
-    host = getattr(server, "host", None) or os.environ.get("MASTER_ADDR")
-    own = _address_towards(host) if host else ""
-    store.set(f"address/{rank}", own)
-    for other in range(0 if own else size):
-        if theirs := store.get(f"address/{other}").decode():
-            return _address_towards(theirs)
-    return own
+def _address_towards_store(store: Any) -> str:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    host = getattr(store, "host", None) or os.environ.get("MASTER_ADDR")
+    return _address_towards(host) if host else ""
 
 
-def _device(address: str) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return gloo.create_device(interface=names.split(",")[0], lazy_init=False)
-    if address:
-        return gloo.create_device(hostname=address, lazy_init=False)
-    return gloo.create_default_device(lazy_init=False)
+def _interface() -> str:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
 
 
-def _hear_all(store: Store, size: int) -> None:
-    """Gloo would wait out the timeout for a rank that cannot connect, and name nobody."""
-    for other in range(size):
+def own_address(store: Store, peer: str) -> str:
+    """The interface or address from which this rank reaches the other hosts, or "" if unknown.
+
+    On the store's own host its name may mean loopback, so there the way to a `peer` counts.
+    """
+    return _interface() or _address_towards_store(store) or (peer and _address_towards(peer))
+
+
+class Connector:
+    """The steps of making a ProcessGroupGloo. The adapter waits for all ranks between them."""
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._gloo = cast(Any, dist.ProcessGroupGloo)  # Its type stub lacks the private options.
+        self._options = self._gloo._Options()
+        self._options._threads = 0
+        self._source = ""
+        self.address = _address_towards_store(store)
+
+    def open_device(self, addresses: list[str]) -> None:
+        """Takes the `address` of every rank."""
+        self._source = own_address(self._store, next(filter(None, addresses), ""))
         try:
-            trouble = store.get(f"trouble/{other}").decode()
-        except dist.DistError as error:
-            trouble = f"rank {other} did not come to connect the hosts: {error}"
-        if trouble:
-            raise dist.DistBackendError(trouble)
+            if _interface():
+                device = self._gloo.create_device(interface=self._source, lazy_init=False)
+            elif self._source:
+                device = self._gloo.create_device(hostname=self._source, lazy_init=False)
+            else:
+                device = self._gloo.create_default_device(lazy_init=False)
+        except RuntimeError as error:
+            raise self._failure(error) from None
+        self._options._devices = [device]
 
+    def connect(self, key: str, limit: timedelta) -> Any:
+        self._options._timeout = limit
+        try:
+            return self._gloo(PrefixStore(key, self._store), self._rank, self._size, self._options)
+        except RuntimeError as error:
+            # Closing the device keeps a late peer from connecting to what has been given up.
+            self._options._devices = []
+            raise self._failure(error) from None
 
-def connect(store: Store, key: str, rank: int, size: int, timeout: timedelta) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    store = PrefixStore(key, store)
-    address = _own_address(store, rank, size)
-    source = os.environ.get("GLOO_SOCKET_IFNAME") or address or "its host name"
-    failure = f"rank {rank} could not connect to the other hosts from {source}"
-    failure += "; GLOO_SOCKET_IFNAME chooses the interface."
-    options, trouble = gloo._Options(), ""
-    options._timeout, options._threads = timeout, 0
-    try:
-        options._devices = [_device(address)]
-    except RuntimeError as error:
-        trouble = f"{failure} {error}"
-    store.set(f"trouble/{rank}", trouble)
-    _hear_all(store, size)
-    try:
-        return gloo(store, rank, size, options)
-    except RuntimeError as error:
-        raise dist.DistBackendError(f"{failure} {error}") from None
+    def _failure(self, error: RuntimeError) -> ConnectError:
+        return ConnectError(
+            f"could not connect to the other hosts from {self._source or 'its host name'}; "
+            f"GLOO_SOCKET_IFNAME chooses the interface. {error}"
+        )

@@ -11,6 +11,12 @@ using Duration = std::chrono::nanoseconds;
 // Longer than any wait, and still safe to add to a time point.
 inline constexpr Duration kForever = std::chrono::hours(24 * 365 * 100);
 
+// How often a sleeping thread looks for dead ranks, deadlines and Ctrl-C.
+inline constexpr Duration kTick = std::chrono::milliseconds(25);
+
+// How long work in flight may stand still when its group is closed.
+inline constexpr Duration kClosingGrace = std::chrono::seconds(1);
+
 // Zero, and anything too long to count in nanoseconds, mean no limit.
 constexpr Duration limit_from(std::chrono::milliseconds limit) {
   const bool none =
@@ -18,7 +24,7 @@ constexpr Duration limit_from(std::chrono::milliseconds limit) {
   return none ? kForever : Duration(limit);
 }
 
-// Zero if that clock cannot be read.
+// Returns zero if the clock cannot be read.
 inline Duration time_on(clockid_t clock) {
   timespec time{};
   clock_gettime(clock, &time);

@@ -16,7 +16,7 @@ template <class... Parts>
 // Throws kSystem: "could not <action>: <reason>", with the limit to raise where there is one.
 [[noreturn]] void throw_system_error(std::string_view action, int error_number);
 
-// Any exception as an Error. A foreign one gets the kind kAborted.
+// Converts any exception to an Error. One that is not Stretto's gets the kind kAborted.
 Error as_error(const std::exception_ptr& exception);
 
 }  // namespace stretto::detail

@@ -1,6 +1,7 @@
 #include "base/system.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <limits>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include "base/errors.h"
 
@@ -56,6 +58,16 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   } catch (const std::system_error& error) {
     throw_system_error("start a thread (check `ulimit -u` and `ulimit -v`)", error.code().value());
   }
+}
+
+void require_descriptors_and_thread(int descriptors) {
+  std::vector<Descriptor> opened;
+  for (int i = 0; i < descriptors; ++i) {
+    if (!opened.emplace_back(eventfd(0, EFD_CLOEXEC))) {
+      throw_system_error(cat("reserve ", descriptors, " descriptors"), errno);
+    }
+  }
+  start_thread("stretto-probe", [] {}).join();
 }
 
 int program_threads() {

@@ -33,10 +33,14 @@ std::uint64_t random_id();
 // Starts a thread of Stretto's own, which leaves signals to the program's threads.
 STRETTO_API std::thread start_thread(const char* name, std::function<void()> body);
 
-// The threads of this process that start_thread did not start.
+// Throws kSystem unless this many more descriptors can be opened and a thread can be started. It
+// is for use before calling a library that would abort if they could not.
+STRETTO_API void require_descriptors_and_thread(int descriptors);
+
+// Counts the threads of this process that start_thread did not start.
 int program_threads();
 
-// Remembers which process made it.
+// Tells whether the calling process is a forked child of the one that made this object.
 class STRETTO_API ForkGuard {
  public:
   ForkGuard();
@@ -44,7 +48,7 @@ class STRETTO_API ForkGuard {
   bool in_child() const { return forks_ != forks; }
 
  private:
-  // Written only in a new child, while it has one thread.
+  // Counts the forks that led to this process. Only a new child writes it, while it has one thread.
   static int forks;
 
   int forks_ = forks;

@@ -25,7 +25,7 @@ std::string rank_list(std::vector<int> ranks);
 // "0.25 s", "1800 s".
 std::string seconds(std::chrono::nanoseconds duration);
 
-// In double quotes, with control characters escaped.
+// Returns the text in double quotes, with control characters escaped.
 std::string quote(std::string_view text);
 
 // Copies as much as fits, without splitting a UTF-8 character, and ends it with a zero.
@@ -48,7 +48,7 @@ struct Text {
   std::array<char, kBytes> bytes{};
 };
 
-// One line on standard error.
+// Prints one line on standard error.
 void warn(std::string_view message);
 
 }  // namespace stretto::detail

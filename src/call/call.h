@@ -39,7 +39,7 @@ constexpr bool from_root(Op op) { return op == Op::kBroadcast || op == Op::kScat
 constexpr bool to_root(Op op) { return op == Op::kReduce || op == Op::kGather; }
 constexpr bool has_root(Op op) { return from_root(op) || to_root(op); }
 constexpr bool is_transfer(Op op) { return op == Op::kSend || op == Op::kRecv; }
-// Whether a rank gives each peer a segment of its own, and not the same one to all.
+// Whether a rank sends each peer a different segment of its input.
 constexpr bool input_is_per_peer(Op op) {
   return op == Op::kReduceScatter || op == Op::kScatter || op == Op::kAllToAll;
 }
@@ -53,13 +53,13 @@ constexpr bool counts_vary(Op op) {
   return op == Op::kAllToAll || op == Op::kGather || op == Op::kScatter;
 }
 
-// With the count, what all ranks must agree on. It is compared as one word.
+// All ranks must agree on a call's signature and count. The signature is compared as one word.
 struct alignas(8) Signature {
   enum Flags : std::uint8_t {
     kMoreFollow = 1,  // Another part of the same call comes next.
     kSparse = 2,      // A part of a sparse all-reduce.
-    kHeaderOnly = 4,  // Its data is on a GPU, and moves by other means.
-    kListed = 8,      // There, its segments are separate tensors.
+    kHeaderOnly = 4,  // The data is on a GPU and moves by other means.
+    kListed = 8,      // With kHeaderOnly: the segments are separate tensors on the GPU.
   };
 
   Op op = Op::kBarrier;
@@ -72,6 +72,7 @@ struct alignas(8) Signature {
   std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
 };
 
+// Whether a collective moves any data from `sender` to `receiver`.
 constexpr bool flows(Signature signature, int sender, int receiver) {
   if (from_root(signature.op)) return sender == signature.root;
   return !to_root(signature.op) || receiver == signature.root;
@@ -96,33 +97,49 @@ struct BufferList {
   }
 
   std::byte* data = nullptr;
-  std::size_t count = 0;  // Of the longest segment.
+  std::size_t count = 0;  // The elements of the longest segment.
   std::size_t stride_bytes = 0;
   const Segment* segments = nullptr;
 };
 
-// One rank's view of a collective, a send or a receive. A side that this rank lacks stays empty.
+// Lets a call notice that the program has freed one of its buffers while it was in flight.
+class STRETTO_API BufferGuard {
+ public:
+  virtual ~BufferGuard() = default;
+  // Throws if a buffer is gone. Any thread may call it.
+  virtual void check() const = 0;
+};
+
+// One rank's view of a collective, a send or a receive. An input or output that this rank does not
+// have stays empty.
 struct Call {
   Call() = default;
   // As an aggregate it would be zeroed first, with an instruction that is slow to start.
   explicit Call(Signature signature, const BufferList& in = {}, const BufferList& out = {})
       : signature(signature), in(in), out(out) {}
 
-  // Of a send or a receive.
+  // The size of a send or a receive.
   std::size_t bytes_moved() const {
     return signature.moves_data() ? std::max(in.count, out.count) * size_of(signature.dtype) : 0;
+  }
+
+  // Protocols call it before each step that touches the buffers.
+  void check_buffers() const {
+    if (guard != nullptr) guard->check();
   }
 
   Signature signature;
   BufferList in;
   BufferList out;
   const std::byte* residual = nullptr;
+  const BufferGuard* guard = nullptr;
   double factor = 1;
   int tag = 0;
-  bool queued = false;       // It may start well after it was issued.
-  bool only_deaths = false;  // From any source: it waits on when all others have left cleanly.
-  mutable std::uint64_t entry = 0;  // Its place in the record's file, plus one.
-  // With kHeaderOnly: what the ranks must also agree on.
+  bool queued = false;  // The call may start well after it was issued.
+  // A receive from any source goes on waiting when all other ranks have left cleanly.
+  bool only_deaths = false;
+  mutable std::uint64_t entry = 0;  // The call's position in the record's file, plus one.
+  // With kHeaderOnly: the name of the call's stream, on which the ranks must also agree.
   const std::string* device_stream = nullptr;
   Duration timeout = {};  // Zero means the group's.
 };
@@ -138,23 +155,26 @@ struct OwnedCall {
   std::vector<Segment> out_segments;
 };
 
-// What an asynchronous call runs: one or more Calls, and the ownership of their buffers. It is
-// destroyed on a thread of the program's.
+// The Calls that one asynchronous call of the program's consists of: usually one, but several for
+// a coalesced or sparse all-reduce. It owns their buffers, and is destroyed on a thread of the
+// program's.
 class STRETTO_API CallSequence {
  public:
   virtual ~CallSequence() = default;
 
-  // Called when the call sequence's turn comes and after each Call, on any thread; null ends the
-  // call sequence. It may compute, but not wait for anything.
+  // Returns the next Call, or null at the end. It is called on any thread, when the sequence's turn
+  // comes and again after each Call has finished, the last one too. It may compute, for instance to
+  // pack inputs or unpack outputs, but must not wait for anything.
   virtual const Call* next() = 0;
 
-  // For the record: what `next` will return first, but for the memory that it points to.
+  // The first Call, which is written to the record at issue. Its buffers may not be valid yet.
   virtual const Call* first() const { return nullptr; }
+  // The scheduler calls it once, when the sequence has finished or failed.
   virtual void ended(const std::optional<Error>& /*error*/, int /*source*/) {}
-  // True if its last Call goes on elsewhere, and it will record that entry's end itself.
+  // True if the last Call continues on a GPU, and the sequence will record its end itself.
   virtual bool takes_over_end(std::uint64_t /*last_entry*/) { return false; }
 
-  std::uint64_t entry = 0;  // Of its first Call.
+  std::uint64_t entry = 0;  // Call::entry of the first Call.
 };
 
 class SingleCall final : public CallSequence {

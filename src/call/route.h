@@ -7,7 +7,7 @@
 
 namespace stretto::detail {
 
-// Who gives data to whom in a collective, as one rank sees it.
+// Who sends data to whom in a collective, as one rank sees it.
 class Route {
  public:
   Route(const Call& call, int rank) : call_(call), rank_(rank) {}
@@ -15,7 +15,7 @@ class Route {
   bool sends_to(int rank) const { return flows(call_.signature, rank_, rank); }
   bool receives_from(int rank) const { return flows(call_.signature, rank, rank_); }
 
-  // Empty where nothing flows.
+  // These return an empty segment where no data flows.
   Segment sent_to(int rank) const { return sends_to(rank) ? call_.in.at(rank) : Segment{}; }
   Segment received_from(int rank) const {
     return receives_from(rank) ? call_.out.at(rank) : Segment{};

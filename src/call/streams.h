@@ -1,25 +1,35 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
+#include "base/text.h"
 #include "stretto/export.h"
 
 namespace stretto::detail {
 
-// A stream is the address of its one copy of the name. Null is no stream.
+// A stream is identified by the address of the one interned copy of its name. Null means no stream.
 using StreamId = const std::string*;
 
 inline constexpr std::size_t kLongestStreamName = 200;
 
+// A stream's name in shared memory or in a message.
+using StreamName = Text<kLongestStreamName + 8>;
+
+inline std::string_view name_of(StreamId stream) {
+  return stream != nullptr ? *stream : std::string_view();
+}
+
 STRETTO_API StreamId intern_stream(const std::string& name);
 
-// Read on every call. This model costs one load, where the default calls into the loader.
+// The calling thread's stream, which every call reads. This TLS model costs one load, where the
+// default calls into the loader.
 [[gnu::tls_model("initial-exec")]] extern constinit thread_local StreamId thread_stream;
 
 // The calling thread's stream.
 STRETTO_API StreamId current_stream();
 
-// Returns the previous one.
+// Returns the previous stream.
 STRETTO_API StreamId set_current_stream(StreamId stream);
 
 // Puts the calling thread's calls on a stream, or on none.

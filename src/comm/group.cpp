@@ -2,7 +2,7 @@
 #include "stretto/group.h"
 
 #include "base/errors.h"
-#include "comm/create_group.h"
+#include "comm/communicator.h"
 
 namespace stretto {
 namespace {
@@ -80,7 +80,7 @@ std::vector<detail::Segment> uneven_parts(const char* name, ConstBuffer buffer, 
 }  // namespace
 
 Group::Group(Store& store, int rank, int size, const GroupOptions& options)
-    : Group(detail::join({.rank = rank, .size = size, .options = options, .store = &store})) {}
+    : Group(detail::Communicator::join({.rank = rank, .size = size, .options = options}, store)) {}
 
 Group::Group(std::shared_ptr<detail::Communicator> communicator)
     : communicator_(std::move(communicator)) {}
@@ -99,9 +99,9 @@ int Group::size() const { return communicator().size(); }
 void Group::abort() { communicator().abort(); }
 
 Group Group::subgroup(const std::vector<int>& ranks, const std::string& name) {
-  detail::Setup setup = communicator().subgroup(ranks);
-  setup.options.name = name;
-  return Group(detail::join(std::move(setup)));
+  GroupOptions options = communicator().options();
+  options.name = name;
+  return Group(communicator().subgroup(ranks, std::move(options)));
 }
 
 Work Group::start(const Call& call, const Launch& launch) {
@@ -195,14 +195,14 @@ Work Group::all_to_all(const ConstBuffer& in, const Buffer& out, const Launch& l
 Work Group::all_to_all(const ConstBuffer& in, std::span<const std::size_t> in_counts,
                        const Buffer& out, std::span<const std::size_t> out_counts,
                        const Launch& launch) {
-  const auto given = uneven_parts("in", in, in.dtype, in_counts, size());
-  const auto taken = uneven_parts("out", out, in.dtype, out_counts, size());
+  const auto sent = uneven_parts("in", in, in.dtype, in_counts, size());
+  const auto received = uneven_parts("out", out, in.dtype, out_counts, size());
   if (in_counts[rank()] != out_counts[rank()]) {
     reject("all_to_all: this rank's own part has ", in_counts[rank()],
            " elements in the input, but ", out_counts[rank()], " in the output");
   }
   return issue(
-      Call({Op::kAllToAll, in.dtype}, BufferList::listed(given), BufferList::listed(taken)),
+      Call({Op::kAllToAll, in.dtype}, BufferList::listed(sent), BufferList::listed(received)),
       launch);
 }
 

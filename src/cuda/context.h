@@ -9,16 +9,24 @@
 namespace stretto::detail::cuda {
 
 // What a group and its works share.
-struct Context {
+struct Context final : ExitHook {
   Context(std::shared_ptr<Communicator> control_group, std::shared_ptr<Device> device)
       : control_group(std::move(control_group)),
         device(std::move(device)),
-        runtime(*this->control_group->whole().runtime),
+        runtime(this->control_group->runtime()),
         watchdog(*this->control_group, this->device) {}
+
+  void on_exit(ExitStage stage, ExitState /*state*/) override {
+    try {
+      if (stage == ExitStage::kDrain) watchdog.drain([] {});
+      if (stage == ExitStage::kClose) watchdog.stop();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the process ends either way.
+    }
+  }
 
   void check() const {
     runtime.check_not_forked();
-    if (const auto failure = control_group->failure()) throw Error(*failure);
+    if (const auto failure = control_group->failure()) throw failure->error();
   }
 
   // A rank that dies meanwhile would leave NCCL waiting for ever. The watchdog sees that, and the
@@ -70,7 +78,10 @@ class InflightWork final : public DeviceWork {
   bool is_done() override {
     return op_in_flight->completed.load() || context_->control_group->failure();
   }
-  std::optional<Error> failure() const override { return context_->control_group->failure(); }
+  std::optional<Error> failure() const override {
+    const auto failure = context_->control_group->failure();
+    return failure ? std::optional(failure->error()) : std::nullopt;
+  }
   bool added_residual() const override { return fused; }
 
   std::shared_ptr<InflightOp> op_in_flight = std::make_shared<InflightOp>();

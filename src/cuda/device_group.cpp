@@ -51,14 +51,7 @@ class Dispatcher final : public DeviceGroup {
         device_(*context_->device),
         watchdog_(context_->watchdog),
         limits_(limits) {
-    context_->runtime.on_end([weak = std::weak_ptr(context_)](ExitState end, bool now) {
-      const auto context = weak.lock();
-      if (context && now) context->watchdog.stop();
-      try {
-        if (context && !now && end == ExitState::kClean) context->watchdog.drain([] {});
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the process ends either way.
-      }
-    });
+    context_->runtime.add_exit_hook(context_);
   }
 
   ~Dispatcher() override { watchdog_.stop(); }
@@ -206,7 +199,7 @@ class Dispatcher final : public DeviceGroup {
 std::shared_ptr<DeviceGroup> DeviceGroup::make(std::shared_ptr<Communicator> control_group,
                                                std::shared_ptr<Device> device,
                                                const DeviceLimits& limits) {
-  Runtime& runtime = *control_group->whole().runtime;
+  Runtime& runtime = control_group->runtime();
   return runtime.owning(new Dispatcher(std::move(control_group), std::move(device), limits));
 }
 

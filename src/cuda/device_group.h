@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
+#include "comm/communicator.h"
 #include "cuda/device.h"
-#include "sched/communicator.h"
 
 namespace stretto::detail::cuda {
 

@@ -24,9 +24,8 @@ bool PeerBuffers::could_serve(const Call& call, int size, const DeviceLimits& li
 PeerBuffers::PeerBuffers(Communicator& control_group, Device& device, Watchdog& watchdog,
                          const DeviceLimits& limits)
     : control_group_(control_group), device_(device), limits_(limits) {
-  const auto is_here = [](const auto& process) { return process != nullptr; };
-  if (!all_say_so(control_group, Settings::read().cuda_kernels &&
-                                     std::ranges::all_of(control_group.whole().known, is_here)))
+  const auto is_mapped = [](const auto& region) { return region != nullptr; };
+  if (!all_say_so(control_group, Settings::read().cuda_kernels && !control_group.spans_hosts()))
     return;
   const std::size_t lane_vectors = limits.lane_bytes / sizeof(Vector);
   const Device::Handle own = device.share(Region::bytes(lane_vectors)).value_or(Device::Handle());
@@ -38,7 +37,7 @@ PeerBuffers::PeerBuffers(Communicator& control_group, Device& device, Watchdog& 
                                                                           : nullptr);
     args_.regions[mapped_.size() - 1] = static_cast<Region*>(mapped_.back().get());
   }
-  if (!all_say_so(control_group, std::ranges::all_of(mapped_, is_here))) mapped_.clear();
+  if (!all_say_so(control_group, std::ranges::all_of(mapped_, is_mapped))) mapped_.clear();
   args_.status = watchdog.status_word();
   args_.lane_vectors = lane_vectors;
   args_.rank = control_group.rank();

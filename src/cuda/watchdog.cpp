@@ -20,7 +20,6 @@ bool has_completed(const std::shared_ptr<InflightOp>& op_in_flight) {
 Watchdog::Watchdog(Communicator& control_group, std::shared_ptr<Device> device)
     : control_group_(control_group),
       device_(std::move(device)),
-      setup_(control_group.whole()),
       thread_(start_thread("stretto-watch", [this] { run(); })) {}
 
 void Watchdog::add(std::shared_ptr<InflightOp> op_in_flight) {
@@ -77,9 +76,11 @@ void Watchdog::drain(const std::function<void()>& check) {
 }
 
 Error Watchdog::fail(const Error& cause) {
-  control_group_.fail(cause.kind(),
-                      cat("rank ", setup_.global_ranks[setup_.rank], " ", cause.what()));
-  return control_group_.failure().value_or(cause);
+  control_group_.fail(
+      cause.kind(),
+      cat("rank ", control_group_.global_ranks()[control_group_.rank()], " ", cause.what()));
+  const auto failure = control_group_.failure();
+  return failure ? failure->error() : cause;
 }
 
 void Watchdog::stop() {
@@ -149,8 +150,9 @@ void Watchdog::look(const std::vector<std::shared_ptr<InflightOp>>& ops_in_fligh
     late |= !finished && waited > kLateAfter;
     if (!finished) continue;
     if (const std::uint64_t entry = op_in_flight->entry.load()) {
-      setup_.runtime->record().add(record::Kind::kEnd, entry, -1,
-                                   failed ? std::optional(ErrorKind::kAborted) : std::nullopt);
+      control_group_.runtime().record().add(
+          record::Kind::kEnd, entry, -1,
+          failed ? std::optional(ErrorKind::kAborted) : std::nullopt);
     }
     op_in_flight->completed.store(true);
   }
@@ -167,7 +169,8 @@ void Watchdog::look(const std::vector<std::shared_ptr<InflightOp>>& ops_in_fligh
 void Watchdog::check_kernels() const {
   std::uint64_t* const word = status_.load();
   const std::uint64_t status = word != nullptr ? std::atomic_ref(*word).load() : 0;
-  const int peer = setup_.global_ranks[std::min<std::size_t>(status >> 8, setup_.size - 1)];
+  const int peer =
+      control_group_.global_ranks()[std::min<std::size_t>(status >> 8, control_group_.size() - 1)];
   if (static_cast<Status>(status) == Status::kTimedOut) {
     throw Error(ErrorKind::kTimeout, cat("timed out after ", seconds(control_group_.timeout()),
                                          " in all_reduce on its GPU, waiting for rank ", peer));

@@ -4,8 +4,8 @@
 #include <list>
 #include <thread>
 
+#include "comm/communicator.h"
 #include "cuda/device.h"
-#include "sched/communicator.h"
 
 namespace stretto::detail::cuda {
 
@@ -67,7 +67,6 @@ class Watchdog {
 
   Communicator& control_group_;
   std::shared_ptr<Device> device_;
-  Setup setup_;
   std::atomic<std::uint64_t*> status_ = nullptr;
   std::atomic<bool> has_graphs_ = false;
   std::shared_ptr<Task> probe_;

@@ -41,9 +41,8 @@ Bags::Bags(std::shared_ptr<Communicator> communicator, ShardingPlan plan, const 
               [keep = plan_](Shards* shards) { delete shards; }),
       stream_(intern_stream(name)),
       prefetch_stream_(intern_stream(name + " ids")) {
-  Setup all = communicator_->whole();
-  runtime_ = all.runtime;
-  global_ranks_ = std::make_shared<const std::vector<int>>(std::move(all.global_ranks));
+  runtime_ = &communicator_->runtime();
+  global_ranks_ = std::make_shared<const std::vector<int>>(communicator_->global_ranks());
 }
 
 void Bags::randomise(int table, std::uint64_t seed) { shards_->randomise(table, seed); }

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "call/streams.h"
+#include "comm/communicator.h"
 #include "embedding/batch_routing.h"
 #include "embedding/exchange.h"
 #include "embedding/shards.h"
-#include "sched/communicator.h"
 #include "stretto/export.h"
 
 namespace stretto::detail::embedding {

@@ -11,7 +11,7 @@ namespace stretto::detail {
 // ordered before every later store.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
 
-// Chooses between ordinary stores and those, for a series of like copies, by their own times.
+// Chooses between ordinary and non-temporal stores for a series of similar copies, by timing both.
 //
 // To overwrite a line that a core behind another cache has read, an ordinary store must first take
 // it back, which costs more than writing to memory does. Behind one cache it costs less. No table

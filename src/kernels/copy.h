@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-// A reduction of one source is a loop of vectors. Returns how many bytes it has copied.
+// Copies whole vectors, using the reduction kernel with one source. Returns the bytes copied.
 inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t bytes) {
   const std::size_t looped = round_down(bytes, kCacheLineBytes);
   reduce_kernel(DType::kUInt8, ReduceOp::kBitOr)({.out = to, .sources = &from, .source_count = 1},
@@ -17,7 +17,7 @@ inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t 
   return looped;
 }
 
-// From here on, memcpy may use a string instruction.
+// From this size on, memcpy may use x86's string instruction, `rep movsb`.
 constexpr std::size_t kStringBytes = 2 * kKiB;
 
 // memcpy that accepts null with zero bytes, and spares tiny copies the call.

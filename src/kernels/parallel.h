@@ -15,12 +15,12 @@ namespace stretto::detail {
 // Runs copies and reductions, and splits large ones over the threads that the program lends.
 class ParallelKernels {
  public:
-  // It uses at most `cores` threads, and none gets less than `grain_bytes`.
+  // It uses at most `cores` threads, and gives none of them less than `grain_bytes` of work.
   ParallelKernels(Parallel parallel, int cores, std::size_t grain_bytes)
       : parallel_(std::move(parallel)), cores_(cores), grain_bytes_(grain_bytes) {}
 
-  // Keeps the calling thread from ever borrowing: it would start a second team of threads, which
-  // would fight the program's own.
+  // Keeps the calling thread from ever borrowing threads. That would start a second team of
+  // threads, which would fight the program's own.
   static void never_split_on_this_thread();
 
   // `cached` says that the target is likely to be in this core's cache.
@@ -32,7 +32,8 @@ class ParallelKernels {
     });
   }
 
-  // For a target that this core will not read soon. Copies too short to time are ordinary.
+  // Copies to a target that this core will not read soon. A copy that is too short to time uses
+  // ordinary stores.
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, Bypass& bypass) const;
 
   void reduce(DType dtype, ReduceOp op, const ReduceArgs& args, std::size_t count) const {

@@ -28,14 +28,14 @@ using ReduceKernel = void (*)(const ReduceArgs& args, std::size_t begin, std::si
 
 struct InstructionSet {
   std::string_view name;
-  // The pair must satisfy can_reduce.
+  // The dtype and the reduction must satisfy can_reduce.
   ReduceKernel (*kernel)(DType dtype, ReduceOp op);
 };
 
-// Those that this CPU can run, the best first. All give the same bits.
+// The instruction sets that this CPU can run, the best first. All give the same bits.
 STRETTO_API std::span<const InstructionSet> instruction_sets();
 
-// From the best instruction set; filled when the library is loaded.
+// The kernels of the best instruction set. The table is filled when the library is loaded.
 using KernelTable = std::array<std::array<ReduceKernel, kReduceOps.size()>, kDTypes.size()>;
 [[gnu::visibility("hidden")]] extern const KernelTable kBestKernels;
 

@@ -11,7 +11,7 @@ namespace stretto::detail {
 struct RowSums {
   std::span<const std::uint32_t> lengths;
   std::span<const float* const> rows;
-  const float* weights = nullptr;  // Null means ones.
+  const float* weights = nullptr;  // Null means that every weight is 1.
   std::size_t width = 0;
 };
 
@@ -23,7 +23,7 @@ struct RowUpdate {
   float learning_rate = 0;
   float epsilon = 0;
   float* table = nullptr;
-  float* state = nullptr;  // As the table for Adagrad, and one number a row if row-wise.
+  float* state = nullptr;  // Adagrad's sums: one for each weight, or each row if row-wise.
   const std::uint32_t* ids = nullptr;
   // For row-wise Adagrad on a part of the columns: each whole gradient's mean square.
   const float* mean_squares = nullptr;
@@ -31,12 +31,12 @@ struct RowUpdate {
 
 struct RowKernels {
   void (*sum)(const RowSums& sums, float* out);
-  // Writes each sum's sum of squares.
+  // For each sum, writes the sum of the squares of its elements.
   void (*square)(const RowSums& sums, float* out);
   void (*update)(const RowSums& gradients, const RowUpdate& update);
 };
 
-// Those that this CPU can run, the best first.
+// The versions that this CPU can run, the best first.
 std::span<const RowKernels> row_kernels();
 
 }  // namespace stretto::detail

@@ -13,12 +13,16 @@ struct Annotation {
   std::string_view label = {};
   std::span<const std::int64_t> in_shape = {};
   std::span<const std::int64_t> out_shape = {};
-  std::string_view fallback_label = {};  // If there is no label, here or outside.
-  bool hidden = false;                   // It is Stretto's own, and gets no entry.
+  std::string_view fallback_label = {};  // Used if no enclosing Annotated has a label.
+  bool hidden = false;                   // The call is Stretto's own, and is not recorded.
 };
 
-// Annotates the calling thread's calls for as long as it lives. What is empty stays as it is
-// outside.
+// The calling thread's annotation. It is never null.
+[[gnu::tls_model(
+    "initial-exec")]] extern constinit thread_local const Annotation* thread_annotation;
+
+// Annotates the calling thread's calls for as long as it lives. An empty member is taken from the
+// enclosing Annotated.
 class STRETTO_API Annotated {
  public:
   explicit Annotated(const Annotation& annotation);

@@ -19,7 +19,7 @@
 namespace stretto::detail {
 namespace {
 
-// A group's id starts with the second of its making.
+// The upper half of a group's id is the second in which the group was made.
 std::string run_name(std::uint64_t group) {
   const auto second = static_cast<std::time_t>(group >> 32);
   std::tm time{};
@@ -30,10 +30,10 @@ std::string run_name(std::uint64_t group) {
 
 // Writing to a mapped block that the disk has no room for would raise SIGBUS. Returns an errno.
 int reserve_blocks(const Descriptor& file, std::size_t bytes) {
-  rlimit limit{};  // Exceeding this one raises SIGXFSZ.
+  rlimit limit{};  // Growing the file beyond this limit would raise SIGXFSZ.
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) return EFBIG;
   if (int flags = 0; ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0) {
-    flags |= FS_NOCOW_FL;  // Or Btrfs would need new blocks for every lap.
+    flags |= FS_NOCOW_FL;  // Otherwise Btrfs would need new blocks for every lap.
     ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
   }
   return posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
@@ -44,13 +44,14 @@ int reserve_blocks(const Descriptor& file, std::size_t bytes) {
 RecordFile create_record_file(const Settings& settings, std::uint64_t group, int rank) {
   const auto folder = std::filesystem::absolute(settings.trace) / run_name(group);
   const std::string path = folder / cat("rank-", rank, ".stretto");
-  std::error_code ignored;  // Opening the file tells.
+  std::error_code ignored;  // If this fails, so does opening the file.
   std::filesystem::create_directories(folder, ignored);
   const Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) throw_system_error(cat("create ", path), errno);
 
-  // The mapping keeps the lock, which tells readers that this process lives. Children get neither.
-  // A reader may be trying it just now.
+  // The mapping keeps the lock, which tells readers that this process lives. Forked children
+  // inherit neither the mapping nor the lock. A reader may be testing the lock just now, hence the
+  // retries.
   for (int tries = 0;
        tries < 100 && flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
     usleep(1000);

@@ -16,7 +16,7 @@ struct RecordFile {
   record::FileHeader* header;  // The whole file is mapped there, and locked while it is.
 };
 
-// A new file, with all its blocks, in a folder that is named after the group's id.
+// Creates a file, with all its blocks allocated, in a folder that is named after the group's id.
 RecordFile create_record_file(const Settings& settings, std::uint64_t group, int rank);
 
 void unmap_record_file(record::FileHeader& header);

@@ -31,8 +31,8 @@ struct FileHeader {
   std::uint64_t names_used;
   std::int64_t wall_offset;  // From the clock of the slots to the host's time since 1970.
   std::int64_t host_offset;  // From there to the time of the first rank's host.
-  std::uint64_t exit_state;  // How it has ended, or will have if it vanishes: a ExitState.
-  std::uint64_t places;      // Taken so far. Place p is in slot p % slots.
+  std::uint64_t exit_state;  // The ExitState that the process has if it vanishes now.
+  std::uint64_t positions;   // The positions taken so far. Position p is in slot p % slots.
   Text<64> host;
   Text<2048> first_error;
 };
@@ -42,7 +42,7 @@ struct FileHeader {
 struct ChannelName {
   std::uint64_t group;  // The same on all ranks.
   std::uint32_t size;
-  std::uint32_t own_place;
+  std::uint32_t own_rank;
   std::uint32_t name_bytes;
   std::uint32_t stream_bytes;
 };
@@ -58,13 +58,15 @@ struct Start {
   std::uint64_t count;
   std::uint64_t number;
   std::int32_t tag;
-  std::uint32_t issue_before;  // So many places back; zero if there is none.
+  std::uint32_t issue_before;  // How many positions back its Issue is; zero if there is none.
   Label group;
 };
 
-// Its lists follow in kMore slots: the input's and output's splits and shapes, and the label.
+// A call has been issued. Its lists follow in kMore slots: the input's and output's splits and
+// shapes, and the label.
 struct Issue {
-  // As its bytes are, but without a way through memory, where narrow stores hold up wide loads.
+  // The same as a bit_cast, but built in registers. In memory, narrow stores would hold up the wide
+  // loads.
   Words words() const {
     return {static_cast<std::uint64_t>(time),
             signature.word(),
@@ -77,7 +79,7 @@ struct Issue {
 
   std::int64_t time;
   Signature signature;
-  std::uint64_t in;  // Elements, in all.
+  std::uint64_t in;  // The elements of all segments together.
   std::uint64_t out;
   std::int32_t tag;
   std::uint32_t channel;
@@ -91,24 +93,24 @@ struct Issue {
 // kBegin, kEnd and kWait.
 struct Event {
   std::int64_t time;
-  std::uint64_t issue;  // Its place, plus one.
+  std::uint64_t issue;  // The position of the call's Issue, plus one.
   std::int64_t source = -1;
   std::uint64_t error = 0;  // An ErrorKind, plus one.
   std::array<std::uint64_t, 3> unused = {};
 };
 
-constexpr std::uint64_t stamp_of(Kind kind, std::uint64_t place, const Words& words) {
-  std::uint64_t hash = place;
+constexpr std::uint64_t stamp_of(Kind kind, std::uint64_t position, const Words& words) {
+  std::uint64_t hash = position;
 #pragma GCC unroll 7
   for (const std::uint64_t word : words) hash = hash * 0x9e3779b97f4a7c15 + word;
   return mix64(hash) << 8 | static_cast<std::uint8_t>(kind);
 }
 
 struct Slot {
-  // Zero unless the slot holds exactly what was written for that place.
-  Kind kind_at(std::uint64_t place) const {
+  // Zero unless the slot holds exactly what was written for that position.
+  Kind kind_at(std::uint64_t position) const {
     const auto kind = static_cast<Kind>(stamp);
-    return stamp == stamp_of(kind, place, words) ? kind : Kind{};
+    return stamp == stamp_of(kind, position, words) ? kind : Kind{};
   }
 
   std::uint64_t stamp;

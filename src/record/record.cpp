@@ -14,14 +14,15 @@ namespace {
 
 using record::Kind;
 
-// `read(place)` copies a slot.
+// `read(position)` copies a slot.
 template <class Read>
-std::string newest_calls(std::uint64_t places, std::uint64_t slots, int count, Read read) {
+std::string newest_calls(std::uint64_t positions, std::uint64_t slots, int count, Read read) {
   constexpr std::uint64_t kFarthest = 4096;
   std::string text;
-  for (std::uint64_t back = 1; back <= std::min({places, slots, kFarthest}) && count > 0; ++back) {
-    const record::Slot slot = read((places - back) % slots);
-    if (slot.kind_at(places - back) != Kind::kStart) continue;
+  for (std::uint64_t back = 1; back <= std::min({positions, slots, kFarthest}) && count > 0;
+       ++back) {
+    const record::Slot slot = read((positions - back) % slots);
+    if (slot.kind_at(positions - back) != Kind::kStart) continue;
     const auto start = std::bit_cast<record::Start>(slot.words);
     text += cat(text.empty() ? "" : "; ", describe(start.signature, start.count, start.tag),
                 " as call ", start.number, " of ", start.group.view());
@@ -36,7 +37,7 @@ std::string SharedRecord::last_calls(int count) {
   const auto path = file.read();
   if (!path) {
     return newest_calls(
-        std::atomic_ref(places).load(), slots.size(), count, [&](std::size_t index) {
+        std::atomic_ref(positions).load(), slots.size(), count, [&](std::size_t index) {
           record::Slot slot = {std::atomic_ref(slots[index].stamp).load(), {}};
           std::ranges::transform(slots[index].words, slot.words.begin(),
                                  [](std::uint64_t& word) { return std::atomic_ref(word).load(); });
@@ -48,7 +49,7 @@ std::string SharedRecord::last_calls(int count) {
   if (pread(opened.get(), &header, sizeof header, 0) != sizeof header) {
     return cat("what its record says, which cannot be read from ", path->view());
   }
-  return newest_calls(header.places, header.slots, count, [&](std::size_t index) {
+  return newest_calls(header.positions, header.slots, count, [&](std::size_t index) {
     record::Slot slot{};
     const auto offset = static_cast<off_t>(record_file_bytes(index));
     return pread(opened.get(), &slot, sizeof slot, offset) > 0 ? slot : record::Slot{};
@@ -71,7 +72,7 @@ bool Record::keep(const Settings& settings, std::uint64_t group, int rank) {
     header_ = header;
     header->host_offset = host_offset_.count();
     auto* const slots = reinterpret_cast<std::byte*>(header) + record_file_bytes(0);
-    in_file_ = {&header->places, reinterpret_cast<record::Slot*>(slots), header->slots - 1};
+    in_file_ = {&header->positions, reinterpret_cast<record::Slot*>(slots), header->slots - 1};
     shared_.file.write({path});
     ring_.store(&in_file_, std::memory_order_release);
   } catch (const std::exception& error) {
@@ -96,10 +97,10 @@ void Record::note_host_offset(Duration offset) {
 }
 
 std::optional<std::uint32_t> Record::name_channel(std::uint64_t group, std::span<const int> ranks,
-                                                  int own_place, const std::string& name,
+                                                  int own_rank, const std::string& name,
                                                   std::string_view stream) {
   const record::ChannelName head = {
-      group, static_cast<std::uint32_t>(ranks.size()), static_cast<std::uint32_t>(own_place),
+      group, static_cast<std::uint32_t>(ranks.size()), static_cast<std::uint32_t>(own_rank),
       static_cast<std::uint32_t>(name.size()), static_cast<std::uint32_t>(stream.size())};
   std::string bytes(reinterpret_cast<const char*>(&head), sizeof head);
   bytes.append(reinterpret_cast<const char*>(ranks.data()), ranks.size_bytes());
@@ -115,11 +116,11 @@ std::optional<std::uint32_t> Record::name_channel(std::uint64_t group, std::span
   return channels_++;
 }
 
-void Record::write_more(std::uint64_t place, std::span<const std::uint64_t> more) {
+void Record::write_more(std::uint64_t position, std::span<const std::uint64_t> more) {
   for (std::size_t at = 0; at < more.size(); at += kWords) {
     record::Words words{};
     std::ranges::copy(more.subspan(at, std::min(kWords, more.size() - at)), words.begin());
-    in_file_.write(place++, Kind::kMore, words);
+    in_file_.write(position++, Kind::kMore, words);
   }
 }
 

@@ -17,42 +17,39 @@ namespace stretto::detail {
 
 // Where peers find a process's record.
 struct SharedRecord {
-  // The newest first; empty if there has been none.
+  // Describes the last `count` calls, the newest first. It is empty if there has been none.
   std::string last_calls(int count);
 
-  Published<Text<4096>> file;  // If there is one, the ring is there and not here.
-  std::uint64_t places = 0;
+  Published<Text<4096>> file;  // The path of the record's file. If set, `slots` is unused.
+  std::uint64_t positions = 0;
   alignas(kCacheLineBytes) std::array<record::Slot, 64> slots{};
 };
 
 // The calls of this process: a ring in the arena, or under STRETTO_TRACE a longer one in a file.
 //
-// A writer takes places with one atomic addition, and fills their slots with relaxed stores. The
-// stamp in each slot is a hash of its place and its content, so a reader needs no ordering: a slot
-// that is half written, overwritten, or left over from the lap before fails the check (but for a
-// chance of 2^-56) and is passed over. Nothing is ever updated in place; later news of a call is
+// A writer takes positions with one atomic addition, and fills their slots with relaxed stores. The
+// stamp in each slot is a hash of its position and its content, so a reader needs no ordering: a
+// slot that is half written, overwritten, or left over from the lap before fails the check (but for
+// a chance of 2^-56) and is passed over. Nothing is ever updated in place; later news of a call is
 // another slot. That holds for a process that is killed, and for a file that is copied while it
 // runs.
 class Record {
  public:
   explicit Record(SharedRecord& shared)
-      : shared_(shared), in_arena_{&shared.places, shared.slots.data(), shared.slots.size() - 1} {}
+      : shared_(shared),
+        in_arena_{&shared.positions, shared.slots.data(), shared.slots.size() - 1} {}
   ~Record();
   Record(const Record&) = delete;
   Record& operator=(const Record&) = delete;
 
-  // A Communicator calls it when it has posted a call. `signature` has a global root. It starts
-  // with a seq_cst fence, which on x86 comes free with taking a place.
-  void start_after_fence(const Call& call, Signature signature, std::uint64_t count,
-                         std::uint64_t number, const record::Label& group) {
+  // Notes that a call has been posted. `signature` has a global root.
+  void log_start(const Call& call, Signature signature, std::uint64_t count, std::uint64_t number,
+                 const record::Label& group) {
     const Ring& ring = *ring_.load(std::memory_order_acquire);
-    const std::uint64_t place = ring.take(1);
-#if !defined(__x86_64__)
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-#endif
-    const std::uint64_t back = call.entry != 0 ? place + 1 - call.entry : 0;
+    const std::uint64_t position = ring.take(1);
+    const std::uint64_t back = call.entry != 0 ? position + 1 - call.entry : 0;
     const auto label = std::bit_cast<std::array<std::uint64_t, 3>>(group);
-    ring.write(place, record::Kind::kStart,
+    ring.write(position, record::Kind::kStart,
                {signature.word(), count, number, back << 32 | static_cast<std::uint32_t>(call.tag),
                 label[0], label[1], label[2]});
     if (call.entry != 0 && call.queued) add(record::Kind::kBegin, call.entry);
@@ -61,25 +58,27 @@ class Record {
   // Moves the ring into a new file, unless that has been tried. False if there is no file.
   bool keep(const Settings& settings, std::uint64_t group, int rank);
 
-  // It counts only before there is a file.
+  // Sets the offset of this host's clock from the first host's. It has no effect once there is a
+  // file.
   void note_host_offset(Duration offset);
 
-  // The rest is for the file. These do nothing without one.
+  // The rest is for the file. These two do nothing if there is none.
   void note_exit_state(ExitState exit_state);
   void note_error(const std::string& message);
 
-  // Empty if there is no room for more names.
+  // Adds a group's stream to the file, and returns its number, or nothing if there is no room for
+  // more names.
   std::optional<std::uint32_t> name_channel(std::uint64_t group, std::span<const int> ranks,
-                                            int own_place, const std::string& name,
+                                            int own_rank, const std::string& name,
                                             std::string_view stream);
   // Sets the time, and returns the call's entry.
   [[gnu::always_inline]] std::uint64_t issue(record::Issue issue,
                                              std::span<const std::uint64_t> more = {}) {
     issue.time = clock_.nanoseconds();
-    const std::uint64_t place = in_file_.take(1 + divide_up(more.size(), kWords));
-    in_file_.write(place, record::Kind::kIssue, issue.words());
-    if (!more.empty()) write_more(place + 1, more);
-    return place + 1;
+    const std::uint64_t position = in_file_.take(1 + divide_up(more.size(), kWords));
+    in_file_.write(position, record::Kind::kIssue, issue.words());
+    if (!more.empty()) write_more(position + 1, more);
+    return position + 1;
   }
 
   // Writes a record::Event.
@@ -96,26 +95,26 @@ class Record {
 
   struct Ring {
     std::uint64_t take(std::uint64_t count) const {
-      return std::atomic_ref(*places).fetch_add(count);
+      return std::atomic_ref(*positions).fetch_add(count);
     }
 
-    [[gnu::always_inline]] void write(std::uint64_t place, record::Kind kind,
+    [[gnu::always_inline]] void write(std::uint64_t position, record::Kind kind,
                                       const record::Words& words) const {
-      record::Slot& slot = slots[place & mask];
+      record::Slot& slot = slots[position & mask];
 #pragma GCC unroll 7
       for (std::size_t i = 0; i < words.size(); ++i) {
         std::atomic_ref(slot.words[i]).store(words[i], std::memory_order_relaxed);
       }
-      std::atomic_ref(slot.stamp).store(stamp_of(kind, place, words), std::memory_order_relaxed);
-      __builtin_prefetch(&slots[(place + 16) & mask], 1);
+      std::atomic_ref(slot.stamp).store(stamp_of(kind, position, words), std::memory_order_relaxed);
+      __builtin_prefetch(&slots[(position + 16) & mask], 1);
     }
 
-    std::uint64_t* places = nullptr;
+    std::uint64_t* positions = nullptr;
     record::Slot* slots = nullptr;
     std::uint64_t mask = 0;
   };
 
-  void write_more(std::uint64_t place, std::span<const std::uint64_t> more);
+  void write_more(std::uint64_t position, std::span<const std::uint64_t> more);
 
   [[gnu::tls_model("initial-exec")]] static constinit thread_local QuickClock clock_;
 

@@ -10,13 +10,10 @@
 
 namespace stretto::detail {
 
-// How often a sleeper looks for dead ranks, deadlines and Ctrl-C.
-inline constexpr Duration kTick = std::chrono::milliseconds(25);
-
 enum class Oversubscription : std::uint8_t {
   kNone,
   kCpus,   // More ranks than CPUs: the awaited rank may need this one's CPU.
-  kQuota,  // More ranks than the CPU quota: every spin is paid for later.
+  kQuota,  // More ranks than the CPU quota: spinning uses the quota up.
 };
 
 // Polling pauses until `spin` has passed, then yields until `sleep`.
@@ -58,7 +55,7 @@ class Backoff {
  public:
   void restart(Clock::time_point now) { since_ = now; }
 
-  // Waits a moment; false when it is time to sleep instead.
+  // Waits a moment. Returns false when it is time to sleep instead.
   bool pause(Clock::time_point now, SpinPolicy policy) const {
     if (now - since_ >= policy.sleep) return false;
     if (now - since_ < policy.spin) {

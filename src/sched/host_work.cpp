@@ -12,7 +12,7 @@ struct Shared {
   std::atomic<bool> returned = false;
 };
 
-// Carries what the work has captured to a thread of the program's, to be let go of there.
+// Owns what the work has captured, so that a thread of the program's destroys it.
 class HostWorkOwner final : public CallSequence {
  public:
   explicit HostWorkOwner(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}

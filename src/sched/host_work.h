@@ -15,7 +15,8 @@ namespace stretto::detail {
 // Runs `work` on the pool in its turn. It may block, but not for a later task of the same stream.
 std::shared_ptr<Task> run_on_host(Runtime& runtime, StreamId stream, std::function<void()> work);
 
-// An event: done when everything before it on the stream is, sends and receives aside.
+// Returns a task that is done when everything before it on the stream is done, except for sends and
+// receives.
 std::shared_ptr<Task> record_event(Runtime& runtime, StreamId stream);
 
 // Holds the stream up until `event`, which may be any task, is done. Passes its error on.

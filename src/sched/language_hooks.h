@@ -18,7 +18,7 @@ class STRETTO_API LanguageHooks {
 
   // Called every tick by the progress thread. True once, when an interrupt cannot reach the program
   // because it waits outside Stretto, presumably for a future of ours.
-  virtual bool interrupt_unheard() { return false; }
+  virtual bool has_undelivered_interrupt() { return false; }
 };
 
 }  // namespace stretto::detail

@@ -6,7 +6,8 @@
 namespace stretto::detail {
 namespace {
 
-// It keeps ticking this long after the last task, so that a steady run of them need not wake it.
+// The thread keeps ticking this long after the last task, so that a steady run of tasks need not
+// wake it.
 constexpr Duration kLinger = std::chrono::seconds(1);
 
 }  // namespace
@@ -35,7 +36,7 @@ void ProgressThread::run() {
     bool moved = false;
     if (scheduler.take_urgency() || now >= next_tick) {
       next_tick = now + kTick;
-      if (runtime_.hooks().interrupt_unheard()) {
+      if (runtime_.hooks().has_undelivered_interrupt()) {
         scheduler.cancel_awaited(Error(ErrorKind::kAborted, "it was interrupted"));
       }
       scheduler.pool().grow_if_stuck();

@@ -1,25 +1,31 @@
 #include "sched/runtime.h"
 
-#include <new>
 #include <thread>
 
 #include "base/errors.h"
+#include "base/stopwatch.h"
 
 namespace stretto::detail {
 namespace {
 
-StatusPage& make_status_page(ShmEndpoint& endpoint) {
-  const Range range = endpoint.arena().allocate(sizeof(StatusPage), sizeof(StatusPage));
-  endpoint.self()->header().status_page = range.offset;
-  return *new (endpoint.self()->mapping().at(range.offset)) StatusPage;
-}
+thread_local int signal_handler_depth = 0;
 
 }  // namespace
 
 bool LanguageHooks::single_threaded() { return program_threads() <= 1; }
 
 Runtime::Runtime(std::shared_ptr<ProcessTable> process_table)
-    : endpoint_(std::move(process_table)), status_page_(make_status_page(endpoint_)) {}
+    : endpoint_(std::move(process_table)) {}
+
+void Runtime::check_interrupt() {
+  struct InHandler {
+    InHandler() { ++signal_handler_depth; }
+    ~InHandler() { --signal_handler_depth; }
+  } const scope;
+  hooks().check_interrupt();
+}
+
+bool Runtime::in_signal_handler() { return signal_handler_depth > 0; }
 
 void Runtime::throw_forked() {
   throw Error(ErrorKind::kAborted,
@@ -41,50 +47,47 @@ void Runtime::count_group(Oversubscription oversubscription, int change) {
   oversubscription_.store(static_cast<Oversubscription>(worst));
 }
 
-void Runtime::enrol(const std::shared_ptr<Communicator>& group) {
+void Runtime::add_exit_hook(const std::shared_ptr<ExitHook>& hook) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(groups_, [](const auto& weak) { return weak.expired(); });
-  groups_.push_back(group);
+  std::erase_if(exit_hooks_, [](const auto& weak) { return weak.expired(); });
+  exit_hooks_.push_back(hook);
 }
 
-void Runtime::expect_end(ExitState end) {
-  endpoint_.self()->header().liveness.announce(end, false);
-  record_.note_exit_state(end);
-  tell_of_end(end, false);
+void Runtime::run_exit_hooks(ExitStage stage, ExitState state) {
+  for (const auto& hook : running_exit_hooks_) hook->on_exit(stage, state);
 }
 
-void Runtime::on_end(std::function<void(ExitState, bool)> tell) {
-  const std::scoped_lock lock(mutex_);
-  told_of_end_.push_back(std::move(tell));
-}
-
-void Runtime::tell_of_end(ExitState end, bool now) {
-  std::unique_lock lock(mutex_);
-  const auto listeners = told_of_end_;
-  lock.unlock();
-  for (const auto& tell : listeners) tell(end, now);
-}
-
-void Runtime::leave(ExitState end) {
-  if (in_forked_child()) return;
+void Runtime::begin_exit(ExitState state) {
+  if (in_forked_child() || exiting_.exchange(true)) return;
   scheduler_.free_only_on_this_thread();
-  expect_end(end);
-  // After a crash the peers should hear at once.
-  scheduler_.drain(nullptr, end == ExitState::kClean ? kClosingGrace : Duration(0));
-  std::vector<std::weak_ptr<Communicator>> groups;
+  Liveness& liveness = endpoint_.self()->header().liveness;
+  liveness.announce(state, false);
+  record().note_exit_state(after_vanishing(state));
   {
     const std::scoped_lock lock(mutex_);
-    groups.swap(groups_);
+    for (const auto& weak : exit_hooks_) {
+      if (auto hook = weak.lock()) running_exit_hooks_.push_back(std::move(hook));
+    }
   }
-  endpoint_.self()->header().liveness.announce(end, true);
-  for (const auto& weak : groups) {
-    if (const auto group = weak.lock()) group->close(Duration(0));
+  // After an error the peers should hear at once.
+  if (state != ExitState::kError) {
+    run_exit_hooks(ExitStage::kDrain, state);
+    scheduler_.drain(nullptr, kClosingGrace);
   }
-  tell_of_end(end, true);
-  const auto deadline = Clock::now() + 3 * kClosingGrace;
-  while (!scheduler_.is_quiet() && Clock::now() < deadline) {
+  liveness.announce(state, true);
+  run_exit_hooks(ExitStage::kAnnounce, state);
+  run_exit_hooks(ExitStage::kClose, state);
+  for (Stopwatch waited; !scheduler_.is_quiet() && waited.elapsed() < 3 * kClosingGrace;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+}
+
+void Runtime::finish_exit(ExitState state) {
+  if (in_forked_child()) return;
+  begin_exit(state);
+  endpoint_.self()->header().liveness.announce(state, true);
+  record().note_exit_state(state);
+  run_exit_hooks(ExitStage::kDisconnect, state);
 }
 
 void Runtime::retire(std::vector<Range> ranges, std::function<bool()> unused) {
@@ -102,22 +105,6 @@ void Runtime::release_retired() {
     for (const Range& range : retired.ranges) endpoint_.arena().release(range);
     return true;
   });
-}
-
-void Runtime::set_last_error(const std::string& message) {
-  const std::scoped_lock lock(mutex_);
-  status_page_.last_error.write({message});
-  record_.note_error(message);
-}
-
-std::string Runtime::suspected_cycle() {
-  const std::scoped_lock lock(mutex_);
-  return suspected_cycle_;
-}
-
-void Runtime::set_suspected_cycle(const std::string& cycle) {
-  const std::scoped_lock lock(mutex_);
-  suspected_cycle_ = cycle;
 }
 
 }  // namespace stretto::detail

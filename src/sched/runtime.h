@@ -11,12 +11,12 @@
 
 #include "call/streams.h"
 #include "sched/backoff.h"
-#include "sched/communicator.h"
+#include "sched/exit_hook.h"
 #include "sched/language_hooks.h"
 #include "sched/progress.h"
 #include "sched/scheduler.h"
-#include "sched/status_page.h"
 #include "shm/endpoint.h"
+#include "status/status_page.h"
 
 namespace stretto::detail {
 
@@ -28,14 +28,18 @@ class Runtime {
 
   ShmEndpoint& endpoint() { return endpoint_; }
   Scheduler& scheduler() { return scheduler_; }
-  StatusPage& status_page() { return status_page_; }
-  Record& record() { return record_; }
+  ProcessStatus& status() { return status_; }
+  Record& record() { return status_.record(); }
   Doorbell& doorbell() { return endpoint_.self()->doorbell(); }
-  std::uint64_t id() const { return endpoint_.address().id; }
 
   LanguageHooks& hooks() { return *hooks_.load(); }
-  // It must outlive the runtime.
-  void set_hooks(LanguageHooks& program) { hooks_.store(&program); }
+  // The hooks must outlive the runtime.
+  void set_hooks(LanguageHooks& hooks) { hooks_.store(&hooks); }
+
+  // Lets the program run its signal handlers, which may throw. Waiting callers do so every tick.
+  void check_interrupt();
+  // Whether the calling thread is inside such a handler, and so has interrupted a wait of its own.
+  static bool in_signal_handler();
 
   bool in_forked_child() const { return fork_.in_child(); }
   void check_not_forked() const {
@@ -52,31 +56,23 @@ class Runtime {
 
   std::shared_ptr<TaskQueue> queue_of(StreamId stream);
 
-  // The worst among the live groups.
+  // The worst oversubscription among the live groups.
   Oversubscription oversubscription() const {
     return oversubscription_.load(std::memory_order_relaxed);
   }
   void count_group(Oversubscription oversubscription, int change);
 
-  void enrol(const std::shared_ptr<Communicator>& group);
-  // `tell` hears what expect_end does, and once more, with `now`, when all groups are closed.
-  void on_end(std::function<void(ExitState end, bool now)> tell);
-
-  // Says how the process will have ended if it now vanishes.
-  void expect_end(ExitState end);
-
-  // For the end of the process: lets work in flight finish if it can, then closes every group.
-  void leave(ExitState end);
+  // The hook is skipped if it has been destroyed by the time of the exit.
+  void add_exit_hook(const std::shared_ptr<ExitHook>& hook);
+  // Lets work in flight finish if it can, tells the peers, and closes every group. Python calls it
+  // with kExiting before the interpreter is torn down. Only the first call does anything.
+  void begin_exit(ExitState state);
+  // Calls begin_exit, tells the peers the exit status, and disconnects from them.
+  void finish_exit(ExitState state);
 
   // Releases the ranges once `unused` says that no peer can touch them.
   void retire(std::vector<Range> ranges, std::function<bool()> unused);
   void release_retired();
-
-  void set_last_error(const std::string& message);
-  // The flag that lets one waiting thread at a time publish what it awaits.
-  std::atomic<bool>& publishing() { return publishing_; }
-  std::string suspected_cycle();
-  void set_suspected_cycle(const std::string& cycle);
 
  private:
   struct Retired {
@@ -85,27 +81,27 @@ class Runtime {
   };
 
   [[noreturn]] static void throw_forked();
-  void tell_of_end(ExitState end, bool now);
+  void run_exit_hooks(ExitStage stage, ExitState state);
 
   ForkGuard fork_;
   ShmEndpoint endpoint_;
-  StatusPage& status_page_;
-  Record record_{status_page_.record};
+  ProcessStatus status_{endpoint_};
   LanguageHooks default_hooks_;
   std::atomic<LanguageHooks*> hooks_ = &default_hooks_;
   std::atomic<Oversubscription> oversubscription_ = Oversubscription::kNone;
-  std::atomic<bool> publishing_ = false;
+  std::atomic<bool> exiting_ = false;
 
   std::mutex mutex_;
   std::map<StreamId, std::shared_ptr<TaskQueue>> queues_;
   std::array<int, 3> groups_by_oversubscription_{};
-  std::vector<std::weak_ptr<Communicator>> groups_;
-  std::vector<std::function<void(ExitState, bool)>> told_of_end_;
+  std::vector<std::weak_ptr<ExitHook>> exit_hooks_;
   std::vector<Retired> retired_;
-  std::string suspected_cycle_;
 
   Scheduler scheduler_{*this, doorbell()};
   ProgressThread progress_{*this};
+
+  // Keeps the hooks alive from begin_exit on, while Python destroys the groups that own them.
+  std::vector<std::shared_ptr<ExitHook>> running_exit_hooks_;
 };
 
 }  // namespace stretto::detail

@@ -7,28 +7,34 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "call/streams.h"
+#include "sched/blocked_on.h"
 #include "sched/pool.h"
 #include "sched/task.h"
 #include "shm/doorbell.h"
 
 namespace stretto::detail {
 
+class Runtime;
+
 // Orders tasks in their queues and steps those whose turn has come. It has no thread of its own:
 // the progress thread drives it, and so does every caller that waits.
 //
-// No task is left unattended. Whoever stops driving first makes a last pass that asks each task to
-// wake somebody, and rings the progress thread if that pass still moved anything. The progress
-// thread sleeps without such a pass only while a caller is awake, who then owes it. A task that
-// another thread has claimed counts as moving, so nobody sleeps on the strength of a stale look.
+// No wake-up is lost. The last thread to stop driving makes one more pass, in which each task
+// registers to wake a thread when it can advance. If that pass advanced a task, it wakes the
+// progress thread. A thread sleeps without this pass only if another caller is still driving, and
+// that caller makes the pass later. A task that another thread has claimed counts as having
+// advanced, so no thread sleeps on an outdated view of it.
 class Scheduler {
  public:
   // A driver's copy of the list of running tasks.
   struct View {
     std::uint64_t version = 0;
     std::vector<std::shared_ptr<Task>> tasks;
+    std::uint64_t moves = 0;  // Counts the steps of this driver's own that moved a task.
   };
 
   Scheduler(Runtime& runtime, Doorbell& bell) : runtime_(runtime), bell_(bell) {}
@@ -36,10 +42,10 @@ class Scheduler {
   // Takes the first steps on the calling thread, if it is the task's turn.
   std::shared_ptr<Task> submit(Submission submission);
 
-  // Takes over an operation that a blocking call has begun, and its queue if it holds one. The
+  // Takes over a state machine that a blocking call has begun, and its queue if it holds one. The
   // caller must wait for the task.
   std::shared_ptr<Task> adopt(StateMachine& state_machine, std::shared_ptr<TaskQueue> queue,
-                              const void* owner);
+                              const void* owner, bool spans_hosts);
 
   // Ends what TaskQueue::try_enter began.
   void leave(TaskQueue& queue) {
@@ -51,24 +57,26 @@ class Scheduler {
   void free_deferred() {
     if (has_deferred_frees_.load(std::memory_order_acquire)) free_deferred_now();
   }
-  // At exit, when Python would kill any other thread that drops a tensor.
+  // For the exit of the process, when Python would kill any other thread that drops a tensor.
   void free_only_on_this_thread();
-  // No thread runs a callback or host work, or sweeps.
+  // Whether no thread runs a callback or host work, or destroys call sequences.
   bool is_quiet();
 
   // Steps every running task once, and says whether any moved.
   bool pass(View& view, Sleepers then_wake);
-  // Inspects every running task, and cancels the queued ones of failed groups if asked to.
+  // Inspects every running task, and now and then the parked ones. It cancels the queued and parked
+  // tasks of groups that have failed.
   bool inspect(View& view);
-  // What the running tasks that matter are blocked on; empty if any of them moved.
-  std::optional<std::vector<BlockedOn>> survey(View& view);
+  // The calls that keep this process from moving, that of `awaited` first. There are none if a task
+  // is computing. There is no answer if a task has moved, or another thread has claimed one.
+  std::optional<std::vector<BlockedCall>> blocked_calls(View& view, const Task& awaited);
   // What this task, or else the one that it is queued behind, is blocked on.
   BlockedOn blocked_on(Task& task);
 
   // A caller is awake and driving between these two.
   void begin_driving() { ++drivers_; }
   void end_driving(View& view);
-  // Sleeps unless a task moves or `awaited` is done. Only between the two above.
+  // Sleeps unless a task moves or `awaited` is done. Only a caller that is driving may call it.
   void sleep(View& view, const Task& awaited, Duration limit);
   bool has_driver() const { return drivers_.load() > 0; }
   // Gets somebody to make a pass.
@@ -79,7 +87,7 @@ class Scheduler {
   void cancel_awaited(const Error& cause);
   // A group has failed: its tasks and waiters must find out now.
   void on_failure();
-  // Of `owner`; null means anybody.
+  // The unfinished tasks of `owner`, or of all owners if that is null.
   std::vector<std::shared_ptr<Task>> unfinished(const void* owner);
   // Returns when `owner` has none of its present tasks left, or none has moved for
   // `grace`.
@@ -89,8 +97,11 @@ class Scheduler {
   void flush(const void* owner);
 
   // For Task.
-  bool set_callback(Task& task, std::function<void()> callback, bool keeps_place);
+  bool set_callback(Task& task, std::function<void()> callback, bool keeps_order);
   static void add_interest(Task& task, int change) { task.interest_ += change; }
+  void add_waiter(Task& task, int change);
+  void park(Task& task);
+  void unpark(Task& task);
   void mark_reported(Task& task);
 
   // For the progress thread.
@@ -104,21 +115,29 @@ class Scheduler {
  private:
   class CallbackTurn;
   struct CallbackSlot;
-  enum class StepMode : std::uint8_t { kAdvance, kInspect };
+  enum class StepMode : std::uint8_t {
+    kStart,  // Like kAdvance, but it leaves the requests to be woken as they are.
+    kAdvance,
+    kInspect
+  };
 
   void refresh(View& view);
   Progress step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
-  bool try_step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
+  bool try_step(View& view, Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
   void finish(Task& task, std::optional<Error> error);
   void resume(TaskQueue& queue);
   void free_deferred_now();
   void run_callback(CallbackSlot& slot, StreamId stream, const std::function<void()>& callback);
-  void note_use(std::unique_lock<std::mutex>& lock);
+  void note_use_and_unlock(std::unique_lock<std::mutex>& lock);
+  // Cancels the queued and parked tasks of failed groups. Returns the parked tasks that somebody
+  // has polled or attached a callback to.
+  std::vector<std::shared_ptr<Task>> scan_inactive();
 
   // These need the mutex.
   void enqueue(const std::shared_ptr<Task>& task);
   void start_next(TaskQueue& queue);
   void activate(const std::shared_ptr<Task>& task);
+  void reactivate(Task& task);
   void release_queue(Task& task);
   void mark_cancelled(Task& task, const Error& cause);
   static void inherit_error(Task& task);
@@ -126,7 +145,8 @@ class Scheduler {
   static void set_taint(TaskQueue& queue, bool tainted);
   static void redirect(Task& task);
 
-  static thread_local CallbackSlot* current_slot_;  // Of the callback that this thread runs.
+  // The slot of the callback that this thread runs.
+  static thread_local CallbackSlot* current_slot_;
 
   Runtime& runtime_;
   Doorbell& bell_;
@@ -138,11 +158,13 @@ class Scheduler {
   std::thread::id only_freeing_thread_;
   int freeing_threads_ = 0;
   bool dormant_ = false;
-  bool used_ = false;  // Since try_go_dormant last looked.
+  bool used_ = false;  // A task has been submitted since try_go_dormant last looked.
 
-  std::atomic<std::uint64_t> version_ = 0;  // Of running_.
+  std::atomic<std::uint64_t> version_ = 0;  // Changes with running_.
   std::atomic<std::uint64_t> activations_ = 0;
   std::atomic<std::uint64_t> moves_ = 0;
+  std::atomic<int> parked_tasks_ = 0;
+  std::atomic<std::uint64_t> inspections_ = 0;
   std::atomic<int> drivers_ = 0;
   std::atomic<int> sleepers_ = 0;
   std::atomic<bool> has_deferred_frees_ = false;

@@ -4,8 +4,8 @@
 // the program issues next. One attached in time runs on the pool, where its calls would race with
 // the program's and could pair up differently on each rank; DDP's PowerSGD hook does just this. So
 // attaching can put a CallbackTurn at the end of the task's queue. The callback's calls pass
-// through a queue of the CallbackTurn's own, during the CallbackTurn's turn. The order is then the
-// same either way.
+// through a queue of their own, which runs when the CallbackTurn is at the front. The order is then
+// the same either way.
 #include <pthread.h>
 
 #include <ctime>
@@ -22,7 +22,7 @@ struct Scheduler::CallbackSlot {
   std::shared_ptr<TaskQueue> queue = std::make_shared<TaskQueue>();
   // Guarded by the scheduler's mutex.
   State state = State::kOpen;
-  std::optional<clockid_t> cpu_clock;  // Of the callback's thread, while it runs.
+  std::optional<clockid_t> cpu_clock;  // The CPU clock of the thread that runs the callback.
   bool returned = false;
 };
 
@@ -57,7 +57,7 @@ class Scheduler::CallbackTurn final : public StateMachine {
       const Duration cpu_time = slot_->cpu_clock ? time_on(*slot_->cpu_clock) : Duration(0);
       const bool runs = cpu_time > Duration(0);
       const bool computes = cpu_time - std::exchange(cpu_time_, cpu_time) > kTick / 20;
-      const bool in_the_way = !slot_->queue->stands_for_->waiting_.empty();
+      const bool in_the_way = !slot_->queue->outer_queue_->waiting_.empty();
       idle_ticks_ =
           runs && in_the_way && !computes && !slot_->queue->busy_.load() ? idle_ticks_ + 1 : 0;
     }
@@ -84,7 +84,7 @@ class Scheduler::CallbackTurn final : public StateMachine {
   Duration cpu_time_{};
 };
 
-bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool keeps_place) {
+bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool keeps_order) {
   const StreamId stream = current_stream();
   const auto slot = std::make_shared<CallbackSlot>();
   std::unique_lock lock(mutex_);
@@ -93,19 +93,19 @@ bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool ke
   task.callbacks_.emplace_back([this, slot, stream, callback = std::move(callback)] {
     run_callback(*slot, stream, callback);
   });
-  keeps_place |= current_slot_ != nullptr;
-  if (!keeps_place || task.parts_.kind != TaskKind::kCollective || stream != task.parts_.stream) {
+  keeps_order |= current_slot_ != nullptr;
+  if (!keeps_order || task.parts_.kind != TaskKind::kCollective || stream != task.parts_.stream) {
     return true;
   }
   const std::shared_ptr<TaskQueue>& queue = task.parts_.queue;
-  slot->queue->stands_for_ = queue->stands_for_ ? queue->stands_for_ : queue;
+  slot->queue->outer_queue_ = queue->outer_queue_ ? queue->outer_queue_ : queue;
   slot->queue->busy_.store(true);
-  const auto hold = std::make_shared<Task>(
+  const auto turn = std::make_shared<Task>(
       runtime_, Submission{.kind = TaskKind::kCallbackTurn,
-                           .queue = slot->queue->stands_for_,
+                           .queue = slot->queue->outer_queue_,
                            .state_machine = std::make_unique<CallbackTurn>(*this, slot)});
-  enqueue(hold);
-  const bool started = !hold->queued_;
+  enqueue(turn);
+  const bool started = !turn->queued_;
   lock.unlock();
   if (started) kick();
   return true;
@@ -113,16 +113,16 @@ bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool ke
 
 void Scheduler::run_callback(CallbackSlot& slot, StreamId stream,
                              const std::function<void()>& callback) {
-  const bool held = slot.queue->stands_for_ != nullptr;
-  if (clockid_t clock{}; held && pthread_getcpuclockid(pthread_self(), &clock) == 0) {
+  const bool has_turn = slot.queue->outer_queue_ != nullptr;
+  if (clockid_t clock{}; has_turn && pthread_getcpuclockid(pthread_self(), &clock) == 0) {
     const std::scoped_lock lock(mutex_);
     slot.cpu_clock = clock;
   }
-  current_slot_ = held ? &slot : nullptr;
+  current_slot_ = has_turn ? &slot : nullptr;
   set_current_stream(stream);
   callback();
   current_slot_ = nullptr;
-  if (!held) return;
+  if (!has_turn) return;
   {
     const std::scoped_lock lock(mutex_);
     slot.returned = true;
@@ -135,7 +135,7 @@ void Scheduler::run_callback(CallbackSlot& slot, StreamId stream,
 
 void Scheduler::redirect(Task& task) {
   const CallbackSlot* slot = current_slot_;
-  if (slot == nullptr || slot->queue->stands_for_ != task.parts_.queue) return;
+  if (slot == nullptr || slot->queue->outer_queue_ != task.parts_.queue) return;
   if (slot->state == CallbackSlot::State::kOpen) {
     task.parts_.queue = slot->queue;
   } else {

@@ -3,6 +3,7 @@
 #include <limits>
 #include <thread>
 
+#include "base/stopwatch.h"
 #include "sched/scheduler.h"
 
 namespace stretto::detail {
@@ -21,9 +22,9 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   // Claimed from the start, so that sends and receives begin in the order of their submission.
   const bool started = !task->queued_;
   task->claimed_.store(started);
-  note_use(lock);
+  note_use_and_unlock(lock);
 
-  Progress progress = started ? step(*task, kNobody) : Progress::kBlocked;
+  Progress progress = started ? step(*task, kNobody, StepMode::kStart) : Progress::kBlocked;
   if (started && progress != Progress::kDone) {
     progress = step(*task, kProgress);
     if (progress != Progress::kDone) task->claimed_.store(false, std::memory_order_release);
@@ -35,21 +36,23 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
 }
 
 std::shared_ptr<Task> Scheduler::adopt(StateMachine& state_machine,
-                                       std::shared_ptr<TaskQueue> queue, const void* owner) {
+                                       std::shared_ptr<TaskQueue> queue, const void* owner,
+                                       bool spans_hosts) {
   const TaskKind kind = queue ? TaskKind::kCollective : TaskKind::kTransfer;
   auto task = std::make_shared<Task>(
-      runtime_, Submission{.kind = kind, .queue = std::move(queue), .owner = owner});
+      runtime_,
+      Submission{
+          .kind = kind, .queue = std::move(queue), .owner = owner, .spans_hosts = spans_hosts});
   task->state_machine_ = &state_machine;
   task->holds_queue_ = kind == TaskKind::kCollective;
   std::unique_lock lock(mutex_);
   task->position_ = unfinished_.insert(unfinished_.end(), task);
   activate(task);
-  note_use(lock);
+  note_use_and_unlock(lock);
   return task;
 }
 
-// Also unlocks.
-void Scheduler::note_use(std::unique_lock<std::mutex>& lock) {
+void Scheduler::note_use_and_unlock(std::unique_lock<std::mutex>& lock) {
   used_ = true;
   const bool dormant = std::exchange(dormant_, false);
   lock.unlock();
@@ -85,6 +88,51 @@ void Scheduler::activate(const std::shared_ptr<Task>& task) {
   ++activations_;
 }
 
+void Scheduler::park(Task& task) {
+  const std::scoped_lock lock(mutex_);
+  if (task.cancelled_.load() || task.parked_.exchange(true)) return;
+  // add_waiter raises the count and then looks at `parked_`, so one of the two sees the other.
+  if (task.waiters_.load() > 0) return task.parked_.store(false);
+  ++parked_tasks_;
+  std::erase(running_, *task.position_);
+  ++version_;
+}
+
+void Scheduler::reactivate(Task& task) {
+  if (!task.parked_.exchange(false)) return;
+  --parked_tasks_;
+  activate(*task.position_);
+}
+
+void Scheduler::unpark(Task& task) {
+  if (!task.parked_.load()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    reactivate(task);
+  }
+  kick();
+}
+
+void Scheduler::add_waiter(Task& task, int change) {
+  task.waiters_ += change;
+  if (change > 0) unpark(task);
+}
+
+std::vector<std::shared_ptr<Task>> Scheduler::scan_inactive() {
+  std::vector<std::shared_ptr<Task>> wanted;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& task : unfinished_) {
+    const bool parked = task->parked_.load();
+    if (!parked && !task->queued_) continue;
+    if (task->state_machine_->group_failed()) {
+      mark_cancelled(*task, Error(ErrorKind::kAborted, "its group has failed"));
+    } else if (parked && task->interest() != Interest::kNone) {
+      wanted.push_back(task);
+    }
+  }
+  return wanted;
+}
+
 void Scheduler::resume(TaskQueue& queue) {
   {
     const std::scoped_lock lock(mutex_);
@@ -100,6 +148,7 @@ void Scheduler::release_queue(Task& task) {
 }
 
 void Scheduler::finish(Task& task, std::optional<Error> error) {
+  unpark(task);  // scan_inactive uses the state machine of a parked task.
   task.source_ = task.state_machine_->source();
   task.error_ = std::move(error);
   task.parts_.state_machine.reset();
@@ -184,6 +233,7 @@ void Scheduler::mark_cancelled(Task& task, const Error& cause) {
   if (task.done()) return;
   if (!task.cancelled_.load()) task.cancel_cause_ = cause;
   task.cancelled_.store(true);
+  reactivate(task);
   if (!std::exchange(task.queued_, false)) return;
   TaskQueue& queue = *task.parts_.queue;
   queue.waiting_.erase(std::find(queue.waiting_.begin(), queue.waiting_.end(), *task.position_));
@@ -221,11 +271,11 @@ std::vector<std::shared_ptr<Task>> Scheduler::unfinished(const void* owner) {
 void Scheduler::drain(const void* owner, Duration grace) {
   const auto tasks = unfinished(owner);
   std::uint64_t steps_before = 0;
-  for (auto since = Clock::now();; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
+  for (Stopwatch standstill;; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
     std::uint64_t steps = 0;
     for (const auto& task : tasks) steps += task->steps_.load();
-    if (std::exchange(steps_before, steps) != steps) since = Clock::now();
-    if (std::ranges::all_of(tasks, &Task::done) || Clock::now() - since >= grace) return;
+    if (std::exchange(steps_before, steps) != steps) standstill = Stopwatch();
+    if (std::ranges::all_of(tasks, &Task::done) || standstill.elapsed() >= grace) return;
   }
 }
 

@@ -1,10 +1,19 @@
 // How drivers step the scheduler's running tasks.
+#include <algorithm>
 #include <thread>
 
 #include "base/errors.h"
 #include "sched/scheduler.h"
 
 namespace stretto::detail {
+namespace {
+
+// Parked tasks may be thousands, so they are inspected only this often.
+constexpr int kTicksPerParkedInspection = 4;
+
+}  // namespace
+
+BlockedOn StateMachine::blocked_on() { return {}; }
 
 void Scheduler::refresh(View& view) {
   if (view.version == version_.load()) return;
@@ -25,8 +34,10 @@ Progress Scheduler::step(Task& task, Sleepers then_wake, StepMode mode) {
     } else if (mode == StepMode::kInspect) {
       progress = state_machine.inspect(task.interest());
     } else {
-      state_machine.wake_on_change(then_wake);
+      if (mode != StepMode::kStart) state_machine.wake_on_change(then_wake);
       progress = state_machine.advance();
+      const bool left_unattended = progress == Progress::kBlocked && then_wake == kProgress;
+      if (left_unattended && task.waiters_.load() == 0) state_machine.offer_parking(task);
     }
   } catch (const std::exception&) {
     error = as_error(std::current_exception());
@@ -43,52 +54,59 @@ Progress Scheduler::step(Task& task, Sleepers then_wake, StepMode mode) {
   return progress;
 }
 
-bool Scheduler::try_step(Task& task, Sleepers then_wake, StepMode mode) {
+// Returns true if the task moved, or if another thread has claimed it.
+bool Scheduler::try_step(View& view, Task& task, Sleepers then_wake, StepMode mode) {
   if (task.claimed_.exchange(true, std::memory_order_acquire)) return true;
   const Progress progress = step(task, then_wake, mode);
   if (progress != Progress::kDone) task.claimed_.store(false, std::memory_order_release);
-  return progress != Progress::kBlocked;
+  if (progress == Progress::kBlocked) return false;
+  ++view.moves;
+  return true;
 }
 
 bool Scheduler::pass(View& view, Sleepers then_wake) {
   refresh(view);
   bool moved = false;
-  for (const auto& task : view.tasks) moved |= try_step(*task, then_wake);
+  for (const auto& task : view.tasks) moved |= try_step(view, *task, then_wake);
   return moved;
 }
 
 bool Scheduler::inspect(View& view) {
-  if (failure_.exchange(false)) {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& task : unfinished_) {
-      if (task->queued_ && task->state_machine_->group_failed()) {
-        mark_cancelled(*task, Error(ErrorKind::kAborted, "its group has failed"));
-      }
+  bool moved = false;
+  const bool parked_are_due =
+      ++inspections_ % kTicksPerParkedInspection == 0 && parked_tasks_.load() > 0;
+  if (failure_.exchange(false) || parked_are_due) {
+    for (const auto& task : scan_inactive()) {
+      moved |= try_step(view, *task, kNobody, StepMode::kInspect);
     }
   }
   refresh(view);
-  bool moved = false;
   for (const auto& task : view.tasks) {
     // A spinning caller holds the claim most of the time, but only for a moment each time.
     for (int attempt = 0; attempt < 1000 && task->claimed_.load() && !task->done(); ++attempt) {
       std::this_thread::yield();
     }
-    moved |= try_step(*task, kNobody, StepMode::kInspect);
+    moved |= try_step(view, *task, kNobody, StepMode::kInspect);
   }
   return moved;
 }
 
-std::optional<std::vector<BlockedOn>> Scheduler::survey(View& view) {
+std::optional<std::vector<BlockedCall>> Scheduler::blocked_calls(View& view, const Task& awaited) {
   if (pass(view, kCallers)) return std::nullopt;
-  std::vector<BlockedOn> blocked;
-  for (const auto& task : view.tasks) {
-    // A transfer that nobody wants yet cannot make this process do anything.
+  std::vector<std::shared_ptr<Task>> tasks = scan_inactive();
+  tasks.insert(tasks.begin(), view.tasks.begin(), view.tasks.end());
+  std::ranges::stable_partition(tasks, [&](const auto& task) { return task.get() == &awaited; });
+  std::vector<BlockedCall> calls;
+  for (const auto& task : tasks) {
+    // A send or receive that nobody wants yet cannot make this process do anything.
     if (task->parts_.kind == TaskKind::kTransfer && task->interest() == Interest::kNone) continue;
     if (task->claimed_.exchange(true, std::memory_order_acquire)) return std::nullopt;
-    blocked.push_back(task->state_machine_->blocked_on());
+    BlockedOn blocked = task->state_machine_->blocked_on();
     task->claimed_.store(false, std::memory_order_release);
+    if (blocked.computing) return std::vector<BlockedCall>();
+    if (blocked.peers) calls.push_back(std::move(*blocked.peers));
   }
-  return blocked;
+  return calls;
 }
 
 BlockedOn Scheduler::blocked_on(Task& task) {
@@ -117,9 +135,9 @@ void Scheduler::end_driving(View& view) {
 
 void Scheduler::sleep(View& view, const Task& awaited, Duration limit) {
   const std::uint32_t rings = bell_.rings();
-  --drivers_;
   ++sleepers_;
-  if (!pass(view, kCallers) && !awaited.done()) bell_.sleep(rings, kCallers, limit);
+  const bool moved = --drivers_ == 0 && pass(view, kCallers);
+  if (!moved && !awaited.done()) bell_.sleep(rings, kCallers, limit);
   --sleepers_;
   ++drivers_;
 }

@@ -39,7 +39,8 @@ struct Submission {
   bool spans_hosts = false;
 };
 
-// An operation that the scheduler runs. A finished task also serves as an event.
+// A StateMachine that the scheduler runs, and the handle through which callers wait for it. A
+// finished task also serves as an event.
 class STRETTO_API Task : public std::enable_shared_from_this<Task> {
  public:
   Task(Runtime& runtime, Submission submission)
@@ -59,7 +60,7 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
     return done();
   }
 
-  // Both only once it is done.
+  // These two may be called only once the task is done.
   const std::optional<Error>& error() const { return error_; }
   int source() const { return source_; }
 
@@ -70,10 +71,14 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   void note_wait();
 
   // Has `callback`, which must not throw, run on the pool when the task is done, on the calling
-  // thread's stream; false if it is done already. With `keeps_place`, calls that it issues on the
+  // thread's stream; false if it is done already. With `keeps_order`, calls that it issues on the
   // task's queue are ordered as if it issued them now, which makes the order the same on every
   // rank.
-  bool on_done(std::function<void()> callback, bool keeps_place = false);
+  bool on_done(std::function<void()> callback, bool keeps_order = false);
+
+  // Drivers skip a parked task. See StateMachine::offer_parking.
+  void park();
+  void unpark();
 
  private:
   friend class Scheduler;
@@ -85,14 +90,16 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
 
   Runtime& runtime_;
   Submission parts_;
-  StateMachine* state_machine_;       // Its own, or the one on a blocked caller's stack.
-  std::atomic<std::uint64_t> entry_;  // In the record, until it has been waited for.
+  StateMachine* state_machine_;       // It may be on a blocked caller's stack.
+  std::atomic<std::uint64_t> entry_;  // Call::entry, until the task has been waited for.
 
-  std::atomic<bool> claimed_ = false;  // By the thread that is using the operation.
+  std::atomic<bool> claimed_ = false;  // Set by the thread that is using the state machine.
   std::atomic<bool> done_ = false;
   std::atomic<bool> cancelled_ = false;
   std::atomic<bool> polled_ = false;
-  std::atomic<int> interest_ = 0;  // Threads that wait for it, plus its callbacks.
+  std::atomic<int> interest_ = 0;     // Threads that wait for it, plus its callbacks.
+  std::atomic<int> waiters_ = 0;      // Threads inside `wait`, with or without a limit.
+  std::atomic<bool> parked_ = false;  // Changed only under the scheduler's mutex.
   std::atomic<std::uint64_t> steps_ = 0;
   std::optional<Error> error_;
   int source_ = -1;

@@ -16,12 +16,13 @@ class Task;
 // without one.
 //
 // A blocking call on an idle queue takes it with one exchange and never meets the scheduler's
-// mutex. Whoever queues a task raises `detours` and then tries to take the queue for the first in
-// the queue; whoever leaves frees the queue and then looks at `detours`. All four accesses are
-// seq_cst, so at least one of the two starts the task, and the mutex lets only one do so.
+// mutex. Whoever queues a task raises `slow_path_count_` and then tries to take the queue for the
+// first in the queue; whoever leaves frees the queue and then looks at that count. All four
+// accesses are seq_cst, so at least one of the two starts the task, and the mutex lets only one do
+// so.
 class TaskQueue {
  public:
-  // Nothing is running or queued, and no error is waiting to be passed on.
+  // Whether nothing is running or queued, and no error is waiting to be passed on.
   bool idle() const { return slow_path_count_.load() == 0 && !busy_.load(); }
   bool try_enter() { return slow_path_count_.load() == 0 && !busy_.exchange(true); }
 
@@ -35,10 +36,11 @@ class TaskQueue {
   std::deque<std::shared_ptr<Task>> waiting_;
   std::uint64_t issued_ = 0;
   // For the queue of a callback's own calls: the queue that those were meant for.
-  std::shared_ptr<TaskQueue> stands_for_;
+  std::shared_ptr<TaskQueue> outer_queue_;
 
-  // Local tasks issued before a wait reported this error are skipped. Once one has failed or been
-  // skipped the queue is tainted, and calls fail too, because their input cannot be trusted.
+  // Host work and events (TaskKind::kLocal) are skipped if they were issued before a wait reported
+  // this error. Once one of them has failed or been skipped, `tainted_` is set, and the
+  // communication calls issued before that wait fail too, because their input cannot be trusted.
   std::optional<Error> error_;
   std::uint64_t reported_at_ = 0;
   bool tainted_ = false;

@@ -1,11 +1,12 @@
-// Waiting for a task: helping the scheduler, then sleeping, and every tick looking for deadlocks
+// Waiting for a task: driving the scheduler, then sleeping, and every tick looking for deadlocks
 // and interrupts. The progress thread looks for everything else.
 #include <algorithm>
 #include <thread>
 
 #include "base/errors.h"
-#include "sched/deadlock.h"
+#include "base/stopwatch.h"
 #include "sched/runtime.h"
+#include "status/deadlock.h"
 
 namespace stretto::detail {
 namespace {
@@ -25,8 +26,10 @@ class Wait {
     task.poll();
     if (limit == kForever) Scheduler::add_interest(task, 1);
     scheduler_.begin_driving();
+    scheduler_.add_waiter(task, 1);
   }
   ~Wait() {
+    scheduler_.add_waiter(task_, -1);
     if (limit_ == kForever) Scheduler::add_interest(task_, -1);
     scheduler_.end_driving(view_);
   }
@@ -50,41 +53,58 @@ class Wait {
         SpinPolicy::of_caller(runtime_.oversubscription(), task_.spans_hosts());
     const auto start = Clock::now();
     auto next_tick = start + kTick;
+    Stopwatch waited(start);
     Backoff backoff;
     backoff.restart(start);
     quiet_since_ = start;
     for (;;) {
-      const bool moved = scheduler_.pass(view_, kNobody);
+      const std::uint64_t own_moves = view_.moves;
+      scheduler_.pass(view_, kNobody);
       if (task_.done()) return;
       const auto now = Clock::now();
-      if (now - start >= limit_) return;
+      const Duration remaining = limit_ - waited.elapsed(now);
+      if (remaining <= Duration(0)) return;
       if (now >= next_tick) {
         next_tick = now + kTick;
-        runtime_.hooks().check_interrupt();
-        look_for_cycle(now);
+        on_tick(now);
       }
-      if (moved) {
+      // What other threads move does not count, or many waiters would keep each other spinning.
+      if (view_.moves != own_moves) {
         backoff.restart(now);
       } else if (!backoff.pause(now, policy)) {
-        scheduler_.sleep(view_, task_, std::min(next_tick, start + limit_) - now);
-        if (const auto cycle = detector_.deadlock_report_of_peers()) end_deadlock(*cycle);
+        scheduler_.sleep(view_, task_, std::min<Duration>(next_tick - now, remaining));
+        if (const auto cycle = detector_.cycle_found_by_peer()) end_deadlock(*cycle);
       }
     }
   }
 
-  void look_for_cycle(Clock::time_point now) {
-    if (now - quiet_since_ < kSuspiciousAfter || now < next_poll_) return;
+  void on_tick(Clock::time_point now) {
+    const bool suspicious = now - quiet_since_ >= kSuspiciousAfter && now >= next_poll_;
+    bool alone = false;
+    // The hooks may wait for the GIL or run a signal handler, and others must drive meanwhile.
+    scheduler_.end_driving(view_);
+    try {
+      runtime_.check_interrupt();
+      // This is asked before the poll, since a thread that has ended has made all its calls.
+      alone = suspicious && limit_ == kForever && !Pool::inside() && scheduler_.pool().idle() &&
+              runtime_.hooks().single_threaded();
+    } catch (...) {
+      scheduler_.begin_driving();
+      throw;
+    }
+    scheduler_.begin_driving();
+    if (suspicious) look_for_cycle(now, alone);
+  }
+
+  void look_for_cycle(Clock::time_point now, bool alone) {
     next_poll_ = now + kPollInterval;
-    // Asked first: a thread that is found to have ended has made all its calls.
-    const bool alone = limit_ == kForever && !Pool::inside() && scheduler_.pool().idle() &&
-                       runtime_.hooks().single_threaded();
-    const auto blocked = scheduler_.survey(view_);
+    const auto calls = scheduler_.blocked_calls(view_, task_);
     if (const std::uint64_t moves = scheduler_.moves(); std::exchange(moves_, moves) != moves) {
       quiet_since_ = now;
       detector_.withdraw();
-    } else if (blocked && !task_.done()) {
+    } else if (calls && !task_.done()) {
       const Duration before = time_on(CLOCK_THREAD_CPUTIME_ID);
-      if (const auto cycle = detector_.poll(*blocked, alone)) end_deadlock(*cycle);
+      if (const auto cycle = detector_.poll(*calls, alone)) end_deadlock(*cycle);
       next_poll_ =
           std::max(next_poll_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
     }
@@ -104,7 +124,7 @@ class Wait {
   Task& task_;
   Duration limit_;
   Scheduler::View view_;
-  DeadlockDetector detector_{runtime_};
+  DeadlockDetector detector_{runtime_.status()};
   std::uint64_t moves_ = scheduler_.moves();
   Clock::time_point quiet_since_;
   Clock::time_point next_poll_;
@@ -124,11 +144,10 @@ void Task::wait(Duration limit) {
   Scheduler& scheduler = runtime_.scheduler();
   if (!done()) Wait(runtime_, *this, limit).run();
   if (!done()) {
-    const BlockedOn blocked_on = scheduler.blocked_on(*this);
-    throw Error(
-        ErrorKind::kTimeout,
-        cat("timed out after ", seconds(limit), " waiting in ",
-            blocked_on.awaited.empty() ? "a stream" : describe(blocked_on), ". The call goes on."));
+    const auto blocked = scheduler.blocked_on(*this).peers;
+    throw Error(ErrorKind::kTimeout,
+                cat("timed out after ", seconds(limit), " waiting in ",
+                    blocked ? blocked->text : "a stream", ". The call goes on."));
   }
   scheduler.free_deferred();
   if (!error_) return;
@@ -136,9 +155,13 @@ void Task::wait(Duration limit) {
   throw Error(*error_);
 }
 
-bool Task::on_done(std::function<void()> callback, bool keeps_place) {
+void Task::park() { runtime_.scheduler().park(*this); }
+
+void Task::unpark() { runtime_.scheduler().unpark(*this); }
+
+bool Task::on_done(std::function<void()> callback, bool keeps_order) {
   runtime_.check_not_forked();
-  return runtime_.scheduler().set_callback(*this, std::move(callback), keeps_place);
+  return runtime_.scheduler().set_callback(*this, std::move(callback), keeps_order);
 }
 
 }  // namespace stretto::detail

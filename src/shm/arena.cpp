@@ -23,7 +23,7 @@ Arena::Arena() {
 }
 
 Range Arena::allocate(std::size_t bytes, std::size_t committed_bytes) {
-  // Asked for more than there is, the kernel would kill a process sooner than refuse.
+  // The kernel does not refuse more memory than there is; it kills a process instead.
   if (committed_bytes >= 16 * kMiB && committed_bytes > obtainable_bytes()) {
     throw_system_error(cat("allocate ", committed_bytes, " bytes of shared memory"), ENOMEM);
   }
@@ -55,7 +55,7 @@ void Arena::add_extent() {
   constexpr const char* kAction = "grow shared memory";
   if (extents_ == Mapping::kExtents) throw_system_error(kAction, ENOMEM);
   const Offset end = Mapping::extent_start(extents_ + 1);
-  rlimit limit{};  // Exceeding this one raises SIGXFSZ.
+  rlimit limit{};  // Growing the file beyond this limit would raise SIGXFSZ.
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < end) {
     throw_system_error(kAction, EFBIG);
   }
@@ -69,7 +69,7 @@ void Arena::add_extent() {
 void Arena::release(Range range) {
   if (fallocate(mapping_->descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                 static_cast<off_t>(range.offset), static_cast<off_t>(range.bytes)) != 0) {
-    return;  // It would not read as zeros, so it is not used again.
+    return;  // The range would not read as zeros, so it is not used again.
   }
   const std::scoped_lock lock(mutex_);
   const auto join_next = [&](auto first) {

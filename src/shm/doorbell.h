@@ -13,7 +13,7 @@ enum Sleepers : std::uint8_t { kNobody = 0, kProgress = 1, kCallers = 2, kEveryb
 // The one futex that all of a process's waiting threads sleep on.
 class Doorbell {
  public:
-  // Read it before the last look at what is awaited.
+  // How often the bell has rung. A sleeper reads this before its last look at what it awaits.
   std::uint32_t rings() const { return rings_.load(); }
   // Returns at once if the bell has rung since `rings` was read.
   void sleep(std::uint32_t rings, Sleepers as, Duration limit);
@@ -41,7 +41,7 @@ class WakeRequest {
     }
   }
 
-  // Call it after a seq_cst fence.
+  // Wakes those who have asked for it. The waker calls it after a seq_cst fence.
   void serve(Doorbell& bell) {
     if (bits_.load(std::memory_order_relaxed) == 0) return;
     if (const std::uint32_t who = bits_.exchange(0)) bell.ring(static_cast<Sleepers>(who));

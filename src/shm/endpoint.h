@@ -73,7 +73,8 @@ class ShmEndpoint {
   ProcessTable& process_table() { return *process_table_; }
   const std::shared_ptr<Process>& self() const { return self_; }
 
-  // Null if the process cannot be reached; no value if it has not answered yet.
+  // Maps a peer's arena. Returns null if the process cannot be reached, and no value if it has not
+  // answered yet.
   std::optional<std::shared_ptr<Process>> attach(ShmAddress address);
 
  private:

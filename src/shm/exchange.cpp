@@ -21,8 +21,9 @@ namespace {
 constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 constexpr int kAnswerMilliseconds = 250;
 constexpr auto kRetryPause = std::chrono::milliseconds(2);
-// Connections that have not yet asked. The oldest makes way for a new one, so that silent strays
-// can neither use up descriptors nor keep a rank out; a rank that is dropped tries again.
+// The most connections that are kept before they have sent the secret. The oldest makes way for a
+// new one, so that silent clients can neither use up descriptors nor keep a rank out; a rank that
+// is dropped tries again.
 constexpr std::size_t kMaxWaiting = 16;
 
 Descriptor open_socket() {
@@ -89,6 +90,9 @@ Descriptor ask(const Descriptor& server, std::uint64_t secret) {
   }
   int descriptor = -1;
   std::memcpy(&descriptor, CMSG_DATA(rights), sizeof(int));
+  // Wait for the server to hang up, so that a finished set-up has left no connection open there.
+  pollfd hang_up = {.fd = server.get(), .events = 0, .revents = 0};
+  poll(&hang_up, 1, kAnswerMilliseconds);
   return Descriptor(descriptor);
 }
 

@@ -8,7 +8,7 @@
 namespace stretto::detail {
 
 // How to reach a process's arena. The id names an abstract Unix socket, which anybody can list; the
-// secret travels only through the store.
+// secret travels only with the rank's address during set-up.
 struct ShmAddress {
   std::uint64_t id = 0;
   std::uint64_t secret = 0;

@@ -7,7 +7,7 @@ namespace stretto::detail {
 std::shared_ptr<void> Heap::allocate(std::size_t bytes) {
   const Range range = take(bytes);
   return {arena_.mapping()->at(range.offset), [this, range](void*) {
-            if (!fork_.in_child()) keep(range);  // The memory is still the parent's.
+            if (!fork_.in_child()) keep(range);  // In a child the memory is the parent's.
           }};
 }
 

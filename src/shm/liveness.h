@@ -8,12 +8,19 @@
 
 namespace stretto::detail {
 
+// The first four values are stored in the record's file.
 enum class ExitState : std::uint8_t {
   kRunning,
-  kClean,   // It exited normally.
-  kError,   // It exited with an error status or an uncaught exception.
-  kKilled,  // It vanished: a signal, or _exit.
+  kClean,    // It exited normally.
+  kError,    // It exited with an error status or an uncaught exception.
+  kKilled,   // It vanished, through a signal or _exit.
+  kExiting,  // It makes no more calls, but its exit status is not yet known.
 };
+
+// The state of a process that vanishes after it has announced this one.
+constexpr ExitState after_vanishing(ExitState announced) {
+  return announced == ExitState::kExiting ? ExitState::kClean : announced;
+}
 
 // Tells peers whether a process still runs. One of its threads holds a robust mutex for as long as
 // it lives, and the kernel marks that mutex when the thread dies, however it dies. Unlike a socket,
@@ -32,9 +39,17 @@ class Liveness {
     if (now) gone_.store(true);
   }
 
-  ExitState state() const { return gone_.load() || dead() ? end_.load() : ExitState::kRunning; }
+  // MPI_Finalize waits for all ranks, so a process inside it makes no call before its peers have
+  // entered it too.
+  void announce_mpi_finalize() { in_mpi_finalize_.store(true); }
+  bool has_entered_mpi_finalize() const { return in_mpi_finalize_.load(); }
 
-  // It will never touch memory again.
+  ExitState state() const {
+    if (dead()) return after_vanishing(end_.load());
+    return gone_.load() ? end_.load() : ExitState::kRunning;
+  }
+
+  // Whether the process has ended, and so will never touch memory again.
   bool dead() const {
     return (__atomic_load_n(&mutex_.__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_OWNER_DIED) != 0;
   }
@@ -43,6 +58,7 @@ class Liveness {
   pthread_mutex_t mutex_{};
   std::atomic<ExitState> end_ = ExitState::kKilled;
   std::atomic<bool> gone_ = false;
+  std::atomic<bool> in_mpi_finalize_ = false;
 };
 
 }  // namespace stretto::detail

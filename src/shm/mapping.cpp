@@ -59,7 +59,7 @@ std::optional<Offset> Mapping::find(const std::byte* data, std::size_t bytes) co
 }
 
 void Mapping::commit(Offset offset, std::size_t bytes) {
-  // In steps, because a signal undoes the whole of the step that it interrupts.
+  // This goes in steps, because a signal undoes the whole of the step that it interrupts.
   constexpr std::size_t kStepBytes = 2 * kMiB;
   for (std::size_t done = 0; done < bytes;) {
     const std::size_t step = std::min(bytes - done, kStepBytes);

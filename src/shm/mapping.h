@@ -13,7 +13,7 @@
 
 namespace stretto::detail {
 
-// A place in a process's arena, which means the same to all its peers.
+// A position in a process's arena, which means the same to all its peers.
 using Offset = std::uint64_t;
 
 // This process's view of one arena, its own or a peer's. The arena's file is a row of extents,

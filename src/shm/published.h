@@ -31,7 +31,7 @@ class Published {
     version_.store(odd + 1, std::memory_order_release);
   }
 
-  // Empty if nothing has been written, or a write is under way.
+  // Returns nothing if nothing has been written, or if a write is under way.
   std::optional<T> read() const {
     for (int attempt = 0; attempt < 16; ++attempt) {
       const std::uint64_t version = version_.load(std::memory_order_acquire);

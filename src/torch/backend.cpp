@@ -4,9 +4,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include "base/errors.h"
-#include "comm/create_group.h"
 #include "torch/errors.h"
-#include "torch/gloo_engine.h"
 #include "torch/memory.h"
 
 namespace stretto::adapter {
@@ -43,60 +41,46 @@ Parallel intra_op_threads() {
 }  // namespace
 
 Backend::Backend(const Request& request)
-    : Backend(setup_for(request, TorchStore(*request.store)), request.takes_cuda) {
+    : Backend(guarded([&] { return join(request); }), request.takes_cuda) {
   is_world_ = request.global_ranks.empty();
   asked_as_ = request.asked_as;
 }
 
-Backend::Backend(const detail::Setup& setup, bool takes_cuda)
-    : c10d::Backend(setup.rank, setup.size),
-      communicator_(guarded([&] { return detail::join(setup); })),
-      global_ranks_(setup.global_ranks),
-      options_(c10::make_intrusive<Options>("stretto", setup.options.timeout)) {
-  options_->group_name = setup.options.name;
+Backend::Backend(std::shared_ptr<detail::Communicator> communicator, bool takes_cuda)
+    : c10d::Backend(communicator->rank(), communicator->size()),
+      communicator_(std::move(communicator)),
+      global_ranks_(communicator_->global_ranks()),
+      options_(c10::make_intrusive<Options>("stretto", communicator_->options().timeout)) {
+  options_->group_name = communicator_->options().name;
   options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
   if (takes_cuda) cuda_ = guarded([&] { return std::make_unique<CudaCalls>(*communicator_); });
   init();
 }
 
-// The store is a temporary that lasts until the group has been made.
-detail::Setup Backend::setup_for(const Request& request, Store&& store) {
-  detail::Setup setup = {
-      .rank = request.rank,
-      .size = request.size,
-      .options = {.name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()},
-      .store = &store,
-      .global_ranks =
-          request.global_ranks.empty() ? detail::iota(request.size) : request.global_ranks};
-  setup.known.resize(request.size);
-  setup.connect = [&request](const std::string& key) {
-    return gloo_engine([&] { return request.connect(key); });
-  };
+std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
+  const GroupOptions options = {
+      .name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()};
+  std::vector<const detail::Communicator*> related;
   for (const auto& other : request.others) {
     // Only the world is sure to be alive on every rank, so that all of them do without the store.
-    if (other->is_world_) {
-      detail::Setup part = other->communicator_->subgroup(setup.global_ranks);
-      part.options = setup.options;
-      return part;
-    }
-    const detail::Setup theirs = other->communicator_->whole();
-    for (int rank = 0; rank < request.size; ++rank) {
-      const auto found = std::ranges::find(theirs.global_ranks, setup.global_ranks[rank]);
-      if (found == theirs.global_ranks.end()) continue;
-      setup.known[rank] = theirs.known[found - theirs.global_ranks.begin()];
-    }
+    if (other->is_world_) return other->communicator_->subgroup(request.global_ranks, options);
+    related.push_back(other->communicator_.get());
   }
-  return setup;
+  TorchStore store(*request.store);
+  return detail::Communicator::join(
+      {request.rank, request.size, options, request.global_ranks, request.own_network_address},
+      store, request.connect, related);
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::count(ranks, rank_) == 0) return nullptr;
-  detail::Setup setup = guarded([&] { return communicator_->subgroup(ranks); });
-  setup.options.name = options->group_name;
-  setup.options.timeout = options->timeout;
-  auto part = c10::make_intrusive<Backend>(setup, cuda_ != nullptr);
+  GroupOptions part_options = communicator_->options();
+  part_options.name = options->group_name;
+  part_options.timeout = options->timeout;
+  auto part = c10::make_intrusive<Backend>(
+      guarded([&] { return communicator_->subgroup(ranks, part_options); }), cuda_ != nullptr);
   part->asked_as_ = asked_as_;
   return part;
 }
@@ -136,9 +120,9 @@ c10d::ErrorType Backend::getError() {
   auto failure = communicator_->failure();
   if (!failure && cuda_) failure = cuda_->control_group().failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
-  if (failure->kind() == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
-  return failure->kind() == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
-                                                 : c10d::ErrorType::COMM_ERROR;
+  if (failure->kind == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
+  return failure->kind == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
+                                               : c10d::ErrorType::COMM_ERROR;
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "sched/communicator.h"
+#include "comm/communicator.h"
 #include "torch/cuda_calls.h"
 #include "torch/plan.h"
 #include "torch/work.h"
@@ -31,15 +31,15 @@ class Backend final : public c10d::Backend {
     std::vector<int> global_ranks;  // Empty for the world.
     // Live groups, through which some ranks may have met already.
     std::vector<c10::intrusive_ptr<Backend>> others;
-    // Makes a Gloo group of the same ranks, under this key in the store.
-    std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&)> connect;
-    bool takes_cuda = false;  // The same on all ranks.
+    detail::Connect connect;  // For ranks that turn out to be on several hosts.
+    std::function<std::string(const std::string& peer)> own_network_address;
+    bool takes_cuda = false;  // It must be the same on all ranks.
     std::string asked_as;     // "gloo" under STRETTO_REPLACE_GLOO.
   };
 
   // Blocks until all ranks have met.
   explicit Backend(const Request& request);
-  Backend(const detail::Setup& setup, bool takes_cuda);
+  Backend(std::shared_ptr<detail::Communicator> communicator, bool takes_cuda);
 
   // backend.cpp: the group.
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
@@ -118,15 +118,15 @@ class Backend final : public c10d::Backend {
   Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
   // launch.cpp.
   Handle launch(Plan& plan, c10d::OpType type, Mode mode);
-  Handle run(Plan& plan, c10d::OpType type, bool async);
+  Handle dispatch(Plan& plan, c10d::OpType type, bool async);
   Handle submit(detail::TaskKind kind, std::unique_ptr<detail::CallSequence> call_sequence,
                 Tensors results, c10d::OpType type, bool async);
-  // Adds it to the coalescing block, if there is one.
-  Handle noted(c10::intrusive_ptr<TaskWork> work);
+  // Adds the work to the coalescing block, if there is one, and returns it.
+  Handle add_to_coalesced(c10::intrusive_ptr<TaskWork> work);
   // Shows the call that `start` makes to the profiler.
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   detail::Communicator& communicator();
-  static detail::Setup setup_for(const Request& request, Store&& store);
+  static std::shared_ptr<detail::Communicator> join(const Request& request);
 
   std::shared_ptr<detail::Communicator> communicator_;
   std::vector<int> global_ranks_;

@@ -3,14 +3,14 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "base/errors.h"
-#include "comm/create_group.h"
+#include "base/numbers.h"
 
 namespace stretto::adapter {
 
 CudaCalls::CudaCalls(const detail::Communicator& group) {
-  detail::Setup setup = group.whole();
-  setup.options.name += " (CUDA)";
-  control_group_ = detail::join(std::move(setup));
+  GroupOptions options = group.options();
+  options.name += " (CUDA)";
+  control_group_ = group.subgroup(detail::iota(group.size()), std::move(options));
 }
 
 std::shared_ptr<detail::cuda::DeviceGroup> CudaCalls::group_on(c10::Device device) {

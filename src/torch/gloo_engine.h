@@ -4,7 +4,7 @@
 #include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "hosts/engine.h"
+#include "transport/net/engine.h"
 
 namespace stretto::adapter {
 

@@ -9,12 +9,12 @@ namespace stretto::adapter {
 Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
   plan.validate(rank_, size_);
   if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
-  if (!recorded_ && !at::hasCallbacks()) return run(plan, type, mode.async);
+  if (!recorded_ && !at::hasCallbacks()) return dispatch(plan, type, mode.async);
   using enum Plan::Use;
   const detail::Annotated annotated({{}, plan.first_shape(kRead), plan.first_shape(kWrite)});
-  if (!at::hasCallbacks() || plan.calls().empty()) return run(plan, type, mode.async);
+  if (!at::hasCallbacks() || plan.calls().empty()) return dispatch(plan, type, mode.async);
   return profiled({type, mode.async, plan.calls(), plan.tensors(kRead), plan.tensors(kWrite)},
-                  [&] { return run(plan, type, mode.async); });
+                  [&] { return dispatch(plan, type, mode.async); });
 }
 
 Backend::Handle Backend::profiled(const Parameters& parameters,
@@ -35,13 +35,13 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
   return work;
 }
 
-Backend::Handle Backend::run(Plan& plan, c10d::OpType type, bool async) {
+Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, bool async) {
   if (plan.device().is_cuda()) {
     if (!cuda_)
       detail::reject(name_of(plan.op()), ": this group takes only tensors on the CPU, not on ",
                      plan.device());
     communicator();
-    return noted(
+    return add_to_coalesced(
         cuda_->run(plan, type, ++(is_transfer(plan.op()) ? transfers_ : sequence_), async));
   }
   if (const detail::Call* call = plan.plain_call(); call != nullptr && !async) {
@@ -63,11 +63,11 @@ Backend::Handle Backend::submit(detail::TaskKind kind,
     task->wait();
     return nullptr;
   }
-  return noted(c10::make_intrusive<TaskWork>(rank_, type, sequence,
-                                             TaskWork::Tasks{std::move(task)}, std::move(results)));
+  return add_to_coalesced(c10::make_intrusive<TaskWork>(
+      rank_, type, sequence, TaskWork::Tasks{std::move(task)}, std::move(results)));
 }
 
-Backend::Handle Backend::noted(c10::intrusive_ptr<TaskWork> work) {
+Backend::Handle Backend::add_to_coalesced(c10::intrusive_ptr<TaskWork> work) {
   if (work && coalescing_.load()) {
     const std::scoped_lock lock(mutex_);
     coalesced_.push_back(work);

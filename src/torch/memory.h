@@ -5,7 +5,7 @@
 
 namespace stretto::adapter {
 
-// Memory that peers read in place.
+// Allocates memory that peers read zero-copy.
 c10::Allocator& shared_allocator();
 
 at::Tensor shared_empty(at::IntArrayRef shape, at::ScalarType type);

@@ -48,18 +48,25 @@ DType dtype_of(at::ScalarType type) {
   reject("tensors of dtype ", type, " are not supported");
 }
 
-class Plan::TensorCalls final : public detail::CallSequence {
+// It holds each tensor's storage as well, because `x.data = ...` makes a tensor let go of that.
+// Nothing can keep a storage's memory through `resize_`, so that is detected instead.
+class Plan::TensorCalls final : public detail::CallSequence, private detail::BufferGuard {
  public:
   explicit TensorCalls(Plan& plan)
       : calls_(std::move(plan.calls_)),
         packings_(std::move(plan.packings_)),
         lists_(std::move(plan.lists_)) {
-    for (const auto& [tensor, use] : plan.tensors_) tensors_.push_back(*tensor);
+    for (const auto& [tensor, use] : plan.tensors_) {
+      if (tensor->numel() == 0) continue;
+      held_.push_back({*tensor, tensor->storage(), tensor->storage().data()});
+    }
+    for (Call& call : calls_) call.guard = this;
   }
 
   const Call* first() const override { return calls_.empty() ? nullptr : calls_.data(); }
 
   const Call* next() override {
+    check();
     for (const Packing& packing : packings_) {
       if (next_ == 0 && packing.use != Use::kWrite) packing.copy(true);
       if (next_ == calls_.size() && packing.use != Use::kRead) packing.copy(false);
@@ -68,10 +75,24 @@ class Plan::TensorCalls final : public detail::CallSequence {
   }
 
  private:
+  struct Held {
+    at::Tensor tensor;
+    c10::Storage storage;
+    const void* data;  // Where the storage's memory was when the call was issued.
+  };
+
+  void check() const override {
+    for (const Held& held : held_) {
+      if (held.storage.data() == held.data) continue;
+      throw Error(ErrorKind::kAborted,
+                  "a tensor's storage was resized or freed while the call was in flight");
+    }
+  }
+
   c10::SmallVector<Call, 1> calls_;
   std::vector<Packing> packings_;
   std::vector<std::vector<Segment>> lists_;
-  c10::SmallVector<at::Tensor, 2> tensors_;
+  c10::SmallVector<Held, 2> held_;
   std::size_t next_ = 0;
 };
 

@@ -31,17 +31,17 @@ class Plan {
   explicit Plan(detail::Op op) : op_(op) {}
 
   detail::Op op() const { return op_; }
-  // Of all its tensors.
+  // The device that all its tensors are on.
   c10::Device device() const { return device_.value_or(c10::kCPU); }
 
   // Starts the next Call, on tensors of this one's dtype.
   detail::Call& add(const at::Tensor& like);
   detail::Call& add_barrier() { return calls_.emplace_back(); }
 
-  // These make the sides of the last Call added. The tensors must outlive the plan or its call
-  // sequence.
+  // These make the input or the output of the last Call added. The tensors must outlive the plan or
+  // its call sequence.
   detail::BufferList single(const at::Tensor& tensor, Use use);
-  // One for each rank.
+  // A list with one tensor for each rank.
   detail::BufferList list(const std::vector<at::Tensor>& tensors, Use use, int size);
   // A tensor with `count` elements for each rank.
   detail::BufferList parts(const at::Tensor& tensor, Use use, std::size_t count, int size);
@@ -60,7 +60,8 @@ class Plan {
     return calls_.size() == 1 && packings_.empty() ? calls_.data() : nullptr;
   }
 
-  // These are what the call's Work reports, also where this rank happens only to read them.
+  // Adds a tensor to those that Work::result returns. Outputs are added anyway; this is for a
+  // tensor that this rank only reads.
   void report(const at::Tensor& tensor) { results_.push_back(&tensor); }
   std::vector<at::Tensor> results() const;
 
@@ -81,7 +82,8 @@ class Plan {
  private:
   class TensorCalls;
 
-  // The user's side is plain data, so that no thread of ours touches a tensor that Python knows.
+  // Copies between a strided tensor and its temporary. The user's tensor is described by plain
+  // data, so that no thread of ours touches a tensor that Python knows.
   struct Packing {
     at::Tensor temporary;
     void* data = nullptr;

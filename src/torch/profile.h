@@ -15,7 +15,7 @@
 namespace stretto::adapter {
 
 struct ProfiledGroup {
-  std::string backend;  // The name that it was asked for by.
+  std::string backend;  // The backend's name as the program gave it.
   std::string name;
   std::string description;
   std::vector<int> global_ranks;

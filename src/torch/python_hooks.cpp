@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "base/clock.h"
-#include "comm/create_group.h"
+#include "comm/process.h"
 
 namespace stretto::adapter {
 namespace {
@@ -16,10 +16,10 @@ using detail::Clock;
 std::atomic<unsigned long> main_thread_id = 0;
 struct sigaction python_sigint = {};
 // When a SIGINT came that Python's main thread is not yet known to have seen.
-std::atomic<Clock::time_point> unheard_since = Clock::time_point();
+std::atomic<Clock::time_point> undelivered_since = Clock::time_point();
 
 void note_sigint(int signal) {
-  unheard_since.store(Clock::now());
+  undelivered_since.store(Clock::now());
   python_sigint.sa_handler(signal);
 }
 
@@ -28,7 +28,7 @@ class PythonHooks final : public detail::LanguageHooks {
   void check_interrupt() override {
     if (!on_main_thread()) return;
     const pybind11::gil_scoped_acquire gil;
-    unheard_since.store({});
+    undelivered_since.store({});
     if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
   }
 
@@ -40,23 +40,23 @@ class PythonHooks final : public detail::LanguageHooks {
   }
 
   // A pending call runs as soon as the main thread is back in Python.
-  bool interrupt_unheard() override {
+  bool has_undelivered_interrupt() override {
     using namespace std::chrono_literals;
-    const Clock::time_point since = unheard_since.load();
+    const Clock::time_point since = undelivered_since.load();
     if (since == Clock::time_point()) return false;
     const auto age = Clock::now() - since;
     if (std::exchange(asked_about_, since) != since) {
       const auto heard = [](void*) {
-        unheard_since.store({});
+        undelivered_since.store({});
         return 0;
       };
-      // An old signal came while nothing was under way.
+      // A signal that is already old came while no task was running, and concerns none.
       if (age > 100ms || Py_IsInitialized() == 0 || Py_AddPendingCall(heard, nullptr) != 0) {
         heard(nullptr);
       }
       return false;
     }
-    return age > 300ms && unheard_since.exchange({}) == since;
+    return age > 300ms && undelivered_since.exchange({}) == since;
   }
 
  private:

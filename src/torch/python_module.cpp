@@ -10,11 +10,12 @@
 #include <array>
 #include <unordered_map>
 
-#include "comm/create_group.h"
+#include "comm/process.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
+#include "torch/python_connect.h"
 #include "torch/python_hooks.h"
 #include "torch/split_backward.h"
 
@@ -77,22 +78,18 @@ BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int ra
                             std::string name, std::chrono::milliseconds timeout,
                             std::vector<int> global_ranks, std::vector<BackendPointer> others,
                             bool takes_cuda, std::string asked_as) {
-  const auto connect = [&](const std::string& key) {
-    const py::gil_scoped_acquire acquired;
-    const py::object gloo =
-        py::module_::import("stretto._hosts").attr("connect")(store, key, rank, size, timeout);
-    return gloo.cast<c10::intrusive_ptr<c10d::Backend>>();
-  };
-  const Backend::Request request = {store,
-                                    rank,
-                                    size,
-                                    std::move(name),
-                                    timeout,
-                                    std::move(global_ranks),
-                                    std::move(others),
-                                    connect,
-                                    takes_cuda,
-                                    std::move(asked_as)};
+  const Backend::Request request = {
+      store,
+      rank,
+      size,
+      std::move(name),
+      timeout,
+      std::move(global_ranks),
+      std::move(others),
+      connect_through_gloo(store, rank, size, timeout),
+      [&](const std::string& peer) { return own_network_address(store, peer); },
+      takes_cuda,
+      std::move(asked_as)};
   const py::gil_scoped_release released;
   return c10::make_intrusive<Backend>(request);
 }
@@ -104,10 +101,6 @@ auto without_gil(Body body) {
   const py::gil_scoped_release released;
   return body();
   END_HANDLE_TH_ERRORS_PYBIND
-}
-
-detail::ExitState exit_state_of(bool clean) {
-  return clean ? detail::ExitState::kClean : detail::ExitState::kError;
 }
 
 }  // namespace
@@ -154,14 +147,15 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       }))
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   module.def("serve_python", &serve_python);
-  module.def(
-      "expect_end", [](bool clean) { stretto::detail::expect_end(exit_state_of(clean)); },
-      py::call_guard<py::gil_scoped_release>());
-  module.def(
-      "leave",
-      [](bool clean) {
-        silence_other_threads();
-        stretto::detail::leave(exit_state_of(clean));
-      },
-      py::call_guard<py::gil_scoped_release>());
+  using stretto::detail::ExitState;
+  module.def("begin_exit", [](bool after_exception) {
+    const py::gil_scoped_release released;
+    silence_other_threads();
+    stretto::detail::begin_exit(after_exception ? ExitState::kError : ExitState::kExiting);
+  });
+  module.def("finish_exit", [](int status) {
+    const py::gil_scoped_release released;
+    silence_other_threads();
+    stretto::detail::finish_exit(status == 0 ? ExitState::kClean : ExitState::kError);
+  });
 }

@@ -36,7 +36,7 @@ Sockets connections() {
   return found;
 }
 
-// The numbers stay taken, since objects in the child still believe that they own them.
+// The descriptors' numbers stay taken, since objects in the child still believe that they own them.
 void let_go_in_child() {
   const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const Sockets* sockets : kept_from_children) {

@@ -58,7 +58,7 @@ class SparseJob final : public detail::CallSequence {
 
  private:
   const detail::Call* gather_shapes() {
-    // Held, so that this thread is not the one that frees them.
+    // The old tensors are kept, so that a thread of the program's frees them.
     replaced_ = {tensor_._indices(), tensor_._values()};
     indices_ = tensor_._indices().t().contiguous();
     values_ = tensor_._values().contiguous();

@@ -10,7 +10,7 @@
 namespace stretto::adapter {
 namespace {
 
-// Of the tasks that are done.
+// The first error among the tasks that are done.
 std::exception_ptr first_error(const TaskWork::Tasks& tasks) {
   for (const auto& task : tasks) {
     if (!task->done()) continue;
@@ -106,7 +106,8 @@ c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
       if (!task->on_done([countdown] { countdown->count(); }, in_backward)) countdown->count();
     }
   });
-  // The wait for a future cannot be seen. DDP's begins when backward ends.
+  // PyTorch waits for a future outside our code, so the record would not show it. DDP's wait begins
+  // when backward ends.
   if (in_backward) {
     torch::autograd::Engine::get_default_engine().queue_callback([tasks = tasks_] {
       for (const auto& task : tasks) task->note_wait();

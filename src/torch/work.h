@@ -27,7 +27,7 @@ class TaskWork final : public c10d::Work {
 
   const Tasks& tasks() const { return tasks_; }
   const std::vector<OnDevice>& on_device() const { return on_device_; }
-  // Before anybody else has it.
+  // It must be called before the work is handed to the program.
   void set_profile(std::shared_ptr<Profile> profile);
 
   bool isCompleted() override;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "call/check.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -36,15 +37,11 @@ std::string different_calls(const Trace& trace, std::span<const RankCall> partic
     if (variant == variants.end()) variant = variants.insert(variant, {entry, {}});
     variant->second.push_back(rank->rank);
   }
-  std::ranges::stable_sort(variants, {}, [](const auto& variant) { return variant.second.size(); });
-  std::string text;
-  for (std::size_t i = 0; i < variants.size() && variants.size() > 1; ++i) {
-    text += cat(i == 0                     ? ""
-                : i + 1 == variants.size() ? ", but "
-                                           : ", ",
-                rank_list(variants[i].second), " called ", trace.describe(*variants[i].first));
-  }
-  return text;
+  if (variants.size() == 1) return {};
+  std::vector<RanksAndCall> calls;
+  calls.reserve(variants.size());
+  for (const auto& [entry, ranks] : variants) calls.push_back({ranks, trace.describe(*entry)});
+  return describe_calls(std::move(calls));
 }
 
 std::string different_splits(const Trace& trace, std::span<const RankCall> participants) {

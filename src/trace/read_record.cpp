@@ -32,10 +32,10 @@ class RecordReader {
     constexpr std::uint64_t kSlotsAtOnce = 16384;
     std::vector<record::Slot> slots;
     std::uint64_t damaged = 0;
-    for (std::uint64_t position = header_.places - std::min(header_.places, header_.slots);
-         position < header_.places;) {
+    for (std::uint64_t position = header_.positions - std::min(header_.positions, header_.slots);
+         position < header_.positions;) {
       const std::uint64_t index = position % header_.slots;
-      slots.resize(std::min({kSlotsAtOnce, header_.slots - index, header_.places - position}));
+      slots.resize(std::min({kSlotsAtOnce, header_.slots - index, header_.positions - position}));
       const std::uint64_t offset =
           record::kHeaderBytes + header_.names_bytes + index * sizeof(record::Slot);
       const std::size_t got = read_into(offset, std::span(slots));
@@ -47,7 +47,7 @@ class RecordReader {
       // The file ends early. In a ring that has wrapped, the newest calls come first in the file,
       // so reading goes on with the next lap.
       const std::uint64_t rest_of_lap = header_.slots - index - got;
-      rank_.truncated |= rest_of_lap >= header_.places - position;
+      rank_.truncated |= rest_of_lap >= header_.positions - position;
       note("it ends early; what is there has been used");
       if (rank_.truncated) break;
       position += rest_of_lap;
@@ -80,14 +80,15 @@ class RecordReader {
       reject("its format has version ", header_.version, ", but this Stretto reads only version ",
              record::kVersion);
     }
-    if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 || header_.places >> 62 != 0 ||
-        header_.names_bytes > 64 * kMiB || header_.names_used > header_.names_bytes ||
+    if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 ||
+        header_.positions >> 62 != 0 || header_.names_bytes > 64 * kMiB ||
+        header_.names_used > header_.names_bytes ||
         header_.exit_state > static_cast<std::uint64_t>(ExitState::kKilled)) {
       reject("its header is damaged");
     }
     rank_.rank = header_.rank;
     rank_.host = clean_text(header_.host.view());
-    rank_.wrapped = header_.places > header_.slots;
+    rank_.wrapped = header_.positions > header_.slots;
     rank_.exit_state =
         source_.running ? ExitState::kRunning : static_cast<ExitState>(header_.exit_state);
     rank_.read_at = to_time(__int128_t{time_on(CLOCK_REALTIME).count()} + header_.host_offset);
@@ -103,7 +104,7 @@ class RecordReader {
       std::memcpy(&head, rest.data(), sizeof head);
       const std::size_t text_at = sizeof head + std::size_t{head.size} * sizeof(int);
       const std::size_t bytes = round_up(text_at + head.name_bytes + head.stream_bytes, 8);
-      if (bytes > rest.size() || head.own_place >= head.size)
+      if (bytes > rest.size() || head.own_rank >= head.size)
         reject("its list of groups is damaged");
       std::vector<int> ranks(head.size);
       std::memcpy(ranks.data(), rest.data() + sizeof head, text_at - sizeof head);
@@ -115,8 +116,8 @@ class RecordReader {
       Trace& trace = builder_.trace();
       std::vector<int>& members = trace.groups[trace.channels[channel].group].ranks;
       if (members.size() != ranks.size()) reject("its groups differ from those of the other files");
-      std::ranges::replace(members, rank_.rank, int{members[head.own_place]});
-      members[head.own_place] = rank_.rank;
+      std::ranges::replace(members, rank_.rank, int{members[head.own_rank]});
+      members[head.own_rank] = rank_.rank;
       channels_.push_back(channel);
       rest.remove_prefix(bytes);
     }

@@ -1,8 +1,8 @@
 #include <random>
 
-#include "collectives/host_communicator.h"
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "support/testing.h"
+#include "transport/shm/channel.h"
 
 namespace stretto::test {
 namespace {
@@ -62,9 +62,8 @@ TEST(Sums, HaveTheSameBitsWhateverTheSizeOffsetOrAlgorithm) {
   });
 }
 
-detail::WorkCounters tally_of(const Group& group) {
-  return dynamic_cast<detail::HostCommunicator&>(detail::GroupAccess::communicator(group))
-      .counters();
+detail::WorkCounters counters_of(const Group& group) {
+  return detail::GroupAccess::communicator(group).default_channel().counters;
 }
 
 TEST(SharedMemory, IsNotStaged) {
@@ -75,7 +74,7 @@ TEST(SharedMemory, IsNotStaged) {
     const ConstBuffer view(static_cast<std::byte*>(memory.get()) + 1, kBytes);
     std::vector<std::byte> plain(kBytes);
     rank.group.all_gather(rank.rank == 0 ? view : ConstBuffer(plain), out);
-    EXPECT_EQ(tally_of(rank.group).bytes_read, (rank.rank == 0 ? 2 : 3) * kBytes);
+    EXPECT_EQ(counters_of(rank.group).bytes_read, (rank.rank == 0 ? 2 : 3) * kBytes);
   });
 }
 
@@ -84,7 +83,7 @@ TEST(LargeSums, CostEachRankAboutTheSameAtAnySize) {
     run_ranks({.size = size}, [](Rank& rank) {
       Floats data(1 << 18);
       rank.group.all_reduce(data, data);
-      EXPECT_LE(tally_of(rank.group).bytes_read, 3 * data.size() * sizeof(float));
+      EXPECT_LE(counters_of(rank.group).bytes_read, 3 * data.size() * sizeof(float));
     });
   }
 }

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <latch>
 
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "cuda/thread_device.h"
 #include "support/testing.h"
 
@@ -38,7 +38,7 @@ struct GpuRank {
   explicit GpuRank(Rank& rank, bool one_queue = false)
       : rank(rank.rank),
         device(std::make_shared<ThreadDevice>(rank, one_queue)),
-        control_group(detail::join(detail::GroupAccess::communicator(rank.group).whole())),
+        control_group(control_group_of(rank.group)),
         group(detail::cuda::DeviceGroup::make(control_group, device,
                                               {.lane_bytes = 128,
                                                .bytes_per_block = 256,
@@ -59,7 +59,7 @@ struct GpuRank {
   Error await_failure() const {
     device->synchronize(current.get());
     for (;; std::this_thread::sleep_for(1ms)) {
-      if (const auto failure = control_group->failure()) return *failure;
+      if (const auto failure = control_group->failure()) return failure->error();
     }
   }
 
@@ -160,8 +160,11 @@ TEST(DeviceGroup, GivesNcclWhatTheCpuWouldCompute) {
           call.in = side(op == Op::kBroadcast ? out : in, input_is_per_peer(op), lists[0]);
         if (!to_root(op) || rank.rank == 1) call.out = side(out, output_is_per_peer(op), lists[1]);
         call.factor = rank.rank + 0.5;
-        &out == outputs.data() ? void(gpu.issue(call))
-                               : void(detail::GroupAccess::communicator(rank.group).run(call));
+        if (&out == outputs.data()) {
+          gpu.issue(call);
+        } else {
+          detail::GroupAccess::communicator(rank.group).run(call);
+        }
         gpu.device->synchronize(gpu.current.get());
       }
       EXPECT_EQ(outputs[0], outputs[1]) << name_of(op);

@@ -8,7 +8,7 @@
 #include <random>
 
 #include "base/text.h"
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "cuda/device_group.h"
 #include "kernels/reduce.h"
 #include "support/ranks.h"
@@ -34,9 +34,8 @@ class GpuCheck {
     must(cudaMalloc(reinterpret_cast<void**>(&memory_), 3 * kRoom));
     must(cudaMallocHost(reinterpret_cast<void**>(&pinned_), kRoom));
     must(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    group_ = detail::cuda::DeviceGroup::make(
-        detail::join(detail::GroupAccess::communicator(rank.group).whole()),
-        detail::cuda::open_gpu(0));
+    group_ =
+        detail::cuda::DeviceGroup::make(control_group_of(rank.group), detail::cuda::open_gpu(0));
     reduce(DType::kFloat32, 0, memory_, nullptr);
     settle();
   }

@@ -1,7 +1,7 @@
 #include "cuda/thread_device.h"
 
 #include "base/system.h"
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "cuda/cpu_machine.h"
 #include "sched/runtime.h"
 

@@ -3,7 +3,7 @@
 #include <random>
 #include <thread>
 
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "support/testing.h"
 
 namespace stretto::test {

@@ -18,13 +18,14 @@ void restamp(std::string& file) {
   if (file.size() < record::kHeaderBytes) return;
   std::memcpy(static_cast<void*>(&header), file.data(), sizeof header);
   if (header.slots == 0 || header.names_bytes > file.size()) return;
-  const std::uint64_t lap = header.places - header.places % header.slots;
+  const std::uint64_t lap = header.positions - header.positions % header.slots;
   std::uint64_t index = 0;
   for (std::size_t at = record::kHeaderBytes + header.names_bytes;
        at + sizeof(record::Slot) <= file.size(); at += sizeof(record::Slot), ++index) {
     record::Slot slot{};
     std::memcpy(&slot, &file[at], sizeof slot);
-    const std::uint64_t position = lap + index - (lap + index < header.places ? 0 : header.slots);
+    const std::uint64_t position =
+        lap + index - (lap + index < header.positions ? 0 : header.slots);
     slot.stamp = stamp_of(static_cast<record::Kind>(slot.stamp), position, slot.words);
     std::memcpy(&file[at], &slot, sizeof slot);
   }

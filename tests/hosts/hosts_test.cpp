@@ -1,7 +1,7 @@
 #include <latch>
 #include <thread>
 
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "support/testing.h"
 
 namespace stretto::test {
@@ -57,6 +57,16 @@ TEST(Hosts, AllRanksGetTheSameBits) {
   }
 }
 
+// An integer mean gathers all of a host's inputs into one message.
+TEST(Hosts, AMessageOfSeveralFramesArrivesWhole) {
+  run_ranks({.size = 4, .hosts = "a,a,a,b"}, [](Rank& rank) {
+    std::vector<int> data = detail::iota(300'000);
+    for (int& value : data) value += 2 * rank.rank - 3;
+    rank.group.all_reduce(data, data, ReduceOp::kAvg);
+    EXPECT_TRUE(data == detail::iota(data.size()));
+  });
+}
+
 TEST(Hosts, AnAbsentRankIsNamedByThoseWhoOnlyWaitForItsHost) {
   run_ranks({.size = 4, .timeout = 600ms, .hosts = "a,a,b,b"}, [](Rank& rank) {
     count_ranks(rank.group);
@@ -89,7 +99,7 @@ TEST(Hosts, ALostRankIsNamedAndOtherGroupsGoOn) {
     } else {
       EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.barrier(); }),
                   HasSubstr("rank 3 died"));
-      Group survivors = rank.subgroup({2, 0, 1}, "survivors");
+      Group survivors = rank.group.subgroup({2, 0, 1}, "survivors");
       EXPECT_EQ(count_ranks(survivors), 3);
     }
     over.arrive_and_wait();
@@ -101,10 +111,10 @@ TEST(Hosts, ASetUpThatTimedOutCanBeTriedAgain) {
   std::latch failed(3);
   run_ranks({.size = 3, .timeout = 500ms, .hosts = "a,a,b"}, [&](Rank& rank) {
     if (rank.rank == 1) given_up.wait();
-    EXPECT_THROW(rank.subgroup({0, 1, 2}, "again"), Error);
+    EXPECT_THROW(rank.group.subgroup({0, 1, 2}, "again"), Error);
     if (rank.rank != 1) given_up.count_down();
     failed.arrive_and_wait();
-    Group second = rank.subgroup({0, 1, 2}, "again");
+    Group second = rank.group.subgroup({0, 1, 2}, "again");
     EXPECT_EQ(count_ranks(second), 3);
   });
 }
@@ -126,12 +136,15 @@ TEST(Hosts, ARankThatIsLostAfterItsPartFailsNobody) {
 TEST(Hosts, ASendOutlivesItsSenderWhoseLeavingIsNamed) {
   run_ranks({.size = 2, .tiny = true, .hosts = "a,b"}, [](Rank& rank) {
     Floats data(8, static_cast<float>(rank.rank));
-    if (rank.rank == 1) return void(rank.group.send(data, 0));
+    if (rank.rank == 1) {
+      rank.group.send(data, 0);
+      return;
+    }
     std::this_thread::sleep_for(100ms);
     rank.group.recv(data, 1);
     EXPECT_THAT(data, Each(1));
     EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.recv(data, 1); }),
-                HasSubstr("rank 1 exited"));
+                HasSubstr("rank 1 left the group"));
   });
 }
 

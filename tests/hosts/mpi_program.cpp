@@ -40,6 +40,11 @@ std::string name_of(stretto::ErrorKind kind) {
   return "another kind";
 }
 
+void print_error(int rank, const stretto::Error& error) {
+  const std::string cause = name_of(error.kind()) + ": " + error.what();
+  std::cout << "rank " + std::to_string(rank) + ": " + cause + '\n' << std::flush;
+}
+
 // In the scenarios "timeout" and "finalize", the last rank just makes no call.
 void play(const std::string& scenario, std::optional<stretto::Group>& group, bool is_last) {
   if (!group) return;
@@ -56,6 +61,24 @@ void play(const std::string& scenario, std::optional<stretto::Group>& group, boo
   }
 }
 
+void set_up_without_the_last_rank() {
+  // The unfinished collective stays on this communicator.
+  MPI_Comm communicator = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &communicator);
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(communicator, &rank);
+  MPI_Comm_size(communicator, &size);
+  try {
+    if (rank != size - 1)
+      stretto::group_from_mpi(communicator, {.timeout = std::chrono::seconds(1)});
+  } catch (const stretto::Error& error) {
+    print_error(rank, error);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  MPI_Finalize();
+}
+
 void report_a_failure(const std::string& scenario) {
   stretto::GroupOptions options;
   if (scenario == "timeout") options.timeout = std::chrono::seconds(2);
@@ -68,8 +91,7 @@ void report_a_failure(const std::string& scenario) {
   try {
     play(scenario, group, is_last);
   } catch (const stretto::Error& error) {
-    const std::string cause = name_of(error.kind()) + ": " + error.what();
-    std::cout << "rank " + std::to_string(rank) + ": " + cause + '\n' << std::flush;
+    print_error(rank, error);
   }
   // The last rank stays, so that the others do not learn of the failure from its exit.
   if (scenario != "finalize") MPI_Barrier(MPI_COMM_WORLD);
@@ -81,9 +103,11 @@ void report_a_failure(const std::string& scenario) {
 int main(int count, char** arguments) {
   int level = 0;
   MPI_Init_thread(&count, &arguments, MPI_THREAD_MULTIPLE, &level);
-  if (count > 1) {
-    report_a_failure(arguments[1]);
-  } else {
+  if (count == 1) {
     make_groups_in_turn();
+  } else if (std::string(arguments[1]) == "absent from set-up") {
+    set_up_without_the_last_rank();
+  } else {
+    report_a_failure(arguments[1]);
   }
 }

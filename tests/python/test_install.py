@@ -99,6 +99,18 @@ def test_the_layer_check_notices_an_upward_include(tmp_path):
     ]
 
 
+def test_the_layer_check_notices_a_declaration_from_above(tmp_path):
+    files = {
+        "base/a.h": "class Low {};\n",
+        "transport/shm/b.h": "class Low;\nclass High;\n",
+        "transport/net/c.h": "class High {};\n",
+    }
+    for name, text in files.items():
+        (tmp_path / "src" / name).parent.mkdir(parents=True)
+        (tmp_path / "src" / name).write_text(text)
+    assert [line.split(": ")[1] for line in layers.violations(tmp_path)] == ["may not declare High"]
+
+
 IN_A_CONTAINER = """
 import os, resource, torch, torch.distributed as dist
 from ranks import run_ranks

@@ -1,7 +1,7 @@
 #include <future>
 #include <latch>
 
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "sched/host_work.h"
 #include "support/testing.h"
 

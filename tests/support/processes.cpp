@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "comm/create_group.h"
+#include "comm/process.h"
 
 namespace stretto::test {
 namespace {
@@ -51,7 +51,7 @@ Processes::Processes(int size, const Body& body) : store_(folder_.path()) {
     } catch (const std::exception& error) {
       report = error.what();
     }
-    detail::leave(detail::ExitState::kClean);
+    detail::finish_exit(detail::ExitState::kClean);
     store_.set(detail::cat("report ", rank), report);
     _exit(0);
   }

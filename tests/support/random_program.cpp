@@ -119,7 +119,7 @@ class Player {
     members.resize(1 + common_() % members.size());
     std::optional<Group> subgroup;
     if (hooks_.subgroups && std::ranges::count(members, rank_.rank) > 0) {
-      subgroup = rank_.subgroup(members, "some");
+      subgroup = rank_.group.subgroup(members, "some");
     }
     const std::array<Stream, 2> streams = {Stream("a"), Stream("b")};
     for (std::uint64_t call = 0; call < hooks_.calls; ++call) {

@@ -5,8 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "collectives/host_communicator.h"
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "sched/runtime.h"
 #include "support/setting.h"
 
@@ -35,9 +34,7 @@ std::optional<std::string> MemoryStore::get(const std::string& key) {
   return found == values_.end() ? std::nullopt : std::optional(found->second);
 }
 
-detail::Tuning tiny_limits(int size) {
-  const std::vector<detail::RankResources> resources(size, {.machine = detail::Machine::read()});
-  detail::Tuning limits = detail::Tuning::derive(resources);
+void shrink_limits(detail::Tuning& limits, int size) {
   limits.cores = 4;
   limits.chunk = 256;
   limits.smallest_cell = limits.smallest_step = limits.grain = 64;
@@ -49,7 +46,7 @@ detail::Tuning tiny_limits(int size) {
   limits.eager = limits.max_chunk = 200;
   limits.summary = 512;
   limits.bundled = limits.min_chunk = 64;
-  return limits;
+  limits.unexpected = 8000;
 }
 
 Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world, Wires* wires)
@@ -60,25 +57,17 @@ Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world,
       rank(rank),
       group(join("world", rank, world.size)) {}
 
-Group Rank::join(detail::Setup setup) const {
-  const detail::Tuning limits = tiny_limits(setup.size);
-  if (world.tiny) setup.tuning = &limits;
-  return detail::GroupAccess::wrap(detail::join(std::move(setup)));
-}
-
 Group Rank::join(const std::string& name, int rank, int size) {
-  return join({.runtime = &runtime,
-               .rank = rank,
-               .size = size,
-               .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
-               .store = &store,
-               .connect = [&](const std::string& key) { return wires->connect(key, rank); }});
-}
-
-Group Rank::subgroup(const std::vector<int>& ranks, const std::string& name) const {
-  detail::Setup setup = detail::GroupAccess::communicator(group).subgroup(ranks);
-  setup.options.name = name;
-  return join(std::move(setup));
+  const detail::GroupSpec spec = {
+      .rank = rank,
+      .size = size,
+      .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
+      .runtime = [this]() -> detail::Runtime& { return runtime; },
+      .adjust_tuning = world.tiny ? shrink_limits : nullptr};
+  const detail::Connect connect = [&](const std::string& key, const detail::AllGather&) {
+    return wires->connect(key, rank);
+  };
+  return detail::GroupAccess::wrap(detail::Communicator::join(spec, store, connect));
 }
 
 std::shared_ptr<void> Rank::shared_memory(std::size_t bytes) const {
@@ -112,6 +101,11 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   }
   for (std::thread& thread : threads) thread.join();
   if (first) std::rethrow_exception(first);
+}
+
+std::shared_ptr<detail::Communicator> control_group_of(const Group& group) {
+  const detail::Communicator& parent = detail::GroupAccess::communicator(group);
+  return parent.subgroup(detail::iota(parent.size()), parent.options());
 }
 
 Error error_of(const std::function<void()>& body) {

@@ -7,10 +7,11 @@
 #include <optional>
 #include <string>
 
-#include "collectives/tuning.h"
-#include "sched/communicator.h"
+#include "comm/communicator.h"
+#include "sched/runtime.h"
 #include "stretto/stretto.h"
 #include "support/wires.h"
+#include "transport/tuning.h"
 
 namespace stretto::test {
 
@@ -26,8 +27,8 @@ class MemoryStore final : public Store {
   std::map<std::string, std::string> values_;
 };
 
-// Limits so small that a message of a few hundred bytes takes every rare path.
-detail::Tuning tiny_limits(int size);
+// Makes the limits so small that a message of a few hundred bytes takes every rare path.
+void shrink_limits(detail::Tuning& limits, int size);
 
 struct World {
   int size = 2;
@@ -46,7 +47,6 @@ class Rank {
        Wires* wires = nullptr);
 
   Group join(const std::string& name, int rank, int size);
-  Group subgroup(const std::vector<int>& ranks, const std::string& name) const;
   std::shared_ptr<void> shared_memory(std::size_t bytes) const;
 
   detail::Runtime& runtime;
@@ -55,14 +55,14 @@ class Rank {
   World world;
   int rank;
   Group group;
-
- private:
-  Group join(detail::Setup setup) const;
 };
 
 // Runs the ranks as threads on one mapping, which is all that ThreadSanitizer can see. Rethrows the
 // first exception.
 void run_ranks(const World& world, const std::function<void(Rank&)>& body);
+
+// A second group of the same ranks, as CUDA calls need for their headers.
+std::shared_ptr<detail::Communicator> control_group_of(const Group& group);
 
 // What `body` throws. It is an error if that is not an Error.
 Error error_of(const std::function<void()>& body);

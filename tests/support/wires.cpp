@@ -13,17 +13,18 @@ class Wires::End final : public detail::NetEngine {
   End(const End&) = delete;
   End& operator=(const End&) = delete;
 
-  void send(int peer, int tag, std::span<const std::byte> bytes, Done done) override {
+  void start() override {}
+
+  void send(int peer, std::span<const std::byte> bytes, Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
-    wires_.wires_[{name_.first, name_.second, peer, tag}].sends.push_back(
+    wires_.wires_[{name_.first, name_.second, peer}].sends.push_back(
         {{const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done)});
     wires_.settle();
   }
 
-  void receive(int peer, int tag, std::span<std::byte> bytes, Done done) override {
+  void receive(int peer, std::span<std::byte> bytes, Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
-    wires_.wires_[{name_.first, peer, name_.second, tag}].receives.push_back(
-        {bytes, std::move(done)});
+    wires_.wires_[{name_.first, peer, name_.second}].receives.push_back({bytes, std::move(done)});
     wires_.settle();
   }
 
@@ -66,7 +67,7 @@ std::unique_ptr<detail::NetEngine> Wires::connect(const std::string& key, int ra
 void Wires::settle() {
   for (auto& [name, wire] : wires_) {
     if (wire.sends.empty() && wire.receives.empty()) continue;
-    const auto& [key, from, to, tag] = name;
+    const auto& [key, from, to] = name;
     if (cut_.contains(std::minmax(from, to))) continue;
     const auto finish = [&, &key = key](std::deque<Posted>& queue, int rank, bool ok) {
       reports_[{key, rank}].emplace_back([done = std::move(queue.front().done), ok] { done(ok); });

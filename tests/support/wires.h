@@ -8,7 +8,7 @@
 #include <set>
 #include <string>
 
-#include "hosts/engine.h"
+#include "transport/net/engine.h"
 
 namespace stretto::test {
 
@@ -42,8 +42,7 @@ class Wires {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::tuple<std::string, int, int, int>, Wire>
-      wires_;  // By key, sender, receiver and tag.
+  std::map<std::tuple<std::string, int, int>, Wire> wires_;  // By key, sender and receiver.
   std::map<Name, std::deque<std::function<void()>>> reports_;
   std::set<Name> closed_;
   std::set<int> dropped_;

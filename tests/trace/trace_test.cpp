@@ -1,7 +1,7 @@
 #include <fstream>
 #include <thread>
 
-#include "comm/create_group.h"
+#include "comm/group_access.h"
 #include "support/processes.h"
 #include "support/testing.h"
 #include "trace/doctor.h"
@@ -101,7 +101,7 @@ TEST(Record, ThreadsLoseNoCall) {
 
 TEST(Doctor, FindsTheAbsentRankInRecordsThatWrappedAtDifferentPoints) {
   auto files = record_job({.size = 3, .timeout = 1s}, [](Rank& rank) {
-    Group alone = rank.subgroup({rank.rank}, cat("alone ", rank.rank));
+    Group alone = rank.group.subgroup({rank.rank}, cat("alone ", rank.rank));
     for (int i = 0; i < 6000; ++i) {
       count_ranks(rank.group);
       for (int extra = 0; extra < rank.rank; ++extra) alone.barrier();

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from world import SIZE, fails, known_fault, on_world, rank
+from world import SIZE, fails, on_world, rank
 
 import stretto
 
@@ -71,7 +71,6 @@ def receives(count):
     return [dist.irecv(torch.ones(1), rank() ^ 1, tag=tag) for tag in range(count)]
 
 
-@known_fault
 @pytest.mark.parametrize("awaited", [0, -1], ids=["first", "last"])
 @pytest.mark.parametrize(
     ("start", "count"), [(on_groups, 9), (on_groups, 70), (on_streams, 12), (receives, 1000)]

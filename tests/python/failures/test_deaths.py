@@ -16,7 +16,6 @@ from world import (
     die,
     fails,
     join,
-    known_fault,
     meet,
     on_world,
     post,
@@ -97,7 +96,6 @@ def test_a_rank_that_dies_inside_new_group_is_named_on_all_and_on_a_late_rank():
         dist.barrier(dist.new_group())
 
 
-@known_fault
 @on_world(leavers={LAST: 0})
 def test_new_group_names_a_rank_that_has_exited():
     if rank() != LAST:
@@ -105,7 +103,6 @@ def test_new_group_names_a_rank_that_has_exited():
             dist.new_group()
 
 
-@known_fault
 @on_world()
 def test_new_group_names_a_rank_that_has_destroyed_the_world():
     if rank() == LAST:

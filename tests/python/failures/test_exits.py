@@ -13,7 +13,6 @@ from world import (
     FIRST,
     LAST,
     fails,
-    known_fault,
     on_world,
     rank,
     run_world,
@@ -59,7 +58,6 @@ def test_a_clean_exit_leaves_a_receive_from_any_source_to_the_others():
         dist.send(torch.ones(1), FIRST)
 
 
-@known_fault
 @pytest.mark.layouts("one host", "a rank a host")
 @pytest.mark.parametrize("launcher", ["script", "spawn"])
 def test_an_interpreters_exit_is_clean_only_with_status_0(tmp_path, launcher):

@@ -14,7 +14,6 @@ from world import (
     SIZE,
     fails,
     join,
-    known_fault,
     meet,
     on_world,
     post,
@@ -88,7 +87,6 @@ class PreemptedError(Exception):
     pass
 
 
-@known_fault
 @pytest.mark.parametrize(
     ("name", "raises"),
     [

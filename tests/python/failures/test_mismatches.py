@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from world import FIRST, LAST, SIZE, fails, known_fault, meet, on_world, rank
+from world import FIRST, LAST, SIZE, fails, meet, on_world, rank
 
 
 @on_world()
@@ -89,7 +89,6 @@ def test_each_kind_of_mismatch(call):
         call(odd=rank() == LAST)
 
 
-@known_fault
 @pytest.mark.parametrize("last_sender", [1, 3])
 @on_world()
 def test_sends_and_receives_share_one_count_wherever_their_peers_are(last_sender):

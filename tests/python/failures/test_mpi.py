@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from ranks import ROOT, run
-from world import LIMIT_SECONDS, SIZE, known_fault
+from world import LIMIT_SECONDS, SIZE
 
 PROGRAM = ROOT / "build/core/tests/mpi_program"
 ON_LOOPBACK = {
@@ -43,17 +43,19 @@ def test_a_timeout_names_the_absent_rank(tmp_path):
     check("timeout", [0, 1, 2], pattern, tmp_path)
 
 
+def test_set_up_obeys_the_timeout(tmp_path):
+    check("absent from set-up", [0, 1, 2], "timeout: group_from_mpi: timed out", tmp_path)
+
+
 def test_an_abort_reaches_every_rank(tmp_path):
     check("abort", [0, 1, 2, 3], "aborted: .* was aborted by rank 3", tmp_path)
 
 
-@known_fault
 def test_a_rank_that_destroys_its_group_has_left(tmp_path):
     pattern = r"rank lost: .* rank 3 left the group, so barrier\(\) cannot finish"
     check("destroy", [0, 1, 2], pattern, tmp_path)
 
 
-@known_fault
 def test_a_rank_that_finalizes_early_is_named_while_it_waits_in_mpi_finalize(tmp_path):
     pattern = r"rank lost: .* rank 3 (?:exited|left the group), so barrier\(\) cannot finish"
     check("finalize", [0, 1, 2], pattern, tmp_path)

@@ -8,7 +8,6 @@ import pkgutil
 import re
 import resource
 import threading
-import time
 from importlib import import_module
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from world import (
     SIZE,
     fails,
     join,
-    known_fault,
     meet,
     on_world,
     post,
@@ -64,7 +62,6 @@ def receive_the_flood():
         assert x[0] == x[-1] == number
 
 
-@known_fault
 @pytest.mark.parametrize("posted", [False, True], ids=["idle", "beside a posted receive"])
 @on_world()
 def test_unreceived_messages_hold_the_sender_back(posted):
@@ -89,7 +86,6 @@ def test_unreceived_messages_hold_the_sender_back(posted):
         assert not posted or work.wait()
 
 
-@known_fault
 @on_world()
 def test_a_later_tag_overtakes_unreceived_messages_which_take_bounded_memory():
     before = resident_bytes()
@@ -163,7 +159,6 @@ def join_while_the_last_rank_is_short(shortage, folder):
     meet("the store is no longer needed")
 
 
-@known_fault
 @pytest.mark.parametrize(
     ("spare", "cause"), [(spare_threads, "thread"), (spare_descriptors, "descriptors|open files")]
 )
@@ -199,19 +194,6 @@ def census():
     return [len(list(Path(f"/proc/self/{name}").iterdir())) for name in ("fd", "task")], maps
 
 
-def is_serving_a_peer():
-    """Whether this process has yet to close a connection through which it gave its memory."""
-    own = set()
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            own.add(link.readlink().name)
-    for line in Path("/proc/net/unix").read_text().splitlines():
-        *_, state, inode, name = line.split()
-        if name.startswith("@stretto-") and state == "03" and f"socket:[{inode}]" in own:
-            return True
-    return False
-
-
 @on_world()
 def test_many_groups_leak_nothing():
     def use_a_group():
@@ -219,10 +201,6 @@ def test_many_groups_leak_nothing():
         dist.destroy_process_group(group)
 
     across_hosts = "STRETTO_PRETEND_HOSTS" in os.environ
-    if across_hosts:
-        use_a_group()  # Threads for a peer start with the first message to it.
-    while is_serving_a_peer():
-        time.sleep(0.01)
     before = census()
     for _ in range(100 if across_hosts else 1000):
         use_a_group()

@@ -19,7 +19,6 @@ from world import (
     all_but,
     die,
     fails,
-    known_fault,
     meet,
     rank,
     run_world,
@@ -95,7 +94,6 @@ COLLECTIVES = {
 VICTIMS = [*((name, LAST) for name in COLLECTIVES), ("all_reduce", FIRST), ("broadcast", FIRST)]
 
 
-@known_fault
 @pytest.mark.parametrize(("name", "victim"), VICTIMS)
 def test_a_rank_killed_in_mid_collective_is_named_on_all(hosts, name, victim):
     def call(x):
@@ -105,7 +103,6 @@ def test_a_rank_killed_in_mid_collective_is_named_on_all(hosts, name, victim):
     kill_during(call, victim, hosts)
 
 
-@known_fault
 @pytest.mark.parametrize(
     ("victim", "source"),
     [(FIRST, FIRST), (FIRST, None), (LAST, FIRST)],
@@ -169,7 +166,6 @@ def receive_what_the_first_rank_sends(call):
         assert torch.equal(x, expected)
 
 
-@known_fault
 @pytest.mark.parametrize("call", [broadcast, message])
 def test_after_os_exit_a_finished_calls_data_is_delivered_or_the_receiver_is_told(hosts, call):
     def body():

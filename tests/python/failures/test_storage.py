@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import all_gather_single, reduce_scatter_single
-from world import FIRST, LAST, SIZE, known_fault, meet, on_world, post, rank, wait_for
+from world import FIRST, LAST, SIZE, meet, on_world, post, rank, wait_for
 
 COUNT = 1_000_000
 PART = COUNT // SIZE
@@ -74,7 +74,6 @@ def check_as_a_late_peer(call, group):
     assert torch.equal(out, expected), call.__name__
 
 
-@known_fault
 @on_world()
 def test_a_call_keeps_the_memory_of_a_tensor_whose_data_is_replaced():
     for call in CALLS:
@@ -91,7 +90,6 @@ def test_a_call_keeps_the_memory_of_a_tensor_whose_data_is_replaced():
         assert all(bystander.eq(-1).all() for bystander in bystanders), call.__name__
 
 
-@known_fault
 @on_world()
 def test_a_storage_that_is_resized_before_a_late_peer_arrives_is_an_error():
     for call in CALLS:

@@ -16,7 +16,6 @@ from world import (
     arrive,
     fails,
     join,
-    known_fault,
     meet,
     on_world,
     post,
@@ -47,7 +46,6 @@ def test_a_monitored_barrier_has_a_timeout_of_its_own():
             dist.monitored_barrier(timeout=timedelta(seconds=0.5))
 
 
-@known_fault
 @on_world()
 def test_a_timeout_says_that_the_absent_rank_has_never_used_the_stream():
     set_timeout(2)
@@ -57,7 +55,6 @@ def test_a_timeout_says_that_the_absent_rank_has_never_used_the_stream():
             dist.barrier()
 
 
-@known_fault
 @on_world()
 def test_a_set_up_that_times_out_names_the_absent_rank():
     if rank() != LAST:
@@ -124,7 +121,6 @@ def suspend_the_job(pids):
     subprocess.run(["sh", "-c", script], check=True)
 
 
-@known_fault
 @pytest.mark.parametrize(
     "wait", [a_collective, a_wait_with_a_limit, a_new_group, the_worlds_set_up]
 )

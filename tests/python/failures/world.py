@@ -21,8 +21,6 @@ KILLED = -signal.SIGKILL
 TIMEOUT_SECONDS = 600
 LIMIT_SECONDS = 40
 
-known_fault = pytest.mark.xfail(run=False, reason="Stretto does not yet handle this failure")
-
 # Ranks signal each other through files in this folder, because their groups may have failed.
 _folder = None
 

@@ -1,0 +1,45 @@
+"""Tells the runtime when this process ends, and with which status."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from typing import Any, NoReturn
+
+
+class _AfterExitHandlers:
+    """Closes all groups once every exit handler has run, since any of them may still communicate.
+
+    atexit drops its handlers' arguments after it has called the last one, while the interpreter
+    is still whole. The exit status is not known then, so the runtime gets it from C's exit().
+    """
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter, self._pid = adapter, os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() == self._pid:
+            after_exception = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+            self._adapter.begin_exit(after_exception)
+
+
+def _report_status_of_worker(adapter: Any) -> None:
+    """A forked multiprocessing worker ends with os._exit, which would look like a kill.
+
+    This runs when the worker's function has returned or raised, so no other call is affected.
+    """
+    exit_at_once = os._exit
+
+    def report_and_exit(status: int) -> NoReturn:
+        adapter.finish_exit(status)
+        exit_at_once(status)
+
+    os._exit = report_and_exit
+
+
+def install(adapter: Any) -> None:
+    # The handler itself does nothing; what counts is the moment when its argument is dropped.
+    atexit.register(lambda _: None, _AfterExitHandlers(adapter))
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _report_status_of_worker, (adapter,), exitpriority=0)

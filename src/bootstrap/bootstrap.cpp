@@ -1,0 +1,343 @@
+#include "bootstrap/bootstrap.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <new>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/numbers.h"
+#include "bootstrap/parent_exchange.h"
+#include "bootstrap/peer_address.h"
+#include "bootstrap/set_up_wait.h"
+#include "bootstrap/store_exchange.h"
+#include "coll/hier/hierarchical_collective.h"
+#include "group/supervisor.h"
+
+namespace stretto::detail {
+namespace {
+
+// The steps that all ways of setting a group up have in common.
+class Bootstrap {
+ public:
+  explicit Bootstrap(GroupSpec spec) : settings_(Settings::read()) {
+    if (spec.size < 1 || spec.size > kMaxRanks) {
+      reject("a group's size must be from 1 to ", kMaxRanks, ", not ", spec.size);
+    }
+    if (spec.rank < 0 || spec.rank >= spec.size) {
+      reject("rank ", spec.rank, " is out of range; the group has ranks 0 to ", spec.size - 1);
+    }
+    if (spec.global_ranks.empty()) spec.global_ranks = iota(spec.size);
+    parts_.state =
+        std::make_unique<GroupState>(spec.rank, spec.global_ranks, spec.options, settings_);
+    parts_.spec = std::move(spec);
+  }
+
+  GroupState& group() const { return *parts_.state; }
+  Runtime& runtime() const { return *runtime_; }
+  ShmPeers& local() const { return *parts_.shm_peers; }
+
+  // Runs `steps`. Whatever they throw fails the group, so that the peers hear of it.
+  void run(const std::function<void()>& steps) const {
+    try {
+      steps();
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kInvalidArgument) throw;
+      throw give_up(error);
+    } catch (const std::bad_alloc&) {
+      throw give_up(as_error(std::current_exception()));
+    } catch (...) {
+      const int rank = group().rank();
+      fail_set_up(group(), ErrorKind::kAborted, rank,
+                  cat("rank ", group().global(rank), " gave up"));
+      throw;
+    }
+  }
+
+  // Starts the runtime if this is the process's first group, and allocates this rank's block.
+  PeerAddress make_own_address() {
+    runtime_ = &parts_.spec.runtime();
+    runtime_->check_not_forked();
+    runtime_->release_retired();
+    parts_.shm_peers = std::make_unique<ShmPeers>(*runtime_, group(), settings_.loose_dtypes);
+    return {.block = local().address(),
+            .process = runtime_->endpoint().address(),
+            .group_size = group().size(),
+            .host = identify_host(settings_, group().global(group().rank()))};
+  }
+
+  void connect_hosts(const Connect& connect, const std::string& key, const AllGather& all_gather) {
+    if (!connect) {
+      throw fail_set_up(group(), ErrorKind::kSystem, group().rank(),
+                        "its ranks are on several hosts, so it must be made with group_from_mpi");
+    }
+    std::unique_ptr<NetEngine> engine;
+    try {
+      engine = connect(key, all_gather);
+    } catch (const Error& error) {
+      if (!group().has_ended()) throw_if_a_peer_is_to_blame(group());
+      throw fail_set_up(group(), error.kind(), group().rank(),
+                        cat("rank ", group().global(group().rank()), " ", error.what()));
+    }
+    new_network_ = runtime_->owning(
+        new Network(runtime_->doorbell(), std::move(engine), group().rank(), group().size()));
+    new_network_->start();
+    runtime_->add_exit_hook(new_network_);
+    use_network(new_network_, iota(group().size()));
+  }
+
+  void use_network(std::shared_ptr<Network> network, std::vector<int> addresses) {
+    parts_.net = std::make_unique<NetTransport>(*runtime_, group(), local(), std::move(network),
+                                                std::move(addresses));
+  }
+
+  // `try_pair(rank)` is called for each rank on this host until the two have paired.
+  void pair_on_host(const std::function<void(int rank)>& try_pair) const {
+    await_ranks(group(), *runtime_, [&] {
+      for (const int rank : group().local_ranks()) {
+        if (!local().is_paired(rank)) try_pair(rank);
+      }
+      return local().poll_pairing();
+    });
+  }
+
+  // Builds the transport of this host, and agrees with all ranks on the group's id and settings.
+  void finish() {
+    std::vector<RankResources> resources;
+    std::uint64_t loose_dtypes = 0;
+    for (const int rank : group().local_ranks()) {
+      resources.push_back(local()[rank].block->resources);
+      if (local()[rank].block->loose_dtypes) loose_dtypes = 1;
+    }
+    Tuning tuning = Tuning::derive(resources);
+    if (parts_.spec.adjust_tuning != nullptr) parts_.spec.adjust_tuning(tuning, group().size());
+    parts_.shm = std::make_unique<ShmTransport>(*runtime_, group(), local(), tuning);
+    parts_.shm->channel_of(nullptr);
+
+    const std::uint64_t id = group().is_local(0) ? local()[0].block->proposed_id : 0;
+    std::vector<std::uint64_t> agreed = {id, loose_dtypes};
+    if (parts_.net) max_over_all_ranks(agreed);
+    if (new_network_) compare_clocks();
+    group().finish_set_up(agreed[0], agreed[1] != 0);
+  }
+
+  GroupParts take_parts() { return std::move(parts_); }
+
+ private:
+  Error give_up(const Error& cause) const {
+    return Supervisor(group()).give_up({.where = where_in_set_up(group())}, cause);
+  }
+
+  void max_over_all_ranks(std::vector<std::uint64_t>& values) const {
+    const BufferList list = BufferList::single(values.data(), values.size());
+    const Call call({Op::kAllReduce, DType::kUInt64, ReduceOp::kMax}, list, list);
+    Submission submission = {.kind = TaskKind::kCollective, .spans_hosts = true};
+    submission.call_sequence = std::make_unique<SingleCall>(call, group().size(), nullptr);
+    submission.state_machine = std::make_unique<HierarchicalCollective>(
+        parts_.shm->channel_of(nullptr), *parts_.net, *submission.call_sequence);
+    runtime_->scheduler().submit(std::move(submission))->wait();
+  }
+
+  // Only each host's first rank measures, so that the records of one host keep one time.
+  void compare_clocks() const {
+    std::vector<std::uint64_t> offsets(group().topology().hosts());
+    if (group().rank() == group().local_ranks()[0] && group().rank() != 0) {
+      offsets[group().host()] = new_network_->clock_offset(0).count();
+    }
+    max_over_all_ranks(offsets);
+    runtime_->record().note_host_offset(
+        Duration(static_cast<std::int64_t>(offsets[group().host()])));
+  }
+
+  Settings settings_;
+  Runtime* runtime_ = nullptr;
+  std::shared_ptr<Network> new_network_;
+  GroupParts parts_;
+};
+
+// Makes a monitor one of the group's while the set-up lasts, or until `end`.
+class MonitorScope {
+ public:
+  MonitorScope(GroupState& group, PeerMonitor& monitor) : group_(group), monitor_(monitor) {
+    group.add_monitor(monitor);
+  }
+  ~MonitorScope() { end(); }
+  MonitorScope(const MonitorScope&) = delete;
+  MonitorScope& operator=(const MonitorScope&) = delete;
+
+  void end() { group_.remove_monitor(monitor_); }
+
+ private:
+  GroupState& group_;
+  PeerMonitor& monitor_;
+};
+
+void adopt_known_processes(const Bootstrap& bootstrap, const GroupParts& related) {
+  std::map<int, int> ranks;  // By global rank.
+  for (int rank = 0; rank < bootstrap.group().size(); ++rank) {
+    ranks[bootstrap.group().global(rank)] = rank;
+  }
+  for (const int theirs : related.state->local_ranks()) {
+    const auto rank = ranks.find(related.state->global(theirs));
+    if (rank != ranks.end()) {
+      bootstrap.local().set_process(rank->second, (*related.shm_peers)[theirs].process);
+    }
+  }
+}
+
+Topology topology_of(GroupState& group, const std::vector<PeerAddress>& addresses) {
+  std::vector<HostIdentity> hosts;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (const auto conflict = addresses[rank].conflict_with(group, rank)) {
+      throw fail_set_up(group, ErrorKind::kMismatch, rank, *conflict);
+    }
+    hosts.push_back(addresses[rank].host);
+  }
+  return Topology(hosts);
+}
+
+// The addresses must be current.
+void attach_local_processes(const Bootstrap& bootstrap, const std::vector<PeerAddress>& addresses) {
+  std::vector<int> unattached = bootstrap.group().local_ranks();
+  await_ranks(bootstrap.group(), bootstrap.runtime(), [&] {
+    std::erase_if(unattached, [&](int rank) {
+      const auto process = bootstrap.runtime().endpoint().attach(addresses[rank].process);
+      if (!process) return false;  // It has not answered yet.
+      if (!*process) throw fail_to_share_memory(bootstrap.group(), rank);
+      bootstrap.local().set_process(rank, *process);
+      return true;
+    });
+    return unattached;
+  });
+}
+
+GroupSpec spec_of_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
+                           GroupOptions options) {
+  const GroupState& whole = *parent.state;
+  std::vector<bool> listed(whole.size());
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= whole.size()) {
+      reject("subgroup: rank ", rank, " is out of range; the group has ranks 0 to ",
+             whole.size() - 1);
+    }
+    if (listed[rank]) reject("subgroup: rank ", rank, " is listed twice");
+    listed[rank] = true;
+  }
+  if (!listed[whole.rank()]) reject("subgroup: rank ", whole.rank(), " is not one of its members");
+  return {.rank = static_cast<int>(std::ranges::find(ranks, whole.rank()) - ranks.begin()),
+          .size = static_cast<int>(ranks.size()),
+          .options = std::move(options),
+          .global_ranks = whole.global(ranks),
+          .runtime = [&runtime = parent.shm->runtime()]() -> Runtime& { return runtime; },
+          .adjust_tuning = parent.spec.adjust_tuning};
+}
+
+}  // namespace
+
+GroupParts bootstrap_through_store(GroupSpec spec, Store& store, const Connect& connect,
+                                   const std::vector<const GroupParts*>& related) {
+  RemoteWatch::OwnAddress own_network_address = std::exchange(spec.own_network_address, {});
+  Bootstrap bootstrap(std::move(spec));
+  GroupState& group = bootstrap.group();
+  StoreExchange exchange(store, group, std::move(own_network_address));
+  MonitorScope store_monitor(group, exchange);
+  try {
+    bootstrap.run([&] {
+      PeerAddress own = bootstrap.make_own_address();
+      for (const GroupParts* other : related) adopt_known_processes(bootstrap, *other);
+      group.set_topology(exchange.exchange(bootstrap.runtime(), bootstrap.local(), std::move(own)));
+    });
+  } catch (const Error& error) {
+    const auto failure = group.peek_failure();
+    if (failure && error.kind() == ErrorKind::kSystem) exchange.tell_late_ranks(*failure);
+    throw;
+  }
+  // On one host shared memory reaches all ranks from here on, and the store may go away.
+  if (!group.spans_hosts()) store_monitor.end();
+  bootstrap.run([&] {
+    if (group.spans_hosts()) {
+      bootstrap.connect_hosts(connect, exchange.key(), [&](const std::string& own) {
+        return exchange.all_gather(bootstrap.runtime(), own);
+      });
+    }
+    bootstrap.pair_on_host([](int /*rank*/) {});  // The exchange has paired them already.
+    bootstrap.finish();
+  });
+  return bootstrap.take_parts();
+}
+
+GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gather,
+                                        const Connect& connect) {
+  Bootstrap bootstrap(std::move(spec));
+  GroupState& group = bootstrap.group();
+  // Runs a step, and gathers its results. Nothing else reaches all ranks yet, so a rank whose step
+  // fails sends its failure instead, behind a mark, and all ranks raise the first one.
+  const auto on_all_ranks = [&](const std::function<std::string()>& step) {
+    constexpr std::string_view kFailed = "failed ";
+    std::string own;
+    try {
+      bootstrap.run([&] { own = step(); });
+    } catch (const Error& error) {
+      own = cat(kFailed, group.peek_failure().value_or(Failure{.text = error.what()}).encode());
+    }
+    std::vector<std::string> results = all_gather(own);
+    for (const std::string& result : results) {
+      if (result.starts_with(kFailed))
+        throw group.fail(Failure::decode(result.substr(kFailed.size())));
+    }
+    return results;
+  };
+
+  std::vector<PeerAddress> addresses;
+  for (const auto& encoded : on_all_ranks([&] { return bootstrap.make_own_address().encode(); })) {
+    addresses.push_back(PeerAddress::decode(encoded));
+  }
+  on_all_ranks([&] {
+    group.set_topology(topology_of(group, addresses));
+    attach_local_processes(bootstrap, addresses);
+    return "";
+  });
+  if (group.spans_hosts()) {
+    on_all_ranks([&] {
+      bootstrap.connect_hosts(connect, "", all_gather);
+      return "";
+    });
+  }
+  bootstrap.run([&] {
+    ShmPeers& local = bootstrap.local();
+    bootstrap.pair_on_host(
+        [&](int rank) { local.try_pair(rank, local[rank].process, addresses[rank].block); });
+    bootstrap.finish();
+  });
+  return bootstrap.take_parts();
+}
+
+GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
+                              GroupOptions options) {
+  parent.shm->runtime().check_not_forked();
+  Bootstrap bootstrap(spec_of_subgroup(parent, ranks, std::move(options)));
+  GroupState& group = bootstrap.group();
+  group.set_topology(parent.state->topology().subset(ranks));
+  bootstrap.run([&] { bootstrap.make_own_address(); });
+  ShmPeers& local = bootstrap.local();
+  adopt_known_processes(bootstrap, parent);
+  ParentExchange exchange(bootstrap.runtime(), group, local.address(), *parent.state, ranks);
+  if (group.spans_hosts()) {
+    std::vector<int> addresses;
+    addresses.reserve(ranks.size());
+    for (const int rank : ranks) addresses.push_back(parent.net->address_of(rank));
+    bootstrap.use_network(parent.net->network(), std::move(addresses));
+  }
+  const MonitorScope parent_monitor(group, exchange);
+  bootstrap.run([&] {
+    bootstrap.pair_on_host([&](int rank) {
+      const std::shared_ptr<Process>& process = local[rank].process;
+      if (const auto block = exchange.find(*process, rank)) local.try_pair(rank, process, *block);
+    });
+    bootstrap.finish();
+  });
+  return bootstrap.take_parts();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "stretto/group.h"
+#include "transport/net/engine.h"
+
+namespace stretto::detail {
+
+class Runtime;
+struct Tuning;
+
+// What a rank asks for when it joins a group.
+struct GroupSpec {
+  int rank = 0;
+  int size = 0;
+  GroupOptions options = {};
+  std::vector<int> global_ranks = {};  // Empty means 0, 1, 2 and so on.
+  // For a set-up through a store: the numeric address or the interface from which this rank reaches
+  // other hosts, or empty if that is not known. It is given the address of such a host, if any.
+  std::function<std::string(const std::string& peer)> own_network_address = {};
+  // Tests give each rank a runtime of its own. The default is the process's.
+  std::function<Runtime&()> runtime = {};
+  // Tests shrink the thresholds, alike on all ranks. Subgroups inherit it.
+  void (*adjust_tuning)(Tuning& tuning, int size) = nullptr;
+};
+
+// Gives every rank's value to every rank. All ranks call it, and it blocks.
+using AllGather = std::function<std::vector<std::string>(const std::string& own)>;
+
+// Connects all ranks of a group that has turned out to span hosts. `key` is new, and the same on
+// all ranks. The message of an Error from it starts with "could not".
+using Connect =
+    std::function<std::unique_ptr<NetEngine>(const std::string& key, const AllGather& all_gather)>;
+
+}  // namespace stretto::detail

@@ -1,0 +1,48 @@
+#include "bootstrap/parent_exchange.h"
+
+#include <bit>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/numbers.h"
+
+namespace stretto::detail {
+
+ParentExchange::ParentExchange(Runtime& runtime, const GroupState& group, BlockAddress own,
+                               const GroupState& parent, std::vector<int> parent_ranks)
+    : page_(runtime.status().page()),
+      parent_(parent),
+      parent_ranks_(std::move(parent_ranks)),
+      key_(hash_of(group.name())) {
+  for (int rank = 0; rank < group.size(); ++rank) {
+    key_ = mix64(key_ + group.global(rank) + parent.process_id(parent_ranks_[rank]));
+  }
+  std::uint32_t used = page_.bootstrap_entries_in_use.load();
+  do {
+    entry_ = std::countr_one(used);
+    if (entry_ == std::ssize(page_.bootstrap_entries)) {
+      reject("at most ", entry_, " groups can be set up at the same time");
+    }
+  } while (!page_.bootstrap_entries_in_use.compare_exchange_weak(used, used | 1U << entry_));
+  page_.bootstrap_entries[entry_].write({key_ + group.rank(), own.nonce, own.offset});
+}
+
+ParentExchange::~ParentExchange() {
+  page_.bootstrap_entries[entry_].write({});
+  page_.bootstrap_entries_in_use &= ~(1U << entry_);
+}
+
+std::optional<BlockAddress> ParentExchange::find(const Process& process, int rank) const {
+  for (const auto& published : StatusPage::of(process).bootstrap_entries) {
+    const auto entry = published.read();
+    if (entry && entry->key == key_ + rank) return BlockAddress{entry->nonce, entry->block};
+  }
+  return std::nullopt;
+}
+
+PeerState ParentExchange::state_of(int rank) {
+  const bool has_left = parent_.state_of(parent_ranks_[rank]) == PeerState::kLeftGroup;
+  return has_left ? PeerState::kLeftGroup : PeerState::kActive;
+}
+
+}  // namespace stretto::detail

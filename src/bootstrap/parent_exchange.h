@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "group/group_state.h"
+#include "sched/runtime.h"
+#include "transport/shm/group_block.h"
+
+namespace stretto::detail {
+
+// Lets the ranks of a subgroup find each other's blocks through their status pages, since they have
+// met in the parent group already. The store is avoided because its server may be in a rank that
+// has just died, and a child of that rank may keep its socket open, so that asking it would hang.
+class ParentExchange final : public PeerMonitor {
+ public:
+  // Publishes `own` for as long as it lives. `parent_ranks` has each rank's number in the parent.
+  ParentExchange(Runtime& runtime, const GroupState& group, BlockAddress own,
+                 const GroupState& parent, std::vector<int> parent_ranks);
+  ~ParentExchange() override;
+  ParentExchange(const ParentExchange&) = delete;
+  ParentExchange& operator=(const ParentExchange&) = delete;
+
+  // The block that this process has published as this rank's, if it has done so yet.
+  std::optional<BlockAddress> find(const Process& process, int rank) const;
+
+  // A rank that has destroyed the parent will never join the subgroup.
+  PeerState state_of(int rank) override;
+
+ private:
+  StatusPage& page_;
+  const GroupState& parent_;
+  std::vector<int> parent_ranks_;
+  std::uint64_t key_;
+  int entry_ = 0;
+};
+
+}  // namespace stretto::detail

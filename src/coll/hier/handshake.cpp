@@ -1,0 +1,138 @@
+// The handshake of a collective across hosts merges all ranks' summaries: at each host's first
+// rank, then among those by recursive doubling, and back out. So all ranks know whether they made
+// the same call before any writes its output, and a small call needs nothing else.
+
+#include <bit>
+
+#include "base/numbers.h"
+#include "call/route.h"
+#include "coll/hier/call_summary.h"
+#include "coll/hier/hierarchical_collective.h"
+
+namespace stretto::detail {
+namespace {
+
+using Phase = HierarchicalCollective::Phase;
+
+// Up to this many hosts, one step with all others is faster than recursive doubling.
+constexpr int kMaxHostsAtOnce = 4;
+
+// Sends `summary` to the first ranks of these hosts, and merges theirs with it.
+Coroutine exchange_summaries(HierarchicalCollective& self, const CallSummarizer& summarizer,
+                             std::span<const int> hosts, int step, NetBuffer& summary) {
+  const MatchKey key = self.key(Phase::kHandshake, step);
+  for (const int host : hosts) {
+    if (host != self.group().host())
+      self.send(self.group().topology().delegate(host, 0), key, summary);
+  }
+  std::vector<NetBuffer> buffers(hosts.size(), summary);
+  std::vector<const std::byte*> summaries;
+  for (std::size_t i = 0; i < hosts.size(); ++i) {
+    if (hosts[i] != self.group().host())
+      co_await self.receive(self.group().topology().delegate(hosts[i], 0), key, buffers[i]);
+    summaries.push_back(buffers[i].data());
+  }
+  summary = summarizer.merge(summaries);
+}
+
+// Hosts beyond the largest power of two hand their summaries in first, and are told the result
+// last.
+Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& summarizer,
+                           NetBuffer& summary) {
+  const Topology& topology = self.group().topology();
+  const int own = self.group().host();
+  std::vector<int> hosts = iota(topology.hosts() <= kMaxHostsAtOnce ? topology.hosts() : 2);
+  if (topology.hosts() <= kMaxHostsAtOnce) {
+    co_await exchange_summaries(self, summarizer, hosts, 0, summary);
+    co_return;
+  }
+  const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(topology.hosts())));
+  const MatchKey extra_key = self.key(Phase::kHandshake, 0);
+  const int extra_partner =
+      (own ^ power) < topology.hosts() ? topology.delegate(own ^ power, 0) : -1;
+  if (own >= power) {
+    self.send(extra_partner, extra_key, summary);
+    co_await self.receive(extra_partner, extra_key, summary);
+    co_return;
+  }
+  if (extra_partner >= 0) {
+    NetBuffer theirs;
+    co_await self.receive(extra_partner, extra_key, theirs);
+    summary = summarizer.merge({{summary.data(), theirs.data()}});
+  }
+  for (int bit = 1; bit < power; bit *= 2) {
+    hosts[0] = own & ~bit;
+    hosts[1] = own | bit;
+    co_await exchange_summaries(self, summarizer, hosts, bit, summary);
+  }
+  if (extra_partner >= 0) self.send(extra_partner, extra_key, summary);
+}
+
+// A rank's Counts for each peer follow it.
+struct MismatchReport {
+  SignatureAndCount call;
+  StreamName device_stream;
+};
+
+// Every rank reports its call to the group's first rank, which fails the group with a description
+// of the difference. The other ranks wait for that failure.
+Coroutine report_mismatch(HierarchicalCollective& self) {
+  const GroupState& group = self.group();
+  const Call& call = self.call();
+  const MatchKey key = self.key(Phase::kReportingMismatch, 0);
+  const std::vector<Counts> own = counts_of(call, group.rank(), group.size());
+  const MismatchReport report = {{call.signature, longest_segment(call)}, {device_stream_of(call)}};
+  self.send(0, key, NetBuffer::of(report, own.data(), own.size() * sizeof(Counts)));
+  std::vector<NetBuffer> reports(group.size());
+  std::vector<SignatureAndCount> calls;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    co_await self.receive(rank, key, reports[rank]);  // Only the first rank gets any.
+    calls.push_back(reports[rank].head<MismatchReport>().call);
+  }
+  const auto stream = [&](int rank) {
+    return reinterpret_cast<const MismatchReport*>(reports[rank].data())->device_stream.view();
+  };
+  const auto counts = [&](int rank) {
+    return reinterpret_cast<const Counts*>(reports[rank].data() + sizeof(MismatchReport));
+  };
+  auto mismatch = compare_signatures(calls, group.global_ranks(), group.loose_dtypes());
+  if (!mismatch) mismatch = compare_streams(group.describe(call), group.global_ranks(), stream);
+  if (!mismatch) mismatch = compare_counts(call.signature.op, group.global_ranks(), counts);
+  throw self.fail_with(mismatch.value_or(Mismatch{{}, "the calls disagree"}));
+}
+
+}  // namespace
+
+Coroutine handshake(HierarchicalCollective& self, bool& finished) {
+  const GroupState& group = self.group();
+  const CallSummarizer summarizer = self.summarizer();
+  const std::size_t local_ranks = group.local_ranks().size();
+  const bool leads = group.topology().local_rank_of(group.rank()) == 0;
+  // The ranks of a host may have made different calls, so every summary gets a slot of one size.
+  const std::size_t slot = summarizer.max_bytes();
+  const NetBuffer slots(local_ranks > 1 ? slot * (leads ? 1 + local_ranks : 1) : 0);
+  const BufferList own_slot = BufferList::single(slots.data(), slot);
+  NetBuffer summary = summarizer.own();
+  if (local_ranks > 1) {
+    slots.put(0, summary.data(), summary.bytes());
+    const Call gather({Op::kGather}, own_slot,
+                      leads ? BufferList::strided(slots.data() + slot, slot, slot) : BufferList());
+    co_await self.on_host(gather);
+    std::vector<const std::byte*> summaries;
+    for (std::size_t i = 1; i <= local_ranks && leads; ++i)
+      summaries.push_back(slots.data() + i * slot);
+    if (leads) summary = summarizer.merge(summaries);
+  }
+  if (leads) co_await merge_over_hosts(self, summarizer, summary);
+  if (local_ranks > 1) {
+    if (leads) slots.put(0, summary.data(), summary.bytes());
+    const Call broadcast({Op::kBroadcast}, own_slot, own_slot);
+    co_await self.on_host(broadcast);
+    summary = slots;
+  }
+  const CallSummarizer::Outcome outcome = summarizer.conclude(summary.data());
+  if (outcome == CallSummarizer::Outcome::kDisagreed) co_await report_mismatch(self);
+  finished = outcome == CallSummarizer::Outcome::kFinished;
+}
+
+}  // namespace stretto::detail

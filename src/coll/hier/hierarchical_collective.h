@@ -1,0 +1,110 @@
+#pragma once
+
+#include <coroutine>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "coll/hier/call_summary.h"
+#include "coll/hier/coroutine.h"
+#include "coll/shm/collective.h"
+#include "transport/net/net_transport.h"
+
+namespace stretto::detail {
+
+// The state machine of a collective across hosts. It takes each call of a sequence through the
+// handshake, and then through the algorithm for its operation. Those wait in many places, so they
+// are coroutines, which this class resumes.
+class HierarchicalCollective final : public SupervisedCall {
+ public:
+  // `channel` is the stream's channel among the ranks of this host.
+  HierarchicalCollective(Channel& channel, NetTransport& net, CallSequence& calls)
+      : SupervisedCall(channel.group(), channel.transport().runtime().status()),
+        channel_(channel),
+        net_(net),
+        calls_(calls) {}
+
+  Progress advance() override;
+  void wake_on_change(Sleepers who) override;
+  // A collective holds up its peers and its queue, so it matters even if nobody here waits for it.
+  Progress inspect(Interest /*interest*/) override {
+    return SupervisedCall::inspect(Interest::kAwaited);
+  }
+
+  // The rest is for the algorithms, which must await each Coroutine and Suspend immediately, one at
+  // a time.
+  const Call& call() const { return *call_; }
+  std::size_t bytes(std::size_t count) const { return count * size_of(call_->signature.dtype); }
+  const Tuning& tuning() const { return channel_.tuning(); }
+  bool is_on_named_stream() const { return channel_.stream() != nullptr; }
+  CallSummarizer summarizer() const {
+    return {*call_, group().rank(), group().size(), tuning().summary, group().loose_dtypes()};
+  }
+
+  // Each phase of an algorithm numbers its messages by itself.
+  enum class Phase : std::uint8_t {
+    kHandshake,
+    kReportingMismatch,
+    kToOwner,
+    kFromOwner,
+    kBundle,
+    kDirect
+  };
+  MatchKey key(Phase phase, std::size_t step) const {
+    MatchKey key = key_;
+    key.step = step << 8 | static_cast<std::uint8_t>(phase);
+    return key;
+  }
+
+  // Runs the handshake, the first time. A large call may send its first chunks before that, which
+  // saves a round trip, but must not write its output. `receive` and `on_host` begin with it.
+  Coroutine ensure_checked();
+  void send(int to, const MatchKey& key, const NetBuffer& buffer) {
+    net_.send(to, key, buffer, sends_);
+  }
+  Coroutine receive(int from, MatchKey key, NetBuffer& into);
+  // Runs a collective among this host's ranks, who must all make it. Its root is a local rank.
+  Coroutine on_host(const Call& call);
+  // Waits until no more than `limit` of this call's messages have yet to leave the process.
+  Suspend until_unsent(std::size_t limit);
+  Error fail_with(const Mismatch& mismatch) const { return channel_.fail_with(mismatch); }
+
+ private:
+  Coroutine run();
+  // Suspends the running coroutine until `poll` returns kDone.
+  Suspend until(std::function<Progress()> poll);
+  Awaiting awaiting() override;
+
+  Channel& channel_;
+  NetTransport& net_;
+  CallSequence& calls_;
+  std::shared_ptr<SendCounter> sends_ = std::make_shared<SendCounter>();
+
+  const Call* call_ = nullptr;
+  std::optional<Snapshot> snapshot_;
+  MatchKey key_;
+  bool started_ = false;
+  bool checked_ = false;
+  bool finished_by_handshake_ = false;
+
+  // What the suspended coroutine waits for.
+  std::coroutine_handle<> suspended_;
+  std::function<Progress()> poll_;
+  std::optional<int> awaited_sender_;
+  std::optional<SingleCall> local_call_;
+  std::optional<Collective> local_collective_;
+  std::uint64_t steps_ = 0;
+
+  Coroutine coroutine_;
+};
+
+// handshake.cpp: makes sure that all ranks made the same call, and may `finish` a small one too.
+Coroutine handshake(HierarchicalCollective& collective, bool& finished);
+// chunked_pipeline.cpp: all_reduce, reduce, reduce_scatter, broadcast and all_gather.
+Coroutine chunked_pipeline(HierarchicalCollective& collective);
+// all_to_all.cpp: all_to_all, scatter and gather.
+Coroutine all_to_all(HierarchicalCollective& collective);
+
+}  // namespace stretto::detail

@@ -1,0 +1,197 @@
+#include "coll/shm/collective.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "call/check.h"
+#include "sched/backoff.h"
+
+namespace stretto::detail {
+
+bool Collective::run_eagerly(Reached reached) {
+  if (reached == Reached::kFirstPost) {
+    phase_ = Phase::kData;
+    choose_algorithm();
+  } else {
+    start();
+    if (!channel_.connected()) return false;
+    begin();
+  }
+  while (spin_briefly(channel_.transport().runtime().oversubscription(),
+                      [&] { return channel_.arrived(); })) {
+    if (step()) return true;
+    if (phase_ == Phase::kSourceLost) break;
+  }
+  return false;
+}
+
+Progress Collective::advance() {
+  if (group().has_ended()) group().throw_if_error();
+  if (phase_ == Phase::kQueued) {
+    start();
+    call_ = calls_->next();
+    if (call_ == nullptr) return Progress::kDone;
+  }
+  if (phase_ == Phase::kConnecting) {
+    if (!channel_.connected()) return Progress::kBlocked;
+    begin();
+    return Progress::kMoved;
+  }
+  if (phase_ == Phase::kSourceLost || !channel_.arrived()) return Progress::kBlocked;
+  call_->check_buffers();
+  if (!step()) return Progress::kMoved;
+  call_ = nullptr;  // The finished call must not be described if `next` throws.
+  if (calls_ != nullptr) call_ = calls_->next();
+  if (call_ == nullptr) return Progress::kDone;
+  begin();
+  return Progress::kMoved;
+}
+
+void Collective::start() {
+  group().throw_if_error();
+  if (channel_.serves_whole_calls) ++channel_.calls;
+  phase_ = Phase::kConnecting;
+}
+
+void Collective::begin() {
+  call_->check_buffers();
+  if (call_->signature.moves_data() &&
+      output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
+    snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
+    call_ = &snapshot_->call();
+  }
+  choose_algorithm();
+  stage_first_round();
+  channel_.post_first_round(*call_, longest_segment(*call_));
+}
+
+void Collective::choose_algorithm() {
+  const Signature signature = call_->signature;
+  const std::size_t count = longest_segment(*call_);
+  if (!signature.moves_data()) {
+    algorithm_ = &storage_.emplace<HeaderOnlyCollective>(channel_, *call_);
+  } else if (!reduces(signature.op)) {
+    algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
+  } else if (input_is_per_peer(signature.op) ||
+             count * size_of(signature.dtype) <= channel_.tuning().one_shot) {
+    algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
+  } else {
+    algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
+  }
+}
+
+void Collective::stage_first_round() {
+  phase_ = Phase::kData;
+  round_ = 0;
+  const std::uint64_t balance = balance_of(*call_, channel_.rank(), channel_.size());
+  algorithm_->stage(0);
+  Header& header = channel_.next_header();
+  header.signature = call_->signature;
+  header.count = longest_segment(*call_);
+  header.balance = balance;
+}
+
+bool Collective::step() {
+  if (phase_ == Phase::kClosing) return true;
+  if (phase_ == Phase::kReportingMismatch) report_counts();
+  if (round_ == 0 && !read_headers()) return false;
+  if (!algorithm_->collect(round_)) {
+    algorithm_->stage(++round_);
+  } else if (zero_copy_ranks_.empty()) {
+    return true;
+  } else if (zero_copy_sources_are_intact()) {
+    phase_ = Phase::kClosing;
+  } else {
+    phase_ = Phase::kSourceLost;
+    return false;
+  }
+  channel_.post();
+  return false;
+}
+
+// Checks the first round's headers. Returns false, having posted another round, if the call cannot
+// go on as it began.
+bool Collective::read_headers() {
+  const Signature signature = call_->signature;
+  const std::size_t count = longest_segment(*call_);
+  bool identical = true;
+  std::uint64_t balance = 0;
+  std::uint32_t choices = 0;
+  zero_copy_ranks_.clear();
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const Header& header = channel_.header(rank);
+    identical &= header.signature.word() == signature.word() &&
+                 (header.count == count || counts_vary(signature.op));
+    balance += header.balance;
+    choices |= header.choices;
+    if (header.choices != 0) zero_copy_ranks_.push_back(rank);
+  }
+  if (!identical) check_signatures();
+  if (balance != 0) {
+    phase_ = Phase::kReportingMismatch;
+    stage_counts();
+    channel_.post();
+    return false;
+  }
+  if ((choices & Header::kWantsTwoShot) != 0) {
+    algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
+    stage_first_round();
+    channel_.post();
+    return false;
+  }
+  return true;
+}
+
+// For headers that are not identical, which loose dtypes may allow.
+void Collective::check_signatures() const {
+  std::vector<SignatureAndCount> calls(channel_.size());
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    calls[rank] = {channel_.header(rank).signature, channel_.header(rank).count};
+  }
+  const auto mismatch = compare_signatures(calls, group().global_ranks(), group().loose_dtypes());
+  if (mismatch) throw channel_.fail_with(*mismatch);
+}
+
+void Collective::stage_counts() {
+  std::byte* const buffer = channel_.next_buffer(channel_.size() * sizeof(Counts));
+  std::ranges::copy(counts_of(*call_, channel_.rank(), channel_.size()),
+                    reinterpret_cast<Counts*>(buffer));
+}
+
+void Collective::report_counts() const {
+  // In a group of two, the peer may be overwriting this rank's buffer.
+  const std::vector<Counts> own = counts_of(*call_, channel_.rank(), channel_.size());
+  const auto counts = [&](int rank) {
+    if (rank == channel_.rank()) return own.data();
+    return reinterpret_cast<const Counts*>(channel_.buffer(rank));
+  };
+  const auto mismatch = compare_counts(call_->signature.op, group().global_ranks(), counts);
+  throw channel_.fail_with(mismatch.value_or(Mismatch{{}, "the sizes disagree"}));
+}
+
+// A rank that has given up has its buffer back, and may have changed it while this one was reading.
+// It cannot have finished normally, because this rank has not yet posted the closing round.
+bool Collective::zero_copy_sources_are_intact() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  std::erase_if(zero_copy_ranks_, [&](int rank) {
+    return channel_.peer(rank).block->state.load() == PeerState::kActive;
+  });
+  return zero_copy_ranks_.empty();
+}
+
+Awaiting Collective::awaiting() {
+  if (phase_ == Phase::kQueued) return {.where = group().label(channel_.stream())};
+  Awaiting now = awaiting_in(channel_.where(), call_);
+  now.participants = Awaiting::Participants::kLockstep;
+  now.ranks = channel_.missing();
+  now.progress = channel_.round();
+  now.stream = channel_.stream();
+  if (phase_ == Phase::kSourceLost) {
+    for (const int rank : zero_copy_ranks_) now.ranks.push_back(group().local_ranks()[rank]);
+  }
+  // The round has arrived since the last poll, so the call is not blocked after all.
+  if (now.ranks.empty()) now.call.clear();
+  return now;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,122 @@
+#include "comm/communicator.h"
+
+#include <utility>
+
+#include "base/text.h"
+#include "bootstrap/bootstrap.h"
+#include "comm/process.h"
+#include "comm/recorder.h"
+#include "p2p/matcher.h"
+#include "transport/shm/channel.h"
+
+namespace stretto::detail {
+namespace {
+
+GroupSpec with_runtime(GroupSpec spec) {
+  if (!spec.runtime) spec.runtime = process_runtime;
+  return spec;
+}
+
+std::vector<Transport*> transports_of(const GroupParts& parts) {
+  std::vector<Transport*> transports = {parts.shm.get()};
+  if (parts.net) transports.push_back(parts.net.get());
+  return transports;
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, Store& store,
+                                                 const Connect& connect,
+                                                 const std::vector<const Communicator*>& related) {
+  std::vector<const GroupParts*> related_parts;
+  related_parts.reserve(related.size());
+  for (const Communicator* other : related) related_parts.push_back(other->parts_.get());
+  return make(
+      bootstrap_through_store(with_runtime(std::move(spec)), store, connect, related_parts));
+}
+
+std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, const AllGather& all_gather,
+                                                 const Connect& connect) {
+  return make(bootstrap_through_all_gather(with_runtime(std::move(spec)), all_gather, connect));
+}
+
+std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
+                                                     GroupOptions options) const {
+  return make(bootstrap_subgroup(*parts_, ranks, std::move(options)));
+}
+
+std::shared_ptr<Communicator> Communicator::make(GroupParts parts) {
+  Runtime& runtime = parts.shm->runtime();
+  auto communicator = runtime.owning(new Communicator(std::move(parts)));
+  runtime.add_exit_hook(communicator);
+  return communicator;
+}
+
+Communicator::Communicator(GroupParts parts)
+    : parts_(std::make_unique<GroupParts>(std::move(parts))),
+      runtime_(parts_->shm->runtime()),
+      rank_(parts_->state->rank()),
+      size_(parts_->state->size()),
+      spans_hosts_(parts_->state->spans_hosts()),
+      default_channel_(parts_->shm->channel_of(nullptr)),
+      matcher_(std::make_unique<Matcher>(*parts_->shm, transports_of(*parts_))) {
+  const GroupState& group = *parts_->state;
+  if (runtime_.record().keep(Settings::read(), group.id(), group.global(rank_))) {
+    recorder_ = std::make_unique<Recorder>(runtime_.record(), group);
+  }
+}
+
+Communicator::~Communicator() { close(kClosingGrace); }
+
+const std::vector<int>& Communicator::global_ranks() const { return parts_->state->global_ranks(); }
+
+std::uint64_t Communicator::id() const { return parts_->state->id(); }
+
+const GroupOptions& Communicator::options() const { return parts_->state->options(); }
+
+Duration Communicator::timeout() const { return parts_->state->timeout(); }
+
+void Communicator::set_timeout(Duration timeout) { parts_->state->set_timeout(timeout); }
+
+void Communicator::rename(const std::string& name) {
+  parts_->state->rename(name);
+  default_channel_.relabel();
+  matcher_->relabel();
+}
+
+void Communicator::abort() {
+  if (runtime_.in_forked_child()) return;
+  GroupState& group = *parts_->state;
+  group.fail({.kind = ErrorKind::kAborted,
+              .ranks = {rank_},
+              .text = cat(group.label(), " was aborted by rank ", group.global(rank_))});
+}
+
+void Communicator::fail(ErrorKind kind, const std::string& reason) {
+  GroupState& group = *parts_->state;
+  group.fail({.kind = kind, .ranks = {rank_}, .text = cat(group.label(), ": ", reason)});
+}
+
+std::optional<Failure> Communicator::failure() const {
+  return runtime_.in_forked_child() ? std::nullopt : parts_->state->peek_failure();
+}
+
+void Communicator::flush() {
+  if (runtime_.in_forked_child() || Runtime::in_signal_handler()) return;
+  runtime_.scheduler().flush(this);
+}
+
+void Communicator::close(Duration grace) {
+  if (runtime_.in_forked_child()) return;
+  Scheduler& scheduler = runtime_.scheduler();
+  scheduler.drain(this, grace);
+  parts_->state->close();
+  scheduler.drain(this, kForever);  // The tasks that are left now fail at their next step.
+  scheduler.free_deferred();
+}
+
+void Communicator::on_exit(ExitStage stage, ExitState /*state*/) {
+  if (stage == ExitStage::kClose) close(Duration(0));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+// The one runtime that a process's groups share, and the end of that process.
+
+#include "sched/language_hooks.h"
+#include "shm/liveness.h"
+#include "stretto/export.h"
+
+namespace stretto::detail {
+
+class Runtime;
+
+// Starts it on first use. A forked child gets one of its own.
+Runtime& process_runtime();
+
+// Sets the hooks of the process's runtime, present or future. They must live for ever.
+STRETTO_API void set_hooks(LanguageHooks& hooks);
+
+// For a program whose groups must be closed before exit() is called, as Python's must. With
+// kExiting, the peers wait for the exit status that exit() or finish_exit then brings. See
+// Runtime::begin_exit.
+STRETTO_API void begin_exit(ExitState state);
+
+// Tells the ranks on this host that they would wait for this process in vain.
+STRETTO_API void announce_mpi_finalize();
+
+// Closes every group, and tells the peers that this process is gone. exit() calls it too.
+STRETTO_API void finish_exit(ExitState state);
+
+}  // namespace stretto::detail

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "group/failure.h"
+#include "shm/liveness.h"
+
+namespace stretto::detail {
+
+// What has become of a rank of a group. Later values are worse. A rank that is not kActive sends
+// nothing more, and all that it has sent can be read.
+enum class PeerState : std::uint8_t {
+  kActive,
+  kFailed,     // Its process runs, and knows that the group has failed.
+  kLeftGroup,  // Its process runs, and has destroyed the group.
+  kExiting,    // Its exit status is not yet known.
+  kExited,
+  kExitedWithError,
+  kDied,
+};
+
+constexpr bool ended_badly(PeerState state) { return state >= PeerState::kExitedWithError; }
+
+// Combines the state of a rank's process with what the rank has said about the group. A rank that
+// was killed after it had left the group has done the group no harm.
+constexpr PeerState peer_state(ExitState process, PeerState in_group) {
+  switch (process) {
+    case ExitState::kExiting:
+      return PeerState::kExiting;
+    case ExitState::kClean:
+      return PeerState::kExited;
+    case ExitState::kError:
+      return PeerState::kExitedWithError;
+    case ExitState::kKilled:
+      return in_group == PeerState::kActive ? PeerState::kDied : in_group;
+    default:
+      return in_group;
+  }
+}
+
+// What a rank says when it is asked why it is late.
+struct PeerStatus {
+  bool joined = false;       // It has begun to set the group up.
+  bool uses_stream = false;  // It has issued a collective on the stream in question.
+  std::uint64_t calls = 0;   // The collectives that it has started on the stream, if across hosts.
+  std::string description = {};
+
+  std::future<PeerStatus> as_ready_future() && {
+    std::promise<PeerStatus> promise;
+    promise.set_value(std::move(*this));
+    return promise.get_future();
+  }
+};
+
+// One way in which a rank learns what has become of its peers, and tells them about itself: shared
+// memory, the network, and during set-up also the store and the parent group. A monitor keeps the
+// default for what it cannot know. No method waits for a peer. Ranks are group ranks.
+class PeerMonitor {
+ public:
+  virtual ~PeerMonitor() = default;
+
+  virtual PeerState state_of(int /*rank*/) { return PeerState::kActive; }
+  // The failure that this rank has announced, if it has not been passed to the GroupState already.
+  virtual std::optional<Failure> failure_of(int /*rank*/) { return std::nullopt; }
+  // The future is not valid if this monitor cannot ask that rank.
+  virtual std::future<PeerStatus> ask(int /*rank*/, std::string_view /*stream*/) { return {}; }
+  // The id of the rank's process in the wait-for graph, or zero.
+  virtual std::uint64_t process_id(int /*rank*/) { return 0; }
+
+  // Each is called at most once, under the GroupState's mutex.
+  virtual void announce_failure(const Failure& /*failure*/) {}
+  virtual void announce_close() {}
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,174 @@
+#include "group/supervisor.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/numbers.h"
+#include "base/text.h"
+
+namespace stretto::detail {
+namespace {
+
+using Participants = Awaiting::Participants;
+
+// A dead rank that is not awaited may have done its part of a collective across hosts. If it has
+// not, the rank that awaits it fails the group, unless that rank has yet to make the call. So the
+// death counts once the call has stood still for this long.
+constexpr Duration kUnawaitedDeathGrace = std::chrono::seconds(2);
+
+// How long to wait for the exit status of a rank whose interpreter is being torn down.
+constexpr Duration kExitStatusGrace = std::chrono::seconds(3);
+
+// The first reading starts the stopwatch.
+Duration read_stopwatch(std::optional<Stopwatch>& stopwatch) {
+  return (stopwatch ? *stopwatch : stopwatch.emplace()).elapsed();
+}
+
+Duration warning_time(Duration timeout) {
+  return timeout == kForever ? kForever : std::min<Duration>(timeout / 3, std::chrono::minutes(1));
+}
+
+template <class Value>
+std::vector<int> ranks_in(const std::map<int, Value>& by_rank) {
+  std::vector<int> ranks;
+  ranks.reserve(by_rank.size());
+  for (const auto& [rank, value] : by_rank) ranks.push_back(rank);
+  return ranks;
+}
+
+}  // namespace
+
+Supervisor::Observation Supervisor::observe() const {
+  Observation seen;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank == group_.rank()) continue;
+    const PeerState state = group_.state_of(rank);
+    if (state != PeerState::kActive) seen.gone[rank] = state;
+  }
+  seen.error_pending = group_.error_pending();
+  return seen;
+}
+
+void Supervisor::check(const Awaiting& awaiting, const Observation& seen, bool timed) {
+  if (seen.error_pending) group_.throw_if_error();
+  if (!standstill_ || standstill_->progress != awaiting.progress) {
+    standstill_ = std::make_unique<Standstill>(Standstill{awaiting.progress});
+  }
+  check_lost(awaiting, seen.gone);
+  if (timed) {
+    check_time(awaiting);
+  } else {
+    standstill_->waited.reset();
+  }
+}
+
+PeerStates Supervisor::lost_among(const Awaiting& awaiting, const PeerStates& gone) {
+  const auto is_gone = [&](int rank) { return gone.contains(rank); };
+  const bool another_will_do =
+      awaiting.any && (awaiting.only_deaths || !std::ranges::all_of(awaiting.ranks, is_gone));
+  const auto is_lost = [&](int rank, PeerState state) {
+    if (std::ranges::count(awaiting.ranks, rank) > 0) return ended_badly(state) || !another_will_do;
+    switch (awaiting.participants) {
+      case Participants::kSetUp:
+        return true;
+      case Participants::kLockstep:
+        return ended_badly(state);
+      case Participants::kOwnPace:
+        return ended_badly(state) &&
+               read_stopwatch(standstill_->since_death) > kUnawaitedDeathGrace;
+      default:
+        return false;
+    }
+  };
+  PeerStates lost;
+  for (const auto& [rank, state] : gone) {
+    if (is_lost(rank, state)) lost[rank] = state;
+  }
+  return lost;
+}
+
+void Supervisor::check_lost(const Awaiting& awaiting, const PeerStates& gone) {
+  PeerStates lost = lost_among(awaiting, gone);
+  if (lost.empty()) return;
+  // A rank that left because the group had failed is not the cause.
+  group_.throw_if_error();
+  for (const auto& [rank, state] : lost) {
+    if (auto failure = group_.failure_of(rank)) throw group_.fail(std::move(*failure));
+  }
+  if (read_stopwatch(standstill_->since_loss) < kExitStatusGrace) {
+    std::erase_if(lost, [](const auto& entry) { return entry.second == PeerState::kExiting; });
+    if (lost.empty()) return;
+  }
+  const Duration waited = read_stopwatch(standstill_->waited);
+  throw group_.fail(Failure::of_call(ErrorKind::kRankLost, ranks_in(lost), awaiting.where,
+                                     describe_loss(group_, awaiting, lost, waited)));
+}
+
+void Supervisor::check_time(const Awaiting& awaiting) {
+  const Duration waited = read_stopwatch(standstill_->waited);
+  const Duration timeout = awaiting.timeout != Duration(0) ? awaiting.timeout : group_.timeout();
+  if (waited < (warned_ ? timeout : warning_time(timeout))) return;
+  const auto absent = find_absent(awaiting, timeout);
+  if (!absent) return;
+  const std::string who = cat("rank ", group_.global(group_.rank()), " ");
+  if (waited >= timeout) {
+    const std::string reason =
+        cat(awaiting.participants == Participants::kSetUp ? "" : who, "timed out after ",
+            describe_absence(group_, awaiting, *absent, timeout));
+    throw group_.fail(
+        Failure::of_call(ErrorKind::kTimeout, ranks_in(*absent), awaiting.where, reason));
+  }
+  warned_ = true;
+  warn(cat(awaiting.where, ": ", who, "has spent ",
+           describe_absence(group_, awaiting, *absent, warning_time(timeout))));
+}
+
+// Asks the ranks that may be at fault for their status. There is no result until all have replied,
+// or have had time to. Across hosts a rank awaits only its next partner, who may in turn be waiting
+// for another, so all ranks are asked, and those that have started the call are left out.
+std::optional<AbsentRanks> Supervisor::find_absent(const Awaiting& awaiting, Duration timeout) {
+  const bool asks_all = awaiting.participants == Participants::kOwnPace;
+  auto& replies = standstill_->replies;
+  if (!standstill_->since_asking) {
+    for (const int rank : asks_all ? iota(group_.size()) : awaiting.ranks) {
+      if (!asks_all || rank != group_.rank())
+        replies[rank] = group_.ask(rank, name_of(awaiting.stream));
+    }
+  }
+  const auto is_outstanding = [](const auto& entry) {
+    return entry.second.valid() && entry.second.wait_for(Duration(0)) != std::future_status::ready;
+  };
+  const Duration reply_limit = std::clamp<Duration>(timeout / 4, 8 * kTick, kClosingGrace);
+  if (read_stopwatch(standstill_->since_asking) < reply_limit &&
+      std::ranges::any_of(replies, is_outstanding)) {
+    return std::nullopt;
+  }
+  standstill_->since_asking.reset();
+
+  AbsentRanks absent;
+  for (auto& entry : std::exchange(replies, {})) {
+    auto& [rank, reply] = entry;
+    if (is_outstanding(entry)) {
+      if (group_.state_of(rank) == PeerState::kActive) absent[rank] = std::nullopt;
+      continue;
+    }
+    PeerStatus status = reply.valid() ? reply.get() : PeerStatus();
+    const bool has_started = asks_all && status.joined && status.calls >= awaiting.number;
+    if (!has_started) absent[rank] = std::move(status);
+  }
+  return absent;
+}
+
+Error Supervisor::give_up(const Awaiting& awaiting, const Error& cause) {
+  if (cause.kind() == ErrorKind::kDeadlock) {
+    return group_.fail(
+        Failure::of_call(cause.kind(), awaiting.ranks, awaiting.where, cause.what()));
+  }
+  const int rank = group_.rank();
+  return group_.fail(
+      Failure::of_call(cause.kind(), {rank}, awaiting.where,
+                       cat("rank ", group_.global(rank), " gave up: ", cause.what())));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,108 @@
+#include "group/wording.h"
+
+#include <functional>
+#include <vector>
+
+#include "base/text.h"
+
+namespace stretto::detail {
+namespace {
+
+// A message describes at most this many ranks in detail.
+constexpr int kMaxDescribed = 3;
+
+const char* verb_for(PeerState state) {
+  switch (state) {
+    case PeerState::kDied:
+      return "died (killed or crashed)";
+    case PeerState::kExitedWithError:
+      return "exited with an error";
+    case PeerState::kExited:
+    case PeerState::kExiting:
+      return "exited";
+    default:
+      return "left the group";
+  }
+}
+
+std::string describe_lost_rank(const GroupState& group, int rank) {
+  if (!group.is_local(rank)) {
+    return cat(" Rank ", group.global(rank), " was on ",
+               group.describe_host(group.topology().host_of(rank)), ".");
+  }
+  std::future<PeerStatus> reply = group.ask(rank, "");  // A rank on this host replies at once.
+  const std::string description = reply.valid() ? reply.get().description : "";
+  return description.empty() ? "" : " " + description;
+}
+
+std::string describe_silence(const GroupState& group, int host, const std::vector<int>& ranks) {
+  if (ranks.size() < group.topology().members(host).size()) {
+    return cat(" There is no answer from ", rank_list(group.global(ranks)), " on ",
+               group.describe_host(host), ", which may be stopped.");
+  }
+  return cat(" There is no answer from ", group.describe_host(host), " to ",
+             group.describe_host(group.host()),
+             ": the link is cut, or that host is down or stopped.");
+}
+
+}  // namespace
+
+std::string describe_loss(const GroupState& group, const Awaiting& awaiting, const PeerStates& lost,
+                          Duration waited) {
+  std::map<PeerState, std::vector<int>, std::greater<>> worst_first;
+  for (const auto& [rank, state] : lost) worst_first[state].push_back(rank);
+  std::string text;
+  std::string details;
+  int described = 0;
+  for (const auto& [state, ranks] : worst_first) {
+    text += cat(text.empty() ? "" : " and ", rank_list(group.global(ranks)), " ", verb_for(state));
+    for (const int rank : ranks) {
+      if (++described <= kMaxDescribed) details += describe_lost_rank(group, rank);
+    }
+  }
+  if (!awaiting.call.empty()) text += cat(", so ", awaiting.call, " cannot finish");
+  // TCP gives up on a cut link after about a quarter of an hour, which looks like a death.
+  if (!group.is_local(worst_first.begin()->second[0]) && waited > std::chrono::minutes(5)) {
+    details += cat(" After so long a wait, its link to ", group.describe_host(group.host()),
+                   " may have been cut instead.");
+  }
+  return cat(text, ".", details);
+}
+
+std::string describe_absence(const GroupState& group, const Awaiting& awaiting,
+                             const AbsentRanks& absent, Duration waited) {
+  const std::string start =
+      cat(seconds(waited), awaiting.call.empty() ? "" : " in ", awaiting.call);
+  if (absent.empty()) return start + ", which all ranks have started.";
+  std::vector<int> ranks;
+  std::vector<int> never_on_stream;
+  std::string details;
+  std::map<int, std::vector<int>> silent_by_host;
+  for (const auto& [rank, status] : absent) {
+    ranks.push_back(group.global(rank));
+    if (status && !status->uses_stream) never_on_stream.push_back(group.global(rank));
+    if (!status) {
+      silent_by_host[group.topology().host_of(rank)].push_back(rank);
+    } else if (std::ssize(ranks) > kMaxDescribed) {
+      continue;
+    } else if (!status->description.empty()) {
+      details += " " + status->description;
+    } else if (!group.is_local(rank) && !status->joined) {
+      details += cat(" Rank ", group.global(rank), " has not joined the group.");
+    }
+  }
+  for (const auto& [host, silent] : silent_by_host)
+    details += describe_silence(group, host, silent);
+  std::string text =
+      cat(start, " waiting for ", awaiting.any ? "any of " : "", rank_list(ranks), ".");
+  if (awaiting.stream != nullptr && !never_on_stream.empty()) {
+    text += cat(" The stream ", quote(*awaiting.stream), " has never been used by ",
+                rank_list(never_on_stream), ".");
+  }
+  if (!awaiting.suspected_cycle.empty()) {
+    text += cat(" It is in a deadlock: ", awaiting.suspected_cycle, ".");
+  }
+  return text + details;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "status/blocked_call.h"
+
+namespace stretto::detail {
+
+// Why a task is blocked. With neither member set, it only waits for another task.
+struct BlockedOn {
+  bool computing = false;                 // It waits for local work, which will end by itself.
+  std::optional<BlockedCall> peers = {};  // It waits for other ranks.
+};
+
+}  // namespace stretto::detail

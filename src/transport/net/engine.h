@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+
+#include "stretto/export.h"
+
+namespace stretto::detail {
+
+// Another library's sends and receives between all ranks of a world: Gloo's or MPI's. Its
+// collectives are of no use here, because they match by the order of issue, which differs between
+// ranks across streams.
+//
+// Sends to one peer match its receives in order. The engine calls each `Done` on one of its own
+// threads, in order for the sends to a peer and for the receives from a peer. A `Done` may call
+// `send` and `receive`, so the engine must not hold a lock that they take. When a connection is
+// lost, every transfer on it that has not finished is reported as failed, even one that was half
+// done. A receive may be longer than its send, but never shorter. Any thread may post, and posting
+// starts no thread.
+class STRETTO_API NetEngine {
+ public:
+  // False means that the connection is lost. The engine keeps the function, and so the memory that
+  // it has captured, for as long as the library may touch that memory.
+  using Done = std::function<void(bool ok)>;
+
+  virtual ~NetEngine() = default;
+
+  // Starts the engine's threads, before the first transfer. If it throws, the connections stay open
+  // until the engine is destroyed, so the cause can reach the peers before they see them close.
+  virtual void start() = 0;
+  virtual void send(int peer, std::span<const std::byte> bytes, Done done) = 0;
+  virtual void receive(int peer, std::span<std::byte> bytes, Done done) = 0;
+  // When it returns, nothing is reported any more. It may be repeated.
+  virtual void stop() = 0;
+  virtual bool stopped() const = 0;
+  // For a library that the program can shut down, as MPI_Finalize does: `callback` runs first.
+  virtual void before_finalize(const std::function<void()>& /*callback*/) {}
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,157 @@
+#include "transport/net/net_transport.h"
+
+#include <string>
+
+#include "base/text.h"
+#include "transport/net/net_link.h"
+
+namespace stretto::detail {
+namespace {
+
+// The fields of a PeerStatus. Its description follows.
+struct StatusReply {
+  std::uint64_t calls;
+  std::uint64_t uses_stream;
+};
+
+}  // namespace
+
+NetTransport::NetTransport(Runtime& runtime, GroupState& group, PeerMonitor& local_peers,
+                           std::shared_ptr<Network> network, std::vector<int> addresses)
+    : runtime_(runtime),
+      group_(group),
+      local_peers_(local_peers),
+      network_(std::move(network)),
+      addresses_(std::move(addresses)),
+      group_key_(network_->next_group_key(group.name(), addresses_)),
+      peers_(std::make_shared<std::vector<Peer>>(group.size())) {
+  for (int rank = 0; rank < group.size(); ++rank) ranks_by_address_[addresses_[rank]] = rank;
+  network_->attach(group_key_, [this](NetMessage message) { receive(std::move(message)); });
+  group.add_monitor(*this);
+}
+
+NetTransport::~NetTransport() { network_->detach(group_key_); }
+
+MatchKey NetTransport::next_collective(StreamId stream) {
+  const std::scoped_lock lock(mutex_);
+  return {group_key_, hash_of(name_of(stream)) | std::uint64_t{1} << 63, ++collectives_[stream]};
+}
+
+void NetTransport::send(int to, MatchKey key, const NetBuffer& buffer,
+                        const std::shared_ptr<SendCounter>& counter) {
+  key.group = group_key_;
+  ++(*peers_)[to].pending_sends;
+  ++counter->pending;
+  counter->pending_bytes += buffer.bytes();
+  network_->send(addresses_[to], key, buffer,
+                 [peers = peers_, to, counter, bytes = buffer.bytes()](bool ok) {
+                   if (ok) ++counter->succeeded;
+                   counter->pending_bytes -= bytes;
+                   --counter->pending;
+                   --(*peers)[to].pending_sends;
+                 });
+}
+
+std::optional<NetBuffer> NetTransport::take(int from, const MatchKey& key) {
+  const std::scoped_lock lock(mutex_);
+  auto found = inbox_.extract({key, from});
+  if (!found) return std::nullopt;
+  return std::move(found.mapped());
+}
+
+std::optional<NetBuffer> NetTransport::take_packet(int from) {
+  const std::scoped_lock lock(mutex_);
+  const auto queue = packets_.find(from);
+  if (queue == packets_.end() || queue->second.empty()) return std::nullopt;
+  NetBuffer packet = std::move(queue->second.front());
+  queue->second.pop_front();
+  return packet;
+}
+
+std::unique_ptr<Link> NetTransport::open_link(int rank, const Tuning& tuning) {
+  return std::make_unique<NetLink>(*this, rank, tuning);
+}
+
+PeerState NetTransport::reported_state(int rank) const {
+  // What the rank has said about the group came before the end of its connection.
+  const Network::Connection connection = network_->connection_to(addresses_[rank]);
+  const PeerState in_group = (*peers_)[rank].state.load();
+  const PeerState state = peer_state(connection.exit_state, in_group);
+  return state == PeerState::kActive && !connection.is_open ? PeerState::kLeftGroup : state;
+}
+
+// A rank may receive a message and leave before the engine has reported the send as done. So while
+// sends to it are pending, it counts as gone only after a moment. MPI never reports a send that its
+// receiver has stopped waiting for.
+PeerState NetTransport::state_of(int rank) {
+  constexpr Duration kTimeToReportSends = std::chrono::milliseconds(500);
+  if (!reaches(rank)) return PeerState::kActive;
+  const PeerState state = reported_state(rank);
+  Peer& peer = (*peers_)[rank];
+  if (state == PeerState::kActive || peer.pending_sends.load() == 0) return state;
+  const std::scoped_lock lock(mutex_);
+  if (!peer.since_gone) peer.since_gone.emplace();
+  return peer.since_gone->elapsed() < kTimeToReportSends ? PeerState::kActive : state;
+}
+
+std::future<PeerStatus> NetTransport::ask(int rank, std::string_view stream) {
+  if (!reaches(rank)) return {};
+  std::unique_lock lock(mutex_);
+  const std::uint64_t sequence = ++status_requests_;
+  std::future<PeerStatus> reply = unanswered_[sequence].get_future();
+  lock.unlock();
+  send_control(rank, MatchKey::kStatusRequest, stream, sequence);
+  return reply;
+}
+
+// Every rank that accepts a failure passes it on, in case the first one dies while it is sending.
+void NetTransport::announce_failure(const Failure& failure) {
+  send_to_other_hosts(MatchKey::kFailure, failure.encode());
+}
+
+void NetTransport::announce_close() { send_to_other_hosts(MatchKey::kClose, ""); }
+
+void NetTransport::send_control(int to, MatchKey::Channel channel, std::string_view text,
+                                std::uint64_t sequence) {
+  network_->send(addresses_[to], {group_key_, channel, sequence}, {text.data(), text.size()});
+}
+
+void NetTransport::send_to_other_hosts(MatchKey::Channel channel, std::string_view text) {
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (reaches(rank)) send_control(rank, channel, text);
+  }
+}
+
+void NetTransport::receive(NetMessage message) {
+  const int from = ranks_by_address_.at(message.from);
+  const std::uint64_t channel = message.key.channel;
+  if (channel == MatchKey::kFailure) {
+    group_.set_remote_failure(Failure::decode(message.buffer.text()));
+    (*peers_)[from].state.store(PeerState::kFailed);
+    return runtime_.scheduler().on_failure();
+  }
+  if (channel == MatchKey::kClose) return (*peers_)[from].state.store(PeerState::kLeftGroup);
+  if (channel == MatchKey::kStatusRequest) {
+    const PeerStatus status = local_peers_.ask(group_.rank(), message.buffer.text()).get();
+    const std::string& text = status.description;
+    return network_->send(message.from, {group_key_, MatchKey::kStatusReply, message.key.sequence},
+                          NetBuffer::of(StatusReply{status.calls, status.uses_stream ? 1U : 0U},
+                                        text.data(), text.size()));
+  }
+  const std::scoped_lock lock(mutex_);
+  if (channel == MatchKey::kStatusReply) {
+    PeerStatus status;
+    if (message.buffer.bytes() > 0) {
+      const auto reply = message.buffer.head<StatusReply>();
+      status = {true, reply.uses_stream != 0, reply.calls,
+                std::string(message.buffer.text().substr(sizeof reply))};
+    }
+    unanswered_.extract(message.key.sequence).mapped().set_value(std::move(status));
+  } else if (channel == MatchKey::kPacket) {
+    packets_[from].push_back(std::move(message.buffer));
+  } else {
+    inbox_[{message.key, from}] = std::move(message.buffer);
+  }
+}
+
+}  // namespace stretto::detail

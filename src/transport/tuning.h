@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "sched/backoff.h"
+
+namespace stretto::detail {
+
+// The CPUs and threads that a rank may use.
+struct RankResources {
+  Machine machine;
+  int threads = 1;
+};
+
+// Every threshold, in bytes where it is a size. A group's ranks on one host derive the same table.
+struct Tuning {
+  Oversubscription oversubscription = Oversubscription::kNone;
+  int cores = 1;  // A rank's share of the host. It borrows no more threads than that.
+
+  // Collectives on one host.
+  std::size_t chunk = 0;          // What a rank stages in one round.
+  std::size_t smallest_cell = 0;  // The least that it stages for a peer, if the buffer has room.
+  std::size_t buffer = 0;         // The size of each of a channel's two staging buffers.
+  std::size_t smallest_step = 0;  // A one-way message is cut into steps, so that both ends work.
+  std::size_t long_step = 0;  // The step when nothing is staged. It bounds how long others wait.
+  std::size_t one_shot = 0;   // The largest all-reduce in which every rank sums everything.
+  std::size_t zero_copy = 0;  // The smallest segment that peers read from the user's buffer.
+  std::size_t cached = 0;     // The most data, over all ranks, that is likely to be cached.
+  std::size_t uncached = 0;   // The least data that is likely not to be cached.
+  std::size_t grain = 0;      // The least work for which a thread is borrowed.
+
+  // Sends and receives.
+  std::size_t ring = 0;   // The size of the ring from one sender to one receiver.
+  std::size_t eager = 0;  // The largest message that enters a ring before its receive is posted.
+  std::size_t unexpected = 16 * kMiB;  // What all peers together may send before it is received.
+
+  // Between hosts. These are constants, since hosts may differ.
+  std::size_t summary = 16 * kKiB;  // All ranks' inputs travel with the check if they fit in this.
+  std::size_t bundled = 4 * kKiB;   // The largest segment that shares a message with others.
+  std::size_t min_chunk =
+      64 * kKiB;  // The smallest chunk between two hosts; with more hosts, a chunk may be down to
+                  // 1/16 of it. It is also the largest eager send.
+  std::size_t max_chunk = 256 * kKiB;  // The largest chunk. It fits in one frame.
+  std::size_t in_flight = 32 * kMiB;   // With many hosts, chunks shrink to keep within this.
+
+  // Takes the resources of the group's ranks on this host.
+  static Tuning derive(std::span<const RankResources> ranks);
+
+  // A peer's share of a round in which a rank stages `cells` of them.
+  std::size_t cell(std::size_t cells) const;
+  // How much of a one-way message to move at a time, at most `limit`.
+  std::size_t step(std::size_t message_bytes, std::size_t limit) const {
+    return std::min(limit, std::max(smallest_step, round_up(message_bytes / 4, kCacheLineBytes)));
+  }
+};
+
+}  // namespace stretto::detail

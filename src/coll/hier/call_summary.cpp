@@ -1,5 +1,6 @@
 #include "coll/hier/call_summary.h"
 
+#include "base/text.h"
 #include "call/route.h"
 #include "coll/hier/staged_reduction.h"
 

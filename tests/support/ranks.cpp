@@ -118,3 +118,11 @@ Error error_of(const std::function<void()>& body) {
 }
 
 }  // namespace stretto::test
+
+#ifdef __SANITIZE_THREAD__
+// Copies of an exception share its message through a reference count inside libstdc++, which is not
+// instrumented. ThreadSanitizer would therefore report the last copy's release as a race.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:std::runtime_error::";
+}
+#endif

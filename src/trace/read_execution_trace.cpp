@@ -154,8 +154,9 @@ class ExecutionTraceReader final : public PyTorchReader {
   };
 
   void read_groups(std::string_view text) {
-    const JsonValue list = parse_json(text);
-    for (const Json group : Json(list).items()) {
+    const JsonValue parsed = parse_json(text);
+    const Json list(parsed);
+    for (const Json group : list.items()) {
       const std::vector<int> ranks = ranks_in(group["ranks"]);
       groups_[std::string(group["pg_name"].text())].ranks =
           ranks.empty() ? spaced_ranks(0, 1, group["group_size"].integer().value_or(0)) : ranks;

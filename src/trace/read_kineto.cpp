@@ -70,7 +70,8 @@ class KinetoReader final : public PyTorchReader {
     const Json info = top["distributedInfo"];
     rank_.rank = static_cast<int>(std::clamp<std::int64_t>(
         info["rank"].integer().value_or(std::max(rank_in_name(file), 0)), -1, kMaxTracedRanks));
-    for (const Json config : info["pg_config"].items()) {
+    const Json configs = info["pg_config"];
+    for (const Json config : configs.items()) {
       const auto group = groups_.find(std::string(config["pg_name"].text()));
       if (group != groups_.end() && group->second.ranks.empty())
         group->second.ranks = ranks_in(config["ranks"]);

@@ -61,6 +61,8 @@ def _prepare_process(pid: int) -> None:
     adapter.serve_python(threading.main_thread().ident, ctrl_c_raises)
     _exit.install(adapter)
     _report_as_gloo()
+    if torch.__version__ < "2.14":
+        _register_as_ucc()
     # torch.compile must find the operator registered, and the function loaded.
     sys.modules["stretto"].all_reduce  # noqa: B018
 
@@ -76,3 +78,22 @@ def _report_as_gloo() -> None:
 
     ours = _adapter.load().Backend
     ProcessGroup._get_backend_name = _get_backend_name  # type: ignore[method-assign]
+
+
+@functools.cache
+def _register_as_ucc() -> None:
+    """PyTorch 2.11 files every plugin under the type CUSTOM, whatever type it has asked for. The
+    group then fails to find its default backend."""
+    original = ProcessGroup._register_backend
+    ours = _adapter.load().Backend
+
+    def _register_backend(
+        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
+    ) -> None:
+        if type(backend) is ours:
+            backend_type = ProcessGroup.BackendType.UCC
+            if self.name() == "custom":
+                self._set_default_backend(backend_type)
+        original(self, device, backend_type, backend)
+
+    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]

@@ -58,9 +58,6 @@ class Executor::Step {
         comm_(comm),
         forward_only_(forward_only),
         message_states_(executor.messages_.size()) {
-    for (int index = 0; index < std::ssize(message_states_); ++index) {
-      if (is_remote(index)) peers_[message(index).peer].unfinished.push_back(index);
-    }
     for (const ComputeOp& op : executor.ops_) {
       if (op.input_message >= 0 && is_remote(op.input_message))
         upcoming_receives_.push_back(op.input_message);
@@ -92,8 +89,8 @@ class Executor::Step {
         if (done == executor_.microbatches_) runner_.after_backwards(action.stage, failed_);
       }
     }
-    for (auto& [peer, peer_state] : peers_) {
-      for (auto& [index, transfer] : peer_state.sends) comm_.finish_send(std::move(transfer));
+    for (auto& [peer, sends] : sends_) {
+      for (auto& [index, transfer] : sends) comm_.finish_send(std::move(transfer));
     }
     return !failed_;
   }
@@ -104,12 +101,6 @@ class Executor::Step {
     bool arrived = false;
     TransferHandle receive = nullptr;
     Payload payload = nullptr;
-  };
-
-  struct PeerState {
-    std::deque<int> unfinished;  // With `in_order`, these messages have yet to be sent or received.
-    // The sends in flight, by the index of the receiving action in the peer's row.
-    std::map<int, TransferHandle> sends;
   };
 
   const Message& message(int index) const { return executor_.messages_[index]; }
@@ -125,13 +116,7 @@ class Executor::Step {
   }
 
   void prepost_receives() {
-    if (executor_.in_order_) {
-      for (const auto& [peer, peer_state] : peers_) {
-        if (!peer_state.unfinished.empty() && message(peer_state.unfinished.front()).incoming)
-          post(peer_state.unfinished.front());
-      }
-      return;
-    }
+    if (executor_.in_order_) return;
     for (int i = 0; i < std::min<int>(kReceivesAhead, static_cast<int>(upcoming_receives_.size()));
          ++i) {
       post(upcoming_receives_[i]);
@@ -145,20 +130,23 @@ class Executor::Step {
         comm_.finish_receive(std::move(message_states_[index].receive));
     // The peer has reached the action that sent this message, so it has received the inputs of all
     // its actions up to that one. Finishing those sends does not block, and frees their memory.
-    auto& sends = peers_[message(index).peer].sends;
+    auto& sends = sends_[message(index).peer];
     while (!sends.empty() && sends.begin()->first <= message(index).peer_index) {
       comm_.finish_send(std::move(sends.extract(sends.begin()).mapped()));
     }
   }
 
-  // With `in_order`, receives all earlier messages from the same peer first. The earlier messages
-  // to that peer have been sent already, because the agreed order is a possible order of execution.
+  // With `in_order`, receives all messages up to this one, from every peer. This rank has started
+  // its earlier sends already, because the agreed order is a possible order of execution.
+  //
+  // This cannot deadlock, even if a send blocks until its receive is posted. Consider the first
+  // message in the agreed order that has not finished. Until its two ranks start it, they wait only
+  // for earlier messages, which have finished, so both do start it. A collective over replicas
+  // is safe as long as every replica issues it at the same point among its transfers.
   void catch_up_with(int index) {
     if (!executor_.in_order_) return;
-    auto& unfinished = peers_[message(index).peer].unfinished;
-    while (!unfinished.empty() && unfinished.front() <= index) {
-      if (message(unfinished.front()).incoming) receive(unfinished.front());
-      unfinished.pop_front();
+    for (; next_in_order_ <= index; ++next_in_order_) {
+      if (is_remote(next_in_order_) && message(next_in_order_).incoming) receive(next_in_order_);
     }
   }
 
@@ -178,8 +166,7 @@ class Executor::Step {
     }
     catch_up_with(index);
     const Message& out = message(index);
-    peers_[out.peer].sends[out.peer_index] =
-        comm_.start_send(out.peer, out.tag, std::move(payload));
+    sends_[out.peer][out.peer_index] = comm_.start_send(out.peer, out.tag, std::move(payload));
   }
 
   void record_time(const Action& action, std::chrono::duration<double> time) {
@@ -194,7 +181,9 @@ class Executor::Step {
   bool forward_only_;
   bool failed_ = false;
   std::vector<MessageState> message_states_;  // Indexed like the executor's messages.
-  std::map<int, PeerState> peers_;
+  // The sends in flight, by peer and by the index of the receiving action in that peer's row.
+  std::map<int, std::map<int, TransferHandle>> sends_;
+  int next_in_order_ = 0;  // With `in_order`, the first message that has not been started.
   std::deque<int> upcoming_receives_;  // The messages from other ranks, in the order of their use.
 };
 

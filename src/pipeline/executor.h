@@ -37,7 +37,8 @@ class STRETTO_API StageComm {
  public:
   virtual ~StageComm() = default;
 
-  // The two start functions do not block. A null payload tells the peer that the step has failed.
+  // The two start functions may wait for the peer only if the executor is `in_order`. A null
+  // payload tells the peer that the step has failed.
   virtual TransferHandle start_send(int peer, int tag, Payload payload) = 0;
   virtual TransferHandle start_receive(int peer, int tag) = 0;
   virtual void finish_send(TransferHandle transfer) = 0;
@@ -52,8 +53,9 @@ class STRETTO_API StageComm {
 class STRETTO_API Executor {
  public:
   // Set `in_order` for a backend that ignores tags and runs the transfers between two ranks one at
-  // a time, as NCCL does. Both ranks then issue their transfers in one agreed order, in which no
-  // send depends on a later transfer.
+  // a time, as NCCL does. All ranks then issue their transfers in one agreed order, and none
+  // computes while it has a receive posted. On a GPU that receive is a running kernel, which would
+  // block a stage that waits for the whole device, as the first launch of any kernel may.
   Executor(const Schedule& schedule, int rank, bool in_order);
 
   // Runs one step. Returns false if a stage failed here, or if a peer passed a failure on.

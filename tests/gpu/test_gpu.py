@@ -1,5 +1,6 @@
 """CUDA tensors through PyTorch, with ranks as processes. `make gpu-check` runs it."""
 
+import faulthandler
 import os
 import statistics
 import tempfile
@@ -29,6 +30,8 @@ def be_a_rank(rank, size, body, store, kernels):
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     torch.cuda.set_device(rank % GPUS)
     dist.init_process_group("stretto", store, timedelta(seconds=20), size, rank)
+    # A host that is blocked inside CUDA raises only later, so this shows where it was.
+    faulthandler.dump_traceback_later(19)
     body(rank, size)
     dist.destroy_process_group()
 
@@ -110,6 +113,68 @@ def like_the_cpu(rank, size):
 @pytest.mark.parametrize("size", [1, 2])
 def test_nccl_serves_collectives_pipelines_and_ddp(size):
     run_on_gpus(size, like_the_cpu, kernels=False)
+
+
+class WaitsForTheDevice(nn.Linear):
+    def forward(self, x):
+        torch.cuda.synchronize()
+        return super().forward(x)
+
+
+def ring_of_stages(rank, size):
+    def results(device):
+        torch.manual_seed(0)
+        # Each microbatch has 16 MiB, so a send cannot end in NCCL's buffers before its receive.
+        x = torch.randn(size << 16, 64).to(device)
+        stages = {s: WaitsForTheDevice(64, 64).to(device) for s in (rank, rank + size)}
+        pipe = pipeline.Pipeline(
+            stages, schedule="interleaved", microbatches=size, loss_fn=nn.MSELoss()
+        )
+        losses = [pipe.step(x, x) for _ in range(2)]
+        return [tensor.cpu() for tensor in (*losses, *(p.grad for p in pipe.parameters()))]
+
+    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-3, atol=1e-4)
+
+
+def test_a_stage_may_wait_for_the_whole_device():
+    run_on_gpus(3, ring_of_stages, kernels=False)
+
+
+def replicas_under_ddp(rank, size):
+    chains = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])[0]
+    replicas = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+
+    def results(device):
+        torch.manual_seed(rank)
+        x = torch.randn(4, 3).to(device)
+        stages = {
+            s: nn.parallel.DistributedDataParallel(
+                nn.Linear(3, 3).to(device), process_group=replicas
+            )
+            for s in pipeline.stages("zbv", group=chains)
+        }
+        pipe = pipeline.Pipeline(
+            stages, schedule="zbv", microbatches=2, loss_fn=nn.MSELoss(), group=chains
+        )
+        losses = [pipe.step(x, x) for _ in range(2)]
+        return [tensor.cpu() for tensor in (*losses, *(p.grad for p in pipe.parameters()))]
+
+    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
+
+
+def test_a_pipelines_stages_may_be_wrapped_in_ddp():
+    run_on_gpus(4, replicas_under_ddp, kernels=False)
+
+
+def default_backend(rank, size):
+    for group in (dist.group.WORLD, dist.new_group(backend="cpu:stretto")):
+        before = group._get_sequence_number_for_group()
+        dist.all_reduce(torch.ones(1), group=group)
+        assert group._get_sequence_number_for_group() > before
+
+
+def test_a_group_finds_its_default_backend():
+    run_on_gpus(1, default_backend)
 
 
 def peak_memory(rank, size):

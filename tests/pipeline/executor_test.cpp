@@ -11,8 +11,9 @@ namespace {
 
 namespace pp = detail::pipeline;
 
-// A send ends only when it meets its receive. `in_order` adds NCCL's rules: no tags, and one
-// transfer at a time between two ranks, whatever its direction.
+// A send ends only when it meets its receive. `in_order` adds the rules of NCCL on a GPU: no tags,
+// one transfer at a time between two ranks, whatever its direction, and, at worst, a rank that can
+// do nothing more until the transfer that it has started has ended.
 class FakeNetwork {
  public:
   struct Transfer {
@@ -25,7 +26,7 @@ class FakeNetwork {
   explicit FakeNetwork(bool in_order) : in_order_(in_order) {}
 
   pp::Payload start(int rank, int peer, Transfer transfer) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     const int queue = in_order_ ? 0 : transfer.tag;
     auto& own = pending_[{rank, peer, queue}];
     auto& other = pending_[{peer, rank, queue}];
@@ -37,6 +38,7 @@ class FakeNetwork {
       other.pop_front();
     }
     changed_.notify_all();
+    if (in_order_) changed_.wait(lock, [&] { return started->done; });
     return started;
   }
 

@@ -246,6 +246,9 @@ def test_a_mistake_in_one_ranks_set_up_is_raised_on_all():
         "different schedules": {"microbatches": 2 + rank},
         "stage 1 has no parameter 'nope'": {"tied": [{0: "0.weight", 1: "nope"}]},
         r"0.weight of stage 0 is float64\[9, 6\], but": {"tied": [{0: "0.weight", 1: "3.weight"}]},
+        "rank 0 are on cpu, but those of rank 1 are on meta": {
+            "stages": {rank: nn.Linear(1, 1, device=("cpu", "meta")[rank])}
+        },
         "not a kind of schedule": {"schedule": "zb"},
         "pass a file as a pathlib.Path": {"schedule": "plan.csv", "microbatches": None},
     }

@@ -29,6 +29,7 @@ class RankConfig:
     keywords: set[str] = field(default_factory=set)
     replicas: int = 1
     shapes: str = ""
+    device_type: str = ""
 
     def describe(
         self, schedule: Schedule, stages: Mapping[int, Stage], tied: Sequence[Mapping[int, str]]
@@ -44,6 +45,7 @@ class RankConfig:
                 weight = find_parameter(stages[number], number, name)
                 self.weights[number, name] = _layout(weight)
         self.keywords = set().union(*(stage.keywords for stage in stages.values()))
+        self.device_type = next(iter(stages.values())).device.type
         self.replicas = max(stage.replica_count for stage in stages.values())
         if any(stage.replica_count != self.replicas for stage in stages.values()):
             raise ValueError("all stages need the same replicas, wrapped or not")
@@ -72,6 +74,12 @@ def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
         for field_name, words in alike.items():
             if getattr(config, field_name) != getattr(first, field_name):
                 return f"ranks {first.rank} and {config.rank} have different {words}"
+        if config.device_type != first.device_type:
+            return (
+                f"the stages of rank {first.rank} are on {first.device_type}, but those of rank "
+                f"{config.rank} are on {config.device_type}; a stage without parameters takes its "
+                "device from a buffer"
+            )
     if are_replicas:
         return None
     weights = {key: layout for config in configs for key, layout in config.weights.items()}

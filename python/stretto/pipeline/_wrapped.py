@@ -65,7 +65,11 @@ class DdpStage(Stage):
         for tensor in accumulators:
             if tensor.grad is None and not self._ddp.find_unused_parameters:
                 tensor.grad = torch.zeros_like(tensor)
-        # DDP's backward returns only when its all-reduces are done, so it runs on another thread.
+        if self.device.type != "cpu":
+            # Every replica must issue the all-reduces at the same point among its transfers.
+            reduce()
+            return lambda: None
+        # On the CPU, DDP's backward returns only when its all-reduces are done.
         return worker.submit(reduce).result
 
 

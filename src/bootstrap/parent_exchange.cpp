@@ -45,4 +45,9 @@ PeerState ParentExchange::state_of(int rank) {
   return has_left ? PeerState::kLeftGroup : PeerState::kActive;
 }
 
+std::optional<Error> ParentExchange::reason_to_give_up() {
+  if (!parent_.is_closed()) return std::nullopt;
+  return Error(ErrorKind::kAborted, parent_.label() + " has been destroyed");
+}
+
 }  // namespace stretto::detail

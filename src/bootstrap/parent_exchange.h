@@ -27,6 +27,8 @@ class ParentExchange final : public PeerMonitor {
 
   // A rank that has destroyed the parent will never join the subgroup.
   PeerState state_of(int rank) override;
+  // A signal handler or another thread may destroy this rank's own parent during the set-up.
+  std::optional<Error> reason_to_give_up() override;
 
  private:
   StatusPage& page_;

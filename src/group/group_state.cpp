@@ -84,7 +84,7 @@ void GroupState::set_remote_failure(Failure failure) {
 
 void GroupState::close() {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(closed_, true)) return;
+  if (closed_.exchange(true)) return;
   // A pending failure is passed on, or peers that have not heard of it would blame this rank.
   if (const auto pending = accepted_ ? std::nullopt : first_failure()) accept(*pending);
   if (!accepted_) end({.ranks = {rank_}, .text = label() + " has been destroyed"});
@@ -117,6 +117,13 @@ std::uint64_t GroupState::process_id(int rank) const {
     if (const std::uint64_t id = monitor->process_id(rank)) return id;
   }
   return 0;
+}
+
+std::optional<Error> GroupState::reason_to_give_up() const {
+  for (PeerMonitor* monitor : monitors_) {
+    if (auto reason = monitor->reason_to_give_up()) return reason;
+  }
+  return std::nullopt;
 }
 
 }  // namespace stretto::detail

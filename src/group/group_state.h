@@ -88,12 +88,14 @@ class GroupState {
   void set_remote_failure(Failure failure);
   // Refuses further calls on this rank. The peers fail only if they need it.
   void close();
+  bool is_closed() const { return closed_.load(); }
 
   // These ask each PeerMonitor in turn, until one has an answer.
   PeerState state_of(int rank) const;
   std::optional<Failure> failure_of(int rank) const;
   std::future<PeerStatus> ask(int rank, std::string_view stream) const;
   std::uint64_t process_id(int rank) const;
+  std::optional<Error> reason_to_give_up() const;
 
   // The rest is for the bootstrap, which calls it while no task of the group runs. Until then, all
   // ranks count as being on one host.
@@ -130,7 +132,7 @@ class GroupState {
   std::atomic<int> private_error_flag_ = 0;
   std::optional<Failure> accepted_;
   std::optional<Failure> remote_;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace stretto::detail

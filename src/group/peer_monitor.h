@@ -9,6 +9,7 @@
 
 #include "group/failure.h"
 #include "shm/liveness.h"
+#include "stretto/error.h"
 
 namespace stretto::detail {
 
@@ -71,6 +72,8 @@ class PeerMonitor {
   virtual std::future<PeerStatus> ask(int /*rank*/, std::string_view /*stream*/) { return {}; }
   // The id of the rank's process in the wait-for graph, or zero.
   virtual std::uint64_t process_id(int /*rank*/) { return 0; }
+  // Why this rank itself cannot finish the group's set-up.
+  virtual std::optional<Error> reason_to_give_up() { return std::nullopt; }
 
   // Each is called at most once, under the GroupState's mutex.
   virtual void announce_failure(const Failure& /*failure*/) {}

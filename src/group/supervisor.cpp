@@ -52,6 +52,7 @@ Supervisor::Observation Supervisor::observe() const {
 
 void Supervisor::check(const Awaiting& awaiting, const Observation& seen, bool timed) {
   if (seen.error_pending) group_.throw_if_error();
+  if (const auto reason = group_.reason_to_give_up()) throw give_up(awaiting, *reason);
   if (!standstill_ || standstill_->progress != awaiting.progress) {
     standstill_ = std::make_unique<Standstill>(Standstill{awaiting.progress});
   }

@@ -94,6 +94,8 @@ class PreemptedError(Exception):
         ("a blocking call", False),
         ("a handle", True),
         ("a receive", True),
+        ("set-up", True),
+        ("set-up", False),
     ],
 )
 @on_world()

@@ -45,6 +45,15 @@ std::string describe_silence(const GroupState& group, int host, const std::vecto
              ": the link is cut, or that host is down or stopped.");
 }
 
+// A receive from any source goes on without the ranks that have left, but one of them may be the
+// sender that the program expects.
+std::string describe_departures(const GroupState& group, const Awaiting& awaiting) {
+  std::vector<int> departed = awaiting.ranks;
+  std::erase_if(departed, [&](int rank) { return group.state_of(rank) == PeerState::kActive; });
+  if (!awaiting.any || departed.empty()) return "";
+  return cat(" Earlier, ", rank_list(group.global(departed)), " left the group.");
+}
+
 }  // namespace
 
 std::string describe_loss(const GroupState& group, const Awaiting& awaiting, const PeerStates& lost,
@@ -58,6 +67,9 @@ std::string describe_loss(const GroupState& group, const Awaiting& awaiting, con
     text += cat(text.empty() ? "" : " and ", rank_list(group.global(ranks)), " ", verb_for(state));
     for (const int rank : ranks) {
       if (++described <= kMaxDescribed) details += describe_lost_rank(group, rank);
+    }
+    if (state == PeerState::kExiting) {
+      details += cat(" The exit status of ", rank_list(group.global(ranks)), " is not yet known.");
     }
   }
   if (!awaiting.call.empty()) text += cat(", so ", awaiting.call, " cannot finish");
@@ -102,7 +114,7 @@ std::string describe_absence(const GroupState& group, const Awaiting& awaiting,
   if (!awaiting.suspected_cycle.empty()) {
     text += cat(" It is in a deadlock: ", awaiting.suspected_cycle, ".");
   }
-  return text + details;
+  return text + describe_departures(group, awaiting) + details;
 }
 
 }  // namespace stretto::detail

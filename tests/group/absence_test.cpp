@@ -33,6 +33,34 @@ TEST(Absence, TheSettingLetsAnIdleRankWaitPastTheGroupsTimeout) {
   });
 }
 
+// An interpreter makes no more calls some time before its exit status is known.
+void expect_after_exit_begins(const std::function<void(Rank&)>& finish_exit, const char* message) {
+  std::latch exiting(1);
+  run_ranks({}, [&](Rank& rank) {
+    count_ranks(rank.group);
+    if (rank.rank == 1) {
+      rank.runtime.begin_exit(detail::ExitState::kExiting);
+      exiting.count_down();
+      return finish_exit(rank);
+    }
+    exiting.wait();
+    EXPECT_THAT(message_of(ErrorKind::kRankLost, [&] { rank.group.barrier(); }),
+                HasSubstr(message));
+  });
+}
+
+TEST(Absence, ACallWaitsForTheStatusOfARankThatIsExiting) {
+  const auto fail_soon = [](Rank& rank) {
+    std::this_thread::sleep_for(200ms);
+    rank.runtime.finish_exit(detail::ExitState::kError);
+  };
+  expect_after_exit_begins(fail_soon, "rank 1 exited with an error, so barrier() cannot finish");
+}
+
+TEST(Absence, AnExitStatusThatDoesNotComeIsSaidToBeUnknown) {
+  expect_after_exit_begins([](Rank&) {}, "The exit status of rank 1 is not yet known.");
+}
+
 TEST(Absence, AStreamThatOneRankNeverUsesIsNamed) {
   std::latch timed_out(1);
   run_ranks({.timeout = 1s}, [&](Rank& rank) {

@@ -5,6 +5,7 @@
 
 import json
 import os
+import select
 import sys
 from datetime import timedelta
 
@@ -46,10 +47,15 @@ def be_a_rank(rank, folder):
     pairs = [dist.new_group([0, other]) for other in range(1, SIZE)]
     # The store holds the others back, since one that left now could fail rank 0's last set-up.
     if rank != 0:
+        store.set(f"pid {rank}", str(os.getpid()))
         store.wait(["ready"])
         end(list(ENDINGS)[rank - 1])
         return
+    processes = [os.pidfd_open(int(store.get(f"pid {other}"))) for other in range(1, SIZE)]
     store.set("ready", "")
+    # On a busy machine, an interpreter takes longer to shut down than a call waits for its status.
+    for process in processes:
+        select.select([process], [], [])
     seen = {name: error_of(dist.barrier, pair) for name, pair in zip(ENDINGS, pairs, strict=True)}
     seen["receive"] = error_of(dist.recv, torch.ones(1))
     print(json.dumps(seen))

@@ -40,6 +40,17 @@ def test_a_timeout_names_the_absent_rank():
 
 
 @on_world()
+def test_a_receive_from_any_source_that_times_out_names_a_rank_that_has_left():
+    set_timeout(2)
+    if rank() == LAST:
+        dist.destroy_process_group()
+    meet("destroyed")
+    if rank() == FIRST:
+        with fails("timed out after 2 s in recv.* Earlier, rank 3 left the group"):
+            dist.recv(torch.ones(1))
+
+
+@on_world()
 def test_a_monitored_barrier_has_a_timeout_of_its_own():
     if rank() != LAST:
         with fails(r"timed out after 0.5 s in barrier\(\) waiting for rank"):

@@ -81,6 +81,7 @@ class STRETTO_API Communicator final : public ExitHook {
   explicit Communicator(GroupParts parts);
   static std::shared_ptr<Communicator> make(GroupParts parts);
 
+  int run_recorded(const Call& call);
   int run_valid(const Call& call);
   int run_transfer(const Call& call, StreamId stream);
   int run_as_task(const Call& call);

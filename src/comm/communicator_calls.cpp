@@ -17,12 +17,17 @@ int Communicator::run(const Call& call) {
   runtime_.check_not_forked();
   validate(call, size_);
   if (recorder_) [[unlikely]] {
-    return recorder_->record_blocking(call, [&] { return run_valid(call); });
+    return run_recorded(call);
   }
   return run_valid(call);
 }
 
-int Communicator::run_valid(const Call& call) {
+[[gnu::noinline]] int Communicator::run_recorded(const Call& call) {
+  return recorder_->record_blocking(call, [&] { return run_valid(call); });
+}
+
+// A stack frame of its own would add some percent to an 8-byte all-reduce.
+[[gnu::always_inline]] inline int Communicator::run_valid(const Call& call) {
   runtime_.scheduler().free_deferred();
   const StreamId stream = thread_stream;
   if (is_transfer(call.signature.op)) return run_transfer(call, stream);

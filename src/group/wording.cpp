@@ -48,9 +48,10 @@ std::string describe_silence(const GroupState& group, int host, const std::vecto
 // A receive from any source goes on without the ranks that have left, but one of them may be the
 // sender that the program expects.
 std::string describe_departures(const GroupState& group, const Awaiting& awaiting) {
+  if (!awaiting.any) return "";
   std::vector<int> departed = awaiting.ranks;
   std::erase_if(departed, [&](int rank) { return group.state_of(rank) == PeerState::kActive; });
-  if (!awaiting.any || departed.empty()) return "";
+  if (departed.empty()) return "";
   return cat(" Earlier, ", rank_list(group.global(departed)), " left the group.");
 }
 

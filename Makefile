@@ -25,7 +25,7 @@ PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 
 # $(call configure,FOLDER,CMAKE OPTIONS)
 define configure
-	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev libopenmpi-dev
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev libopenmpi-dev libucx-dev
 	@$(RUN) cmake -S . -B build/$(1) -G Ninja -DSTRETTO_TESTS=ON --log-level=WARNING \
 		-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(2)
 endef
@@ -124,7 +124,9 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead fused steps memory faults pipelines hosts; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead fused steps memory faults pipelines hosts hosts_pytorch; do $(RUN) python benchmarks/$$name.py || exit; done
+	@$(RUN) python benchmarks/hosts_native.py build/core/benchmarks
+	@build/core/benchmarks/bench_many_hosts
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
 

@@ -22,7 +22,7 @@ foreach(
   bootstrap/group_spec.h call/call.h call/streams.h comm/communicator.h comm/process.h
   cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h group/failure.h record/annotation.h
   sched/exit_hook.h sched/language_hooks.h sched/state_machine.h sched/task.h sched/task_queue.h
-  shm/doorbell.h shm/liveness.h transport/net/engine.h)
+  shm/doorbell.h shm/liveness.h transport/net/parents_sockets.h transport/net/two_sided.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/${header} DESTINATION stretto/_source/${folder})
 endforeach()

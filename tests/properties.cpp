@@ -2,8 +2,10 @@
 
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "support/random_program.h"
+#include "support/setting.h"
 
 namespace stretto::test {
 namespace {
@@ -38,6 +40,21 @@ TEST_P(RandomProgramsAcrossHosts, MatchTheSequentialModel) {
 INSTANTIATE_TEST_SUITE_P(Layouts, RandomProgramsAcrossHosts,
                          testing::Values("a,b", "a,a,b,b", "a,b,a,a", "a,b,c",
                                          "c,a,b,a,d,e,f,b,a"));
+
+// The sanitizers cannot see inside UCX, and there is none for the cross build.
+#ifdef STRETTO_TESTS_UCX
+// UCX chooses the rendezvous only over RDMA, unless it is told to.
+TEST_P(RandomProgramsAcrossHosts, MatchTheSequentialModelOnUcx) {
+  const int size = static_cast<int>(std::string_view(GetParam()).size() + 1) / 2;
+  for (const auto& [tiny, rendezvous] : {std::pair(true, "100"), {true, "inf"}, {false, "256k"}}) {
+    const Setting threshold("UCX_RNDV_THRESH", rendezvous);
+    const RandomProgram program = {.seed = std::hash<std::string_view>()(GetParam()) + 1,
+                                   .calls = size < 5 ? 300U : 60U};
+    EXPECT_NO_THROW(run_ranks({.size = size, .tiny = tiny, .hosts = GetParam(), .on_ucx = true},
+                              [&](Rank& rank) { run_random_program(rank, program); }));
+  }
+}
+#endif
 
 TEST(RandomProgram, MatchesTheModelOnSixtyFourRanks) {
   EXPECT_NO_THROW(run_ranks({.size = 64, .tiny = true}, [](Rank& rank) {

@@ -18,6 +18,7 @@ LAYERS = [
     "transport",
     "transport/shm",
     "transport/net",
+    "transport/ucx",
     "p2p",
     "coll/shm",
     "coll/hier",

@@ -9,6 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+# The rates of the benchmarks' links.
+LINKS = {"1gbit": "1gbit", "10gbit": "10gbit", "unshaped": None}
+
+_CLONE_NEWNS = 0x20000
 _CLONE_NEWNET = 0x40000000
 
 
@@ -43,8 +47,20 @@ class Host:
         """Puts the calling thread on this host, with all threads that it starts from now on."""
         libc = ctypes.CDLL(None, use_errno=True)
         with Path("/run/netns", self.namespace).open() as file:
-            if libc.setns(file.fileno(), _CLONE_NEWNET) != 0:
+            if libc.setns(file.fileno(), _CLONE_NEWNET) != 0 or libc.unshare(_CLONE_NEWNS) != 0:
                 raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
+        # UCX finds the interfaces in /sys, which shows those of the namespace that mounted it.
+        _run("mount --make-rslave /")
+        _run("mount -t sysfs sysfs /sys")
+
+    def write_launch_agent(self, folder: Path) -> Path:
+        """A program with which Open MPI reaches this host, in place of ssh."""
+        # Open MPI tells hosts apart by their names.
+        enter = f"{' '.join(self.enter)} unshare -u"
+        agent = folder / "agent"
+        agent.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "hostname second; $*"\n')
+        agent.chmod(0o755)
+        return agent
 
     def cut_link(self) -> None:
         rules = "add table inet t; add chain inet t c { type filter hook input priority 0; }; "

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
 # The adapter uses _hosts during set-up, when there may be no descriptor left to import it with.
-from . import _adapter, _exit, _hosts  # noqa: F401
+from . import _adapter, _exit, _hosts, _ucx  # noqa: F401
 
 _CPU = torch.device("cpu")
 
@@ -42,6 +42,7 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
         options.timeout,
         ranks,
         others,
+        _ucx.bundled_library(),
         takes_cuda,
         asked_as,
     )

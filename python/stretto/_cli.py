@@ -40,9 +40,10 @@ def make_parser() -> Parser:
 def _info(arguments: argparse.Namespace) -> int:
     import torch
 
-    from . import _adapter
+    from . import _adapter, _ucx
 
     adapter = _adapter.find()
+    network, reason = _ucx.choose_engine()
     built_in = ["cpu", "shared memory", "hosts"]
     if _core.has_cuda_kernels():
         built_in.append("cuda kernels")
@@ -56,6 +57,8 @@ def _info(arguments: argparse.Namespace) -> int:
         "numa_nodes": len(_core.numa_nodes(os.sched_getaffinity(0))),
         "l2_bytes": _core.l2_bytes(),
         "built_in": built_in,
+        "network": network,
+        "network_reason": reason,
         "adapter": None if adapter is None else str(adapter),
     }
     if arguments.json:

@@ -71,6 +71,14 @@ std::vector<std::string> read_pretend_hosts() {
   return names;
 }
 
+NetworkChoice read_network() {
+  const std::string value = variable("STRETTO_NETWORK");
+  if (value.empty()) return NetworkChoice::kAny;
+  if (value == "ucx") return NetworkChoice::kUcx;
+  if (value == "gloo") return NetworkChoice::kGloo;
+  reject("STRETTO_NETWORK is ", quote(value), ", but must be ucx or gloo");
+}
+
 }  // namespace
 
 Settings Settings::read() {
@@ -80,7 +88,8 @@ Settings Settings::read() {
           .trace = trace != nullptr ? trace : "",
           .trace_bytes = read_trace_bytes(),
           .pretend_hosts = read_pretend_hosts(),
-          .cuda_kernels = read_switch("STRETTO_CUDA_KERNELS")};
+          .cuda_kernels = read_switch("STRETTO_CUDA_KERNELS"),
+          .network = read_network()};
 }
 
 }  // namespace stretto::detail

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/clock.h"
+#include "stretto/export.h"
 
 namespace stretto::detail {
+
+enum class NetworkChoice : std::uint8_t { kAny, kUcx, kGloo };
 
 // What the environment asks for. It is read whenever a group is made.
 struct Settings {
@@ -16,8 +20,9 @@ struct Settings {
   std::size_t trace_bytes = 0;                  // STRETTO_TRACE_MIB
   std::vector<std::string> pretend_hosts = {};  // STRETTO_PRETEND_HOSTS
   bool cuda_kernels = false;                    // STRETTO_CUDA_KERNELS
+  NetworkChoice network = NetworkChoice::kAny;  // STRETTO_NETWORK
 
-  static Settings read();
+  STRETTO_API static Settings read();
 };
 
 }  // namespace stretto::detail

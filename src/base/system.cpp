@@ -37,17 +37,17 @@ std::uint64_t random_id() {
   return id;
 }
 
+BlockedSignals::BlockedSignals() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+}
+
+BlockedSignals::~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
 std::thread start_thread(const char* name, std::function<void()> body) {
-  struct BlockedSignals {
-    BlockedSignals() {
-      sigset_t blocked;
-      sigfillset(&blocked);
-      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-      pthread_sigmask(SIG_BLOCK, &blocked, &previous);
-    }
-    ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
-    sigset_t previous{};
-  } const inherited_by_the_thread;
+  const BlockedSignals inherited_by_the_thread;
   try {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
@@ -60,15 +60,20 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
-void require_descriptors_and_thread(int descriptors) {
+void require_descriptors(int count) {
   std::vector<Descriptor> opened;
-  for (int i = 0; i < descriptors; ++i) {
+  for (int i = 0; i < count; ++i) {
     if (!opened.emplace_back(eventfd(0, EFD_CLOEXEC))) {
-      throw_system_error(cat("reserve ", descriptors, " descriptors"), errno);
+      throw_system_error(cat("reserve ", count, " descriptors"), errno);
     }
   }
+}
+
+void require_thread() {
   start_thread("stretto-probe", [] {}).join();
 }
+
+void count_library_threads(int change) { own_threads += change; }
 
 int program_threads() {
   const int own = own_threads;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <cstdint>
 #include <functional>
 #include <thread>
@@ -30,15 +31,31 @@ class Descriptor {
 // Unpredictable, and never zero.
 std::uint64_t random_id();
 
+// Blocks the calling thread's signals, except those of faults, while it lives. A thread that is
+// started meanwhile inherits that.
+class BlockedSignals {
+ public:
+  BlockedSignals();
+  ~BlockedSignals();
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+
+ private:
+  sigset_t previous_{};
+};
+
 // Starts a thread of Stretto's own, which leaves signals to the program's threads.
 STRETTO_API std::thread start_thread(const char* name, std::function<void()> body);
 
-// Throws kSystem unless this many more descriptors can be opened and a thread can be started. It
-// is for use before calling a library that would abort if they could not.
-STRETTO_API void require_descriptors_and_thread(int descriptors);
+// These throw kSystem unless this many more descriptors can be opened, or a thread can be started.
+// They are for use before calling a library that would abort, or hide the cause, if they could not.
+STRETTO_API void require_descriptors(int count);
+STRETTO_API void require_thread();
 
-// Counts the threads of this process that start_thread did not start.
+// Counts the threads of this process that neither start_thread nor a library of Stretto's started.
 int program_threads();
+// Notes that such a library has started or ended threads.
+void count_library_threads(int change);
 
 // Tells whether the calling process is a forked child of the one that made this object.
 class STRETTO_API ForkGuard {

@@ -1,6 +1,7 @@
 #include "bootstrap/bootstrap.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <map>
 #include <new>
@@ -8,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/numbers.h"
+#include "bootstrap/connect_hosts.h"
 #include "bootstrap/parent_exchange.h"
 #include "bootstrap/peer_address.h"
 #include "bootstrap/set_up_wait.h"
@@ -67,23 +69,10 @@ class Bootstrap {
             .host = identify_host(settings_, group().global(group().rank()))};
   }
 
-  void connect_hosts(const Connect& connect, const std::string& key, const AllGather& all_gather) {
-    if (!connect) {
-      throw fail_set_up(group(), ErrorKind::kSystem, group().rank(),
-                        "its ranks are on several hosts, so it must be made with group_from_mpi");
-    }
-    std::unique_ptr<NetEngine> engine;
-    try {
-      engine = connect(key, all_gather);
-    } catch (const Error& error) {
-      if (!group().has_ended()) throw_if_a_peer_is_to_blame(group());
-      throw fail_set_up(group(), error.kind(), group().rank(),
-                        cat("rank ", group().global(group().rank()), " ", error.what()));
-    }
-    new_network_ = runtime_->owning(
-        new Network(runtime_->doorbell(), std::move(engine), group().rank(), group().size()));
-    new_network_->start();
-    runtime_->add_exit_hook(new_network_);
+  void make_network(const std::string& interface, const Connect& connect, const std::string& key,
+                    const AllGather& all_gather) {
+    connect_hosts(group(), *runtime_, {parts_.spec, settings_, interface, connect, key, all_gather},
+                  new_network_);
     use_network(new_network_, iota(group().size()));
   }
 
@@ -111,6 +100,7 @@ class Bootstrap {
       if (local()[rank].block->loose_dtypes) loose_dtypes = 1;
     }
     Tuning tuning = Tuning::derive(resources);
+    if (parts_.net) tuning.max_chunk = parts_.net->network()->traits().chunk_bytes;
     if (parts_.spec.adjust_tuning != nullptr) parts_.spec.adjust_tuning(tuning, group().size());
     parts_.shm = std::make_unique<ShmTransport>(*runtime_, group(), local(), tuning);
     parts_.shm->channel_of(nullptr);
@@ -132,22 +122,30 @@ class Bootstrap {
   void max_over_all_ranks(std::vector<std::uint64_t>& values) const {
     const BufferList list = BufferList::single(values.data(), values.size());
     const Call call({Op::kAllReduce, DType::kUInt64, ReduceOp::kMax}, list, list);
-    Submission submission = {.kind = TaskKind::kCollective, .spans_hosts = true};
+    Submission submission = {.kind = TaskKind::kCollective,
+                             .needs_engine_threads = parts_.net->needs_engine_threads()};
     submission.call_sequence = std::make_unique<SingleCall>(call, group().size(), nullptr);
     submission.state_machine = std::make_unique<HierarchicalCollective>(
         parts_.shm->channel_of(nullptr), *parts_.net, *submission.call_sequence);
     runtime_->scheduler().submit(std::move(submission))->wait();
   }
 
-  // Only each host's first rank measures, so that the records of one host keep one time.
+  // Only each host's first rank measures, so that the records of one host keep one time. It
+  // compares with its parent in a binomial tree, to which the all-reduce has connected it already.
   void compare_clocks() const {
-    std::vector<std::uint64_t> offsets(group().topology().hosts());
-    if (group().rank() == group().local_ranks()[0] && group().rank() != 0) {
-      offsets[group().host()] = new_network_->clock_offset(0).count();
+    const auto parent_of = [](unsigned host) { return host - std::bit_floor(host); };
+    const Topology& topology = group().topology();
+    std::vector<std::uint64_t> offsets(topology.hosts());
+    if (group().rank() == group().local_ranks()[0] && group().host() != 0) {
+      const int parent = topology.delegate(static_cast<int>(parent_of(group().host())), 0);
+      offsets[group().host()] = new_network_->clock_offset(parent).count();
     }
     max_over_all_ranks(offsets);
-    runtime_->record().note_host_offset(
-        Duration(static_cast<std::int64_t>(offsets[group().host()])));
+    Duration offset{};
+    for (unsigned host = group().host(); host != 0; host = parent_of(host)) {
+      offset += Duration(static_cast<std::int64_t>(offsets[host]));
+    }
+    runtime_->record().note_host_offset(offset);
   }
 
   Settings settings_;
@@ -257,9 +255,9 @@ GroupParts bootstrap_through_store(GroupSpec spec, Store& store, const Connect& 
   if (!group.spans_hosts()) store_monitor.end();
   bootstrap.run([&] {
     if (group.spans_hosts()) {
-      bootstrap.connect_hosts(connect, exchange.key(), [&](const std::string& own) {
-        return exchange.all_gather(bootstrap.runtime(), own);
-      });
+      bootstrap.make_network(
+          exchange.own_interface(), connect, exchange.key(),
+          [&](const std::string& own) { return exchange.all_gather(bootstrap.runtime(), own); });
     }
     bootstrap.pair_on_host([](int /*rank*/) {});  // The exchange has paired them already.
     bootstrap.finish();
@@ -300,7 +298,7 @@ GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gat
   });
   if (group.spans_hosts()) {
     on_all_ranks([&] {
-      bootstrap.connect_hosts(connect, "", all_gather);
+      bootstrap.make_network("", connect, "", all_gather);
       return "";
     });
   }

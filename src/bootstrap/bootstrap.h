@@ -26,7 +26,7 @@ struct GroupParts {
 // They block until that is done, and a failure at any step is raised on all ranks.
 
 // `related` are live groups through which some of the ranks have met already, so that their deaths
-// are noticed from the start. Without `connect`, the ranks must share a host.
+// are noticed from the start. Without `connect`, the ranks must share a host or have UCX.
 GroupParts bootstrap_through_store(GroupSpec spec, Store& store, const Connect& connect,
                                    const std::vector<const GroupParts*>& related);
 

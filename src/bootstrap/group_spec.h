@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "stretto/group.h"
-#include "transport/net/engine.h"
+#include "transport/net/two_sided.h"
 
 namespace stretto::detail {
 
@@ -22,6 +22,9 @@ struct GroupSpec {
   // For a set-up through a store: the numeric address or the interface from which this rank reaches
   // other hosts, or empty if that is not known. It is given the address of such a host, if any.
   std::function<std::string(const std::string& peer)> own_network_address = {};
+  // False if the group has an engine of its own, which only STRETTO_NETWORK=ucx overrides.
+  bool prefers_ucx = true;
+  std::string bundled_ucx = {};  // The file of a UCX to load if the system has none.
   // Tests give each rank a runtime of its own. The default is the process's.
   std::function<Runtime&()> runtime = {};
   // Tests shrink the thresholds, alike on all ranks. Subgroups inherit it.
@@ -31,9 +34,9 @@ struct GroupSpec {
 // Gives every rank's value to every rank. All ranks call it, and it blocks.
 using AllGather = std::function<std::vector<std::string>(const std::string& own)>;
 
-// Connects all ranks of a group that has turned out to span hosts. `key` is new, and the same on
-// all ranks. The message of an Error from it starts with "could not".
+// Connects all ranks of a group that spans hosts and does not use UCX. `key` is new, and the same
+// on all ranks. The message of an Error from it starts with "could not".
 using Connect =
-    std::function<std::unique_ptr<NetEngine>(const std::string& key, const AllGather& all_gather)>;
+    std::function<std::unique_ptr<TwoSided>(const std::string& key, const AllGather& all_gather)>;
 
 }  // namespace stretto::detail

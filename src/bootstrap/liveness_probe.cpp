@@ -1,6 +1,5 @@
 #include "bootstrap/liveness_probe.h"
 
-#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -22,37 +21,13 @@ constexpr std::string_view kGoodbye = "goodbye";
 using AddressInfo = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
 // Null unless both parts are numeric.
-AddressInfo parse_endpoint(const ProbeEndpoint& endpoint) {
+AddressInfo parse_endpoint(const SocketAddress& endpoint) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   const int error = getaddrinfo(endpoint.host.c_str(), endpoint.port.c_str(), &hints, &found);
   return {error == 0 ? found : nullptr, freeaddrinfo};
-}
-
-ProbeEndpoint format_endpoint(const sockaddr* address) {
-  const socklen_t bytes =
-      address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  getnameinfo(address, bytes, host.data(), host.size(), port.data(), port.size(),
-              NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host.data(), port.data()};
-}
-
-// The first address of the interface with this name, or else the name itself.
-std::string address_of_interface(const std::string& name) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) return name;
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if (entry->ifa_name == name && (family == AF_INET || family == AF_INET6)) {
-      return format_endpoint(entry->ifa_addr).host;
-    }
-  }
-  return name;
 }
 
 void say(const Descriptor& socket, std::string_view text) {
@@ -72,7 +47,7 @@ ProbeListener::ProbeListener(const std::string& where, std::uint64_t nonce) : no
       listen(socket.get(), SOMAXCONN) != 0 || getsockname(socket.get(), name, &bytes) != 0) {
     return;
   }
-  endpoint_ = format_endpoint(name);
+  endpoint_ = SocketAddress::of(name);
   listener_ = std::move(socket);
 }
 
@@ -90,7 +65,7 @@ void ProbeListener::greet_new_watchers() {
   }
 }
 
-ProbeWatcher::ProbeWatcher(const ProbeEndpoint& endpoint, std::uint64_t nonce)
+ProbeWatcher::ProbeWatcher(const SocketAddress& endpoint, std::uint64_t nonce)
     : greeting_(std::to_string(nonce)) {
   const AddressInfo address = parse_endpoint(endpoint);
   if (!address) return;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/interfaces.h"
 #include "base/system.h"
 
 namespace stretto::detail {
@@ -16,11 +17,6 @@ namespace stretto::detail {
 // while the process is merely slow or stopped. So an end after the right greeting and without a
 // goodbye is a death. A probe that cannot be made is no error: the death is then left to the
 // timeout.
-struct ProbeEndpoint {
-  std::string host = {};  // A numeric address, or empty if there is no probe.
-  std::string port = {};
-};
-
 class ProbeListener {
  public:
   // `where` is a numeric address or the name of an interface.
@@ -29,13 +25,14 @@ class ProbeListener {
   ProbeListener(const ProbeListener&) = delete;
   ProbeListener& operator=(const ProbeListener&) = delete;
 
-  const ProbeEndpoint& endpoint() const { return endpoint_; }
+  // Its host is empty if there is no probe.
+  const SocketAddress& endpoint() const { return endpoint_; }
   void greet_new_watchers();
 
  private:
   std::uint64_t nonce_;
   Descriptor listener_;
-  ProbeEndpoint endpoint_;
+  SocketAddress endpoint_;
   std::vector<Descriptor> watchers_;
 };
 
@@ -49,7 +46,7 @@ class ProbeWatcher {
     kDied,
   };
 
-  ProbeWatcher(const ProbeEndpoint& endpoint, std::uint64_t nonce);
+  ProbeWatcher(const SocketAddress& endpoint, std::uint64_t nonce);
 
   State poll();
 

@@ -6,8 +6,9 @@ bool RemoteWatch::serve(PeerAddress& own, const PeerAddress& peer) {
   if (listener_) listener_->greet_new_watchers();
   if (!own.probe.host.empty() || tried_with_ == peer.probe.host) return false;
   tried_with_ = peer.probe.host;
-  const std::string where = own_address_ ? own_address_(peer.probe.host) : "";
-  if (!where.empty()) own.probe = listener_.emplace(where, own.block.nonce).endpoint();
+  own_interface_ = own_address_ ? own_address_(peer.probe.host) : "";
+  if (!own_interface_.empty())
+    own.probe = listener_.emplace(own_interface_, own.block.nonce).endpoint();
   own.has_tried_to_listen = true;
   return true;
 }

@@ -25,6 +25,9 @@ class RemoteWatch {
   // Returns true if it has changed `own`, which must then be published again.
   bool serve(PeerAddress& own, const PeerAddress& peer);
 
+  // The last result of `own_address`.
+  const std::string& own_interface() const { return own_interface_; }
+
   // Also watches this rank, at this address. Returns false if that address has no use, so
   // that it is worth reading again.
   bool watch(int rank, const PeerAddress& address);
@@ -40,6 +43,7 @@ class RemoteWatch {
 
   OwnAddress own_address_;
   std::optional<std::string> tried_with_;  // The last argument of `own_address_`.
+  std::string own_interface_;
   std::optional<ProbeListener> listener_;
   std::map<int, Watched> watched_;  // By rank.
 };

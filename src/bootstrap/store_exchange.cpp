@@ -71,6 +71,11 @@ Topology StoreExchange::exchange(Runtime& runtime, ShmPeers& local, PeerAddress 
     std::erase_if(awaited, [&](int rank) { return is_known(rank); });
     // A rank that this one has confirmed may go on, and die, so it must be watched by then.
     if (awaited.empty() && watched && !is_watched(*watched)) awaited = {*watched};
+    // This rank too may go on and die, which its host's ranks notice only once they have paired.
+    if (awaited.empty() && watched) {
+      awaited = local.yet_to_pair_back();
+      if (!awaited.empty()) require_descriptors(1);  // They fetch this rank's arena through one.
+    }
     if (awaited.empty()) awaited = poll_confirmations(runtime, local);
     if (!awaited.empty()) poll_failure();
     return awaited;

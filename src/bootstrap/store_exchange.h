@@ -30,7 +30,8 @@ class StoreExchange final : public PeerMonitor {
   // Blocks until every rank's address is current and `local` has paired with those on this host.
   Topology exchange(Runtime& runtime, ShmPeers& local, PeerAddress own);
 
-  // These two are for after `exchange`. The key is new, and the same on all ranks.
+  // These three are for after `exchange`. The key is new, and the same on all ranks.
+  const std::string& own_interface() const { return remote_watch_.own_interface(); }
   std::string key() const;
   std::vector<std::string> all_gather(Runtime& runtime, const std::string& own);
 

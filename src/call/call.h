@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -166,6 +167,10 @@ class STRETTO_API CallSequence {
   // comes and again after each Call has finished, the last one too. It may compute, for instance to
   // pack inputs or unpack outputs, but must not wait for anything.
   virtual const Call* next() = 0;
+
+  // The Calls that `next` is going to return, if their buffers are valid already and none of them
+  // depends on an earlier one's result. They may then be run together with the present one.
+  virtual std::span<const Call> upcoming() const { return {}; }
 
   // The first Call, which is written to the record at issue. Its buffers may not be valid yet.
   virtual const Call* first() const { return nullptr; }

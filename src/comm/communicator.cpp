@@ -58,6 +58,7 @@ Communicator::Communicator(GroupParts parts)
       rank_(parts_->state->rank()),
       size_(parts_->state->size()),
       spans_hosts_(parts_->state->spans_hosts()),
+      needs_engine_threads_(spans_hosts_ && parts_->net->needs_engine_threads()),
       default_channel_(parts_->shm->channel_of(nullptr)),
       matcher_(std::make_unique<Matcher>(*parts_->shm, transports_of(*parts_))) {
   const GroupState& group = *parts_->state;

@@ -83,6 +83,7 @@ class STRETTO_API Communicator final : public ExitHook {
 
   int run_recorded(const Call& call);
   int run_valid(const Call& call);
+  int run_across_hosts(Channel& channel, const Call& call);
   int run_transfer(const Call& call, StreamId stream);
   int run_as_task(const Call& call);
   template <class RunEagerly>
@@ -96,6 +97,7 @@ class STRETTO_API Communicator final : public ExitHook {
   int rank_;
   int size_;
   bool spans_hosts_;
+  bool needs_engine_threads_;
   Channel& default_channel_;  // For calls without a stream.
   std::unique_ptr<Matcher> matcher_;
   std::unique_ptr<Recorder> recorder_;  // Null unless STRETTO_TRACE is on.

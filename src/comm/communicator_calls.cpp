@@ -12,6 +12,19 @@
 #include "p2p/send_recv.h"
 
 namespace stretto::detail {
+namespace {
+
+// The sequence of a blocking call, whose caller keeps the Call alive.
+class BorrowedCall final : public CallSequence {
+ public:
+  explicit BorrowedCall(const Call& call) : call_(&call) {}
+  const Call* next() override { return std::exchange(call_, nullptr); }
+
+ private:
+  const Call* call_;
+};
+
+}  // namespace
 
 int Communicator::run(const Call& call) {
   runtime_.check_not_forked();
@@ -31,10 +44,10 @@ int Communicator::run(const Call& call) {
   runtime_.scheduler().free_deferred();
   const StreamId stream = thread_stream;
   if (is_transfer(call.signature.op)) return run_transfer(call, stream);
-  if (spans_hosts_) return run_as_task(call);
   Channel& channel = stream == nullptr ? default_channel_ : channel_of(stream);
   TaskQueue& queue = *channel.queue();
   if (!queue.try_enter()) return run_as_task(call);
+  if (spans_hosts_) return run_across_hosts(channel, call);
   Reached reached = Reached::kNothing;
   try {
     reached = try_one_round(channel, call);
@@ -47,6 +60,18 @@ int Communicator::run(const Call& call) {
     Collective collective(channel, call);
     run_on_stack(collective, channel.queue(), [&] { return collective.run_eagerly(reached); });
   }
+  return -1;
+}
+
+// The caller holds the channel's queue.
+[[gnu::noinline]] int Communicator::run_across_hosts(Channel& channel, const Call& call) {
+  BorrowedCall calls(call);
+  HierarchicalCollective collective(channel, *parts_->net, calls);
+  run_on_stack(collective, channel.queue(), [&] {
+    Progress progress = Progress::kMoved;
+    while (progress == Progress::kMoved) progress = collective.advance();
+    return progress == Progress::kDone;
+  });
   return -1;
 }
 
@@ -67,7 +92,7 @@ void Communicator::run_on_stack(StateMachine& machine, const std::shared_ptr<Tas
   Scheduler& scheduler = runtime_.scheduler();
   std::shared_ptr<Task> task;
   try {
-    if (!run_eagerly()) task = scheduler.adopt(machine, queue, this, spans_hosts_);
+    if (!run_eagerly()) task = scheduler.adopt(machine, queue, this, needs_engine_threads_);
   } catch (const std::exception&) {
     const Error error = machine.give_up(as_error(std::current_exception()));
     if (queue) scheduler.leave(*queue);
@@ -100,7 +125,7 @@ std::shared_ptr<Task> Communicator::submit_unrecorded(TaskKind kind,
   if (kind == TaskKind::kCollective || group.has_ended()) group.throw_if_error();
   const StreamId stream = thread_stream;
   Submission submission = {
-      .kind = kind, .stream = stream, .owner = this, .spans_hosts = spans_hosts_};
+      .kind = kind, .stream = stream, .owner = this, .needs_engine_threads = needs_engine_threads_};
   if (kind == TaskKind::kTransfer) {
     if (stream != nullptr) submission.queue = runtime_.queue_of(stream);
     submission.state_machine = std::make_unique<SendRecv>(*matcher_, *calls);

@@ -31,6 +31,8 @@ class RecordedCalls final : public CallSequence {
     return &call_;
   }
 
+  std::span<const Call> upcoming() const override { return inner_->upcoming(); }
+
   void ended(const std::optional<Error>& error, int source) override {
     if (running_ == 0 || (!error && inner_->takes_over_end(running_))) return;
     logger_.record->add(record::Kind::kEnd, std::exchange(running_, 0), source,

@@ -1,7 +1,7 @@
+#include "base/library.h"
 #include "base/system.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "cuda/library.h"
 #include "cuda/symbols.h"
 
 namespace stretto::detail::cuda {
@@ -9,7 +9,7 @@ namespace {
 
 const Driver& driver() {
   static const Driver loaded = [] {
-    const Library library("libcuda.so.1");
+    const Library library("libcuda.so.1", "CUDA tensors need");
     Driver found{};
 #define STRETTO_FIND(member, symbol) library.find(found.member, #symbol)
     STRETTO_DRIVER_SYMBOLS(STRETTO_FIND);

@@ -2,9 +2,9 @@
 
 #include <thread>
 
+#include "base/library.h"
 #include "call/route.h"
 #include "cuda/formats.h"
-#include "cuda/library.h"
 #include "cuda/symbols.h"
 
 namespace stretto::detail::cuda {
@@ -68,7 +68,7 @@ std::uint64_t factor_as(Nccl::Type type, double factor) {
 
 const Nccl& system_nccl() {
   static const Nccl nccl = [] {
-    const Library library("libnccl.so.2");
+    const Library library("libnccl.so.2", "CUDA tensors need");
     Nccl found{};
 #define STRETTO_FIND(member, symbol) library.find(found.member, #symbol)
     STRETTO_NCCL_SYMBOLS(STRETTO_FIND);

@@ -22,6 +22,7 @@ enum class PeerState : std::uint8_t {
   kExiting,    // Its exit status is not yet known.
   kExited,
   kExitedWithError,
+  kDisconnected,  // This rank has cut the connection, to get its buffers back from a transfer.
   kDied,
 };
 

@@ -15,6 +15,8 @@ const char* verb_for(PeerState state) {
   switch (state) {
     case PeerState::kDied:
       return "died (killed or crashed)";
+    case PeerState::kDisconnected:
+      return "was disconnected (a transfer with it stood still in a call that had failed)";
     case PeerState::kExitedWithError:
       return "exited with an error";
     case PeerState::kExited:

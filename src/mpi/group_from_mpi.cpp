@@ -96,7 +96,7 @@ Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
   }
   static std::once_flag watching;
   std::call_once(watching, watch_for_finalize);
-  detail::GroupSpec spec = {.options = options};
+  detail::GroupSpec spec = {.options = options, .prefers_ucx = false};
   MPI_Comm_rank(communicator, &spec.rank);
   MPI_Comm_size(communicator, &spec.size);
   spec.global_ranks = world_ranks_of(communicator, spec.size);

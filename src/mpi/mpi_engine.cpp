@@ -18,7 +18,7 @@ namespace {
 
 // MPI advances only while it is asked, so one thread polls: eagerly after anything has happened,
 // and ever more rarely after that.
-class MpiEngine final : public NetEngine {
+class MpiEngine final : public TwoSided {
  public:
   explicit MpiEngine(MPI_Comm original) {
     MPI_Comm_dup(original, &communicator_);
@@ -40,19 +40,22 @@ class MpiEngine final : public NetEngine {
     thread_ = start_thread("stretto-mpi", [this] { poll(); });
   }
 
-  void send(int peer, std::span<const std::byte> bytes, Done done) override {
+  void send(int peer, Lane /*lane*/, std::span<const std::byte> bytes, Done done) override {
     post({true, peer}, std::move(done), [&](MPI_Request* request) {
       return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, 0,
                        communicator_, request);
     });
   }
 
-  void receive(int peer, std::span<std::byte> bytes, Done done) override {
+  void receive(int peer, Lane /*lane*/, std::span<std::byte> bytes, Done done) override {
     post({false, peer}, std::move(done), [&](MPI_Request* request) {
       return MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, 0,
                        communicator_, request);
     });
   }
+
+  // MPI cannot cancel a transfer that has begun.
+  bool can_disconnect() const override { return false; }
 
   void stop() override {
     if (stopping_.load()) return;
@@ -145,7 +148,7 @@ class MpiEngine final : public NetEngine {
 
 }  // namespace
 
-std::unique_ptr<NetEngine> make_mpi_engine(MPI_Comm communicator) {
+std::unique_ptr<TwoSided> make_mpi_engine(MPI_Comm communicator) {
   return std::make_unique<MpiEngine>(communicator);
 }
 

@@ -4,11 +4,11 @@
 
 #include <memory>
 
-#include "transport/net/engine.h"
+#include "transport/net/two_sided.h"
 
 namespace stretto::detail {
 
 // All ranks of `communicator` call it. The engine works on a duplicate of it.
-std::unique_ptr<NetEngine> make_mpi_engine(MPI_Comm communicator);
+std::unique_ptr<TwoSided> make_mpi_engine(MPI_Comm communicator);
 
 }  // namespace stretto::detail

@@ -13,7 +13,7 @@ namespace {
 constexpr int kPacketsSentPerStep = 8;
 
 // However many peers share Tuning::unexpected, each may send this many of the largest eager
-// messages.
+// messages, if that is at most twice its share. It may always send one.
 constexpr std::size_t kMinEagerMessages = 16;
 
 }  // namespace
@@ -38,8 +38,10 @@ Matcher::Peer& Matcher::peer_at(int rank) {
   auto peer = std::make_unique<Peer>();
   peer->link = (*std::ranges::find_if(transports_, reaches_rank))->open_link(rank, tuning_);
   // Both ends work out the same window.
-  peer->credit_window = std::max(tuning_.unexpected / std::max(group_.size() - 1, 2),
-                                 kMinEagerMessages * eager_cost(peer->link->eager_bytes));
+  const std::size_t share = tuning_.unexpected / std::max(group_.size() - 1, 2);
+  const std::size_t largest = eager_cost(peer->link->eager_bytes);
+  peer->credit_window =
+      std::max(std::clamp(kMinEagerMessages * largest, share, 2 * share), largest);
   peer->credits = peer->credit_window;
   peers_[rank] = std::move(peer);
   return *peers_[rank];
@@ -169,6 +171,9 @@ P2pRequest Matcher::read(const P2pRequest& request) {
 void Matcher::stop() {
   const std::scoped_lock lock(mutex_);
   stopped_ = true;
+  for (const auto& peer : peers_) {
+    if (peer && peer->pending > 0) peer->link->reclaim_buffers();
+  }
 }
 
 }  // namespace stretto::detail

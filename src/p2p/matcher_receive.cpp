@@ -161,6 +161,7 @@ void Matcher::match(P2pRequest& request, const Announcement& message) {
   if (header.kind == PacketHeader::Kind::kEager) {
     peer.credits_owed += eager_cost(request.bytes);
   } else if (header.kind == PacketHeader::Kind::kRts) {
+    peer.link->expect_data({request.data, request.bytes}, request.call->guard);
     peer.owing_reply.push_back(&request);
   } else {
     request.zero_copy_source = peer.link->resolve(message.rendezvous.handle);
@@ -168,13 +169,15 @@ void Matcher::match(P2pRequest& request, const Announcement& message) {
   }
 }
 
-// Copies the next fragment into a receive's buffer. Returns whether the receive is now complete.
+// Copies the next fragment into a receive's buffer, unless the link has put it there. Returns
+// whether the receive is now complete.
 bool Matcher::fill(P2pRequest& request, const std::byte* fragment, std::size_t bytes) {
   request.call->check_buffers();
-  if (request.bytes >= tuning_.uncached) {
-    kernels_.copy(request.data + request.moved, fragment, bytes, large_receives_);
-  } else {
-    kernels_.copy(request.data + request.moved, fragment, bytes);
+  std::byte* const to = request.data + request.moved;
+  if (fragment != to && request.bytes >= tuning_.uncached) {
+    kernels_.copy(to, fragment, bytes, large_receives_);
+  } else if (fragment != to) {
+    kernels_.copy(to, fragment, bytes);
   }
   request.moved += bytes;
   if (request.moved == request.bytes) finish(request);

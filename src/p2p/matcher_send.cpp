@@ -36,7 +36,10 @@ bool Matcher::send_next_packet(Peer& peer) {
   if (!peer.unannounced.empty() && announce(peer)) return true;
   if (peer.cleared_to_send.empty()) return false;
   P2pRequest& request = *peer.cleared_to_send.front();
-  if (!send_fragment(peer, request, {.kind = PacketHeader::Kind::kData})) return false;
+  const PacketHeader header = {.kind = PacketHeader::Kind::kData,
+                               .dtype = request.call->signature.dtype,
+                               .count = request.call->in.count};
+  if (!send_fragment(peer, request, header)) return false;
   if (request.moved == request.bytes) peer.cleared_to_send.pop_front();
   return true;
 }

@@ -1,4 +1,5 @@
 // The part of the Python package that needs no PyTorch.
+#include <array>
 #include <optional>
 #include <set>
 #include <stdexcept>
@@ -8,11 +9,13 @@
 #include <vector>
 
 #include "base/machine.h"
+#include "base/settings.h"
 #include "call/streams.h"
 #include "cuda/device.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"
 #include "stretto/error.h"
+#include "transport/ucx/ucx_library.h"
 
 namespace py = pybind11;
 
@@ -60,6 +63,12 @@ PYBIND11_MODULE(_core, module) {
     return names;
   });
   module.def("has_cuda_kernels", [] { return !cuda::kernel_image().empty(); });
+  // The engine that STRETTO_NETWORK insists on, if any.
+  module.def("network_choice", [] {
+    return std::array{"", "ucx", "gloo"}.at(static_cast<std::size_t>(Settings::read().network));
+  });
+  module.def("describe_ucx",
+             [](const std::string& bundled) { return UcxLibrary::load(bundled).description; });
   module.def("cpu_quota", [] { return Machine::read().quota_cpus; });
   module.def("l2_bytes", [] { return Machine::read().l2_bytes; });
 

@@ -21,12 +21,14 @@ struct SpinPolicy {
   Duration spin;
   Duration sleep;
 
-  // A caller has nothing better to do, and waking it takes tens of microseconds. But between
-  // hosts the bytes move on the engine's threads, which need its core.
-  static constexpr SpinPolicy of_caller(Oversubscription oversubscription, bool spans_hosts) {
+  // A caller has nothing better to do, and waking it takes tens of microseconds. But with
+  // Gloo or MPI the bytes move on the engine's threads, which need its core.
+  static constexpr SpinPolicy of_caller(Oversubscription oversubscription,
+                                        bool needs_engine_threads) {
     using namespace std::chrono_literals;
     if (oversubscription == Oversubscription::kQuota) return {5us, 5us};
-    return {oversubscription == Oversubscription::kNone ? 20us : 0us, spans_hosts ? 20us : 2000us};
+    return {oversubscription == Oversubscription::kNone ? 20us : 0us,
+            needs_engine_threads ? 20us : 2000us};
   }
 
   // The progress thread spins on a core that the program wants, for about one chunk's time.

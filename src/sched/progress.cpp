@@ -33,6 +33,7 @@ void ProgressThread::run() {
     const std::uint32_t rings = bell.rings();
     if (stopping_.load()) return;
     const auto now = Clock::now();
+    const std::uint64_t own_moves = view.moves;
     bool moved = false;
     if (scheduler.take_urgency() || now >= next_tick) {
       next_tick = now + kTick;
@@ -49,6 +50,8 @@ void ProgressThread::run() {
       moved = moved || scheduler.pass(view, kProgress);
     }
     if (moved) {
+      // If another thread has claimed a task, that one may be waiting for this core.
+      if (view.moves == own_moves) sched_yield();
       backoff.restart(Clock::now());
       continue;
     }

@@ -45,7 +45,7 @@ class Scheduler {
   // Takes over a state machine that a blocking call has begun, and its queue if it holds one. The
   // caller must wait for the task.
   std::shared_ptr<Task> adopt(StateMachine& state_machine, std::shared_ptr<TaskQueue> queue,
-                              const void* owner, bool spans_hosts);
+                              const void* owner, bool needs_engine_threads);
 
   // Ends what TaskQueue::try_enter began.
   void leave(TaskQueue& queue) {

@@ -37,12 +37,13 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
 
 std::shared_ptr<Task> Scheduler::adopt(StateMachine& state_machine,
                                        std::shared_ptr<TaskQueue> queue, const void* owner,
-                                       bool spans_hosts) {
+                                       bool needs_engine_threads) {
   const TaskKind kind = queue ? TaskKind::kCollective : TaskKind::kTransfer;
-  auto task = std::make_shared<Task>(
-      runtime_,
-      Submission{
-          .kind = kind, .queue = std::move(queue), .owner = owner, .spans_hosts = spans_hosts});
+  auto task =
+      std::make_shared<Task>(runtime_, Submission{.kind = kind,
+                                                  .queue = std::move(queue),
+                                                  .owner = owner,
+                                                  .needs_engine_threads = needs_engine_threads});
   task->state_machine_ = &state_machine;
   task->holds_queue_ = kind == TaskKind::kCollective;
   std::unique_lock lock(mutex_);

@@ -36,7 +36,7 @@ struct Submission {
   const void* owner = nullptr;  // For Scheduler::drain.
   std::unique_ptr<CallSequence> call_sequence = {};
   std::unique_ptr<StateMachine> state_machine = {};
-  bool spans_hosts = false;
+  bool needs_engine_threads = false;  // See SpinPolicy::of_caller.
 };
 
 // A StateMachine that the scheduler runs, and the handle through which callers wait for it. A
@@ -52,7 +52,7 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   bool done() const { return done_.load(); }
 
   TaskKind kind() const { return parts_.kind; }
-  bool spans_hosts() const { return parts_.spans_hosts; }
+  bool needs_engine_threads() const { return parts_.needs_engine_threads; }
 
   // As done, for a program that polls instead of waiting.
   bool poll() {

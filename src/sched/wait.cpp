@@ -50,7 +50,7 @@ class Wait {
  private:
   void loop() {
     const SpinPolicy policy =
-        SpinPolicy::of_caller(runtime_.oversubscription(), task_.spans_hosts());
+        SpinPolicy::of_caller(runtime_.oversubscription(), task_.needs_engine_threads());
     const auto start = Clock::now();
     auto next_tick = start + kTick;
     Stopwatch waited(start);

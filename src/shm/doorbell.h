@@ -41,6 +41,8 @@ class WakeRequest {
     }
   }
 
+  bool is_set() const { return bits_.load() != 0; }
+
   // Wakes those who have asked for it. The waker calls it after a seq_cst fence.
   void serve(Doorbell& bell) {
     if (bits_.load(std::memory_order_relaxed) == 0) return;

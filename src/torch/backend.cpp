@@ -68,7 +68,8 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
   }
   TorchStore store(*request.store);
   return detail::Communicator::join(
-      {request.rank, request.size, options, request.global_ranks, request.own_network_address},
+      {request.rank, request.size, options, request.global_ranks, request.own_network_address,
+       /*prefers_ucx=*/true, request.bundled_ucx},
       store, request.connect, related);
 }
 

@@ -33,6 +33,7 @@ class Backend final : public c10d::Backend {
     std::vector<c10::intrusive_ptr<Backend>> others;
     detail::Connect connect;  // For ranks that turn out to be on several hosts.
     std::function<std::string(const std::string& peer)> own_network_address;
+    std::string bundled_ucx;
     bool takes_cuda = false;  // It must be the same on all ranks.
     std::string asked_as;     // "gloo" under STRETTO_REPLACE_GLOO.
   };

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -12,27 +13,28 @@
 
 #include "base/system.h"
 #include "torch/plan.h"
-#include "torch/sockets.h"
+#include "transport/net/parents_sockets.h"
 
 namespace stretto::adapter {
 namespace {
 
-constexpr int kDataTag = 0;
-constexpr int kSentinelTag = 1;  // Nothing is ever sent with it.
+constexpr int kSentinelTag = 2;  // Nothing is ever sent with it. The tags below it are the lanes.
 constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
 
 // A wait of Gloo's cannot be polled, and one that times out fails every connection. So the sends to
-// each peer, and the receives from it, have a thread that waits for them in turn, with no limit
-// that could ever pass.
+// each peer, and the receives from it on each lane, have a thread that waits for them in turn, with
+// no limit that could ever pass.
 //
 // When a connection is lost, Gloo fails the transfers that are queued on it, but not one that it is
 // in the middle of, whose wait would never end. So a receive that never matches, the sentinel, is
 // posted to each peer. One more thread looks at the sentinels, and when one has failed, it aborts
 // the waits that stand still on that connection.
-class GlooEngine final : public detail::NetEngine {
+class GlooEngine final : public detail::TwoSided {
  public:
-  explicit GlooEngine(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect)
-      : sockets_([&] { gloo_ = connect(); }), peers_(gloo_->getSize()) {}
+  explicit GlooEngine(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
+    sockets_.add_opened_by([&] { gloo_ = connect(); });
+    peers_ = std::vector<Peer>(gloo_->getSize());
+  }
 
   ~GlooEngine() override { GlooEngine::stop(); }
   GlooEngine(const GlooEngine&) = delete;
@@ -42,20 +44,29 @@ class GlooEngine final : public detail::NetEngine {
     for (int rank = 0; rank < gloo_->getSize(); ++rank) {
       if (rank == gloo_->getRank()) continue;
       Peer& peer = peers_[rank];
-      for (Queue* queue : {&peer.sends, &peer.receives}) {
-        queue->thread = detail::start_thread("stretto-gloo", [this, queue] { serve(*queue); });
+      for (Queue* queue : peer.queues()) {
+        queue->thread =
+            detail::start_thread("stretto-gloo", [this, &peer, queue] { serve(peer, *queue); });
       }
       peer.sentinel = start_transfer(false, rank, kSentinelTag, {&sentinel_byte_, 1});
     }
     watcher_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
   }
 
-  void send(int peer, std::span<const std::byte> bytes, Done done) override {
-    post(true, peer, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
+  void send(int peer, Lane lane, std::span<const std::byte> bytes, Done done) override {
+    post(true, peer, lane, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
   }
 
-  void receive(int peer, std::span<std::byte> bytes, Done done) override {
-    post(false, peer, bytes, std::move(done));
+  void receive(int peer, Lane lane, std::span<std::byte> bytes, Done done) override {
+    post(false, peer, lane, bytes, std::move(done));
+  }
+
+  // Gloo lets go of a transfer's memory when its Work is destroyed, even in the middle of it. The
+  // connection is of no use afterwards.
+  bool can_disconnect() const override { return true; }
+  void disconnect(int peer) override {
+    peers_[peer].is_disconnected.store(true);
+    for (Queue* queue : peers_[peer].queues()) abort_wait(*queue);
   }
 
   void stop() override {
@@ -66,14 +77,20 @@ class GlooEngine final : public detail::NetEngine {
     stop_requested_.notify_one();
     if (watcher_.joinable()) watcher_.join();
     for (Peer& peer : peers_) {
-      for (Queue* queue : {&peer.sends, &peer.receives}) {
+      for (Queue* queue : peer.queues()) {
         abort_wait(*queue);
         if (queue->thread.joinable()) queue->thread.join();
       }
+      // These may be on the program's memory.
+      for (Queue* queue : {&peer.sends, &peer.bulk_receives}) {
+        const std::scoped_lock lock(queue->mutex);
+        queue->posted.clear();
+      }
     }
+    stopped_.store(true);
   }
 
-  bool stopped() const override { return stopping_.load(); }
+  bool stopped() const override { return stopped_.load(); }
 
  private:
   using Work = c10::intrusive_ptr<c10d::Work>;
@@ -93,8 +110,12 @@ class GlooEngine final : public detail::NetEngine {
   };
 
   struct Peer {
+    std::array<Queue*, 3> queues() { return {&sends, &frame_receives, &bulk_receives}; }
+
     Queue sends;
-    Queue receives;
+    Queue frame_receives;
+    Queue bulk_receives;
+    std::atomic<bool> is_disconnected = false;
     Work sentinel;  // Null once the connection is known to be lost.
   };
 
@@ -109,11 +130,16 @@ class GlooEngine final : public detail::NetEngine {
     }
   }
 
-  void post(bool sends, int peer, std::span<std::byte> bytes, Done done) {
+  void post(bool sends, int rank, Lane lane, std::span<std::byte> bytes, Done done) {
     const std::scoped_lock lock(mutex_);  // Gloo counts its calls without a lock.
     if (stopping_.load()) return;
-    Posted posted = {std::move(done), start_transfer(sends, peer, kDataTag, bytes)};
-    Queue& queue = sends ? peers_[peer].sends : peers_[peer].receives;
+    Peer& peer = peers_[rank];
+    Posted posted = {std::move(done), nullptr};
+    if (!peer.is_disconnected.load()) {
+      posted.work = start_transfer(sends, rank, static_cast<int>(lane), bytes);
+    }
+    Queue& receives = lane == Lane::kFrames ? peer.frame_receives : peer.bulk_receives;
+    Queue& queue = sends ? peer.sends : receives;
     {
       const std::scoped_lock queue_lock(queue.mutex);
       queue.posted.push_back(std::move(posted));
@@ -122,21 +148,26 @@ class GlooEngine final : public detail::NetEngine {
   }
 
   // Once a transfer has failed, the later ones are reported as failed without a wait.
-  void serve(Queue& queue) const {
+  void serve(const Peer& peer, Queue& queue) const {
     bool ok = true;
     for (std::unique_lock lock(queue.mutex);; queue.posted.pop_front()) {
       queue.changed.wait(lock, [&] { return stopping_.load() || !queue.posted.empty(); });
       if (stopping_.load()) return;
-      const Posted& first = queue.posted.front();
+      Posted& first = queue.posted.front();
       lock.unlock();
       ++queue.waits;
       try {
-        ok = ok && first.work && first.work->wait(std::chrono::years(20));
+        ok = ok && !peer.is_disconnected.load() && first.work &&
+             first.work->wait(std::chrono::years(20));
       } catch (const std::exception&) {
         ok = false;
       }
       ++queue.waits;
       if (stopping_.load()) return;
+      if (!ok) {
+        const std::scoped_lock against_abort_wait(queue.mutex);
+        first.work = nullptr;
+      }
       first.done(ok);
       lock.lock();
     }
@@ -169,7 +200,7 @@ class GlooEngine final : public detail::NetEngine {
       for (Peer& peer : peers_) {
         if (peer.sentinel && !has_failed(*peer.sentinel)) continue;
         peer.sentinel = nullptr;
-        for (Queue* queue : {&peer.sends, &peer.receives}) {
+        for (Queue* queue : peer.queues()) {
           const std::uint64_t waits = queue->waits.load();
           const bool is_same = std::exchange(queue->waits_at_last_look, waits) == waits;
           if (is_same && waits % 2 == 1) abort_wait(*queue);
@@ -179,9 +210,10 @@ class GlooEngine final : public detail::NetEngine {
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  ParentsSockets sockets_;
+  detail::ParentsSockets sockets_;
   std::byte sentinel_byte_{};
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopped_ = false;
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   std::vector<Peer> peers_;
@@ -190,7 +222,7 @@ class GlooEngine final : public detail::NetEngine {
 
 }  // namespace
 
-std::unique_ptr<detail::NetEngine> gloo_engine(
+std::unique_ptr<detail::TwoSided> gloo_engine(
     const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
   return std::make_unique<GlooEngine>(connect);
 }

@@ -74,6 +74,8 @@ class Plan::TensorCalls final : public detail::CallSequence, private detail::Buf
     return next_ < calls_.size() ? &calls_[next_++] : nullptr;
   }
 
+  std::span<const Call> upcoming() const override { return {calls_.begin() + next_, calls_.end()}; }
+
  private:
   struct Held {
     at::Tensor tensor;

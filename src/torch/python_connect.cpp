@@ -23,6 +23,11 @@ constexpr int kSpareDescriptors = 8;
 constexpr auto kFirstAttempt = std::chrono::seconds(3);
 constexpr auto kFirstAttemptPerRank = std::chrono::milliseconds(20);
 
+void require_means_for_gloo(int size) {
+  detail::require_descriptors(size + kSpareDescriptors);
+  detail::require_thread();
+}
+
 // Lets other threads have the GIL while this rank waits for its peers.
 std::vector<std::string> all_gather_without_gil(const detail::AllGather& all_gather,
                                                 const std::string& own) {
@@ -44,7 +49,7 @@ c10::intrusive_ptr<c10d::Backend> connect_in_attempts(const pybind11::object& co
   detail::Duration remaining = detail::limit_from(timeout);
   detail::Duration limit = kFirstAttempt + size * kFirstAttemptPerRank;
   for (int attempt = 0;; ++attempt) {
-    detail::require_descriptors_and_thread(size + kSpareDescriptors);
+    require_means_for_gloo(size);
     connector.attr("open_device")(addresses);
     // A rank that is late finds the ports of its peers closed, and fails immediately. No peer
     // starts before this moment, so only a failure at least `limit` later can have that cause.
@@ -83,7 +88,7 @@ std::string own_network_address(const c10::intrusive_ptr<c10d::Store>& store,
 detail::Connect connect_through_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                      int size, std::chrono::milliseconds timeout) {
   return [=](const std::string& key, const detail::AllGather& all_gather) {
-    detail::require_descriptors_and_thread(size + kSpareDescriptors);
+    require_means_for_gloo(size);
     return gloo_engine([&] {
       const pybind11::gil_scoped_acquire acquired;
       const pybind11::object hosts = pybind11::module_::import("stretto._hosts");

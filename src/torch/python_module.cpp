@@ -77,7 +77,7 @@ std::array<PyMethodDef, 2> fast_functions = {
 BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                             std::string name, std::chrono::milliseconds timeout,
                             std::vector<int> global_ranks, std::vector<BackendPointer> others,
-                            bool takes_cuda, std::string asked_as) {
+                            std::string bundled_ucx, bool takes_cuda, std::string asked_as) {
   const Backend::Request request = {
       store,
       rank,
@@ -88,6 +88,7 @@ BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int ra
       std::move(others),
       connect_through_gloo(store, rank, size, timeout),
       [&](const std::string& peer) { return own_network_address(store, peer); },
+      std::move(bundled_ucx),
       takes_cuda,
       std::move(asked_as)};
   const py::gil_scoped_release released;

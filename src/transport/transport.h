@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 
+#include "call/call.h"
 #include "shm/doorbell.h"
 #include "stretto/types.h"
 #include "transport/tuning.h"
@@ -27,7 +29,7 @@ struct PacketHeader {
   Kind kind = Kind::kEager;
   DType dtype = DType::kUInt8;
   std::int32_t tag = 0;
-  std::uint64_t count = 0;     // In an announcement, the elements of the whole message.
+  std::uint64_t count = 0;     // In an announcement or in kData, the whole message's elements.
   std::uint32_t bytes = 0;     // The size of this packet's payload.
   std::uint32_t position = 0;  // For the Link's own use.
 };
@@ -39,8 +41,8 @@ struct Packet {
   const std::byte* payload = nullptr;
 };
 
-// A reliable, ordered stream of packets to one peer, and another from it. No method waits. One
-// thread at a time uses it.
+// A reliable, ordered stream of packets to one peer, and another from it. No method but
+// reclaim_buffers waits. One thread at a time uses it.
 class Link {
  public:
   Link(std::size_t eager_bytes, bool sends_at_once)
@@ -52,16 +54,23 @@ class Link {
 
   // The largest payload of a packet that is part of a message of this size.
   virtual std::size_t fragment_bytes(std::size_t message_bytes) const = 0;
-  // Copies `header.bytes` bytes of payload. Returns false if there is no room yet.
+  // Sends `header.bytes` bytes of payload. Returns false if there is no room yet. The payload of a
+  // kData packet may be read until the packet has left this process, and any other is copied.
   virtual bool try_send(const PacketHeader& header, const void* payload) = 0;
-  // How many of the packets that try_send accepted have left this process.
+  // The first so many packets that try_send accepted have all left this process.
   virtual std::uint64_t completed_sends() const = 0;
   // A hint that the next message may have this size.
   virtual void prefetch_for_send(std::size_t /*bytes*/) const {}
 
+  // Announces the buffer of the message that has just been cleared to send. The link may write that
+  // message's kData packets straight into it, and their payloads then point there.
+  virtual void expect_data(std::span<std::byte> /*buffer*/, const BufferGuard* /*guard*/) {}
   // The next packet, if it has arrived. It stays valid until `pop`.
   virtual Packet peek() = 0;
   virtual void pop() = 0;
+
+  // For when the group has failed: once this returns, the link touches no buffer of the program's.
+  virtual void reclaim_buffers() {}
 
   // A handle with which the peer can read these bytes directly, if that is possible and worth it.
   virtual std::optional<std::uint64_t> expose(const std::byte* /*data*/, std::size_t /*bytes*/) {

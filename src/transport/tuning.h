@@ -40,12 +40,15 @@ struct Tuning {
 
   // Between hosts. These are constants, since hosts may differ.
   std::size_t summary = 16 * kKiB;  // All ranks' inputs travel with the check if they fit in this.
-  std::size_t bundled = 4 * kKiB;   // The largest segment that shares a message with others.
-  std::size_t min_chunk =
-      64 * kKiB;  // The smallest chunk between two hosts; with more hosts, a chunk may be down to
-                  // 1/16 of it. It is also the largest eager send.
-  std::size_t max_chunk = 256 * kKiB;  // The largest chunk. It fits in one frame.
-  std::size_t in_flight = 32 * kMiB;   // With many hosts, chunks shrink to keep within this.
+  std::size_t pair_summary = 136 * kKiB;  // The same for two ranks, who need not gather on a host.
+  std::size_t bundled = 4 * kKiB;         // The largest segment that shares a message with others.
+  // The smallest chunk between two hosts. With more hosts, a chunk may be down to 1/16 of it.
+  std::size_t min_chunk = 64 * kKiB;
+  std::size_t max_chunk = 256 * kKiB;  // The largest chunk. The set-up asks the engine for it.
+  std::size_t in_flight = 16 * kMiB;   // With many hosts, chunks shrink to keep within this.
+  std::size_t early = 128 * kKiB;      // What a call may copy, to send it before its check.
+  std::size_t fused = 4 * kMiB;        // The most that coalesced calls pack into one.
+  int direct_hosts = 8;  // Up to this many hosts, an all-reduce sends from each to every other.
 
   // Takes the resources of the group's ranks on this host.
   static Tuning derive(std::span<const RankResources> ranks);

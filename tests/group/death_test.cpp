@@ -45,6 +45,35 @@ TEST_F(KilledProcesses, AreNamedBetweenCallsThoughAWorkerLivesOnAndSurvivorsRegr
   }
 }
 
+// Rank 1 is slow to find rank 2, which dies as soon as it has finished exchanging addresses.
+class StoreThatDelaysAndKills final : public Store {
+ public:
+  StoreThatDelaysAndKills(Store& store, int rank) : store_(store), rank_(rank) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    if (rank_ == 2 && key.starts_with("stretto/hosts/")) raise(SIGKILL);
+    store_.set(key, value);
+  }
+  std::optional<std::string> get(const std::string& key) override {
+    if (rank_ == 1 && key == "stretto/world/2") std::this_thread::sleep_for(300ms);
+    return store_.get(key);
+  }
+
+ private:
+  Store& store_;
+  int rank_;
+};
+
+TEST_F(KilledProcesses, AreNamedInASetUpAcrossHostsByASlowRankOfTheirOwnHost) {
+  const Setting hosts("STRETTO_PRETEND_HOSTS", "a,b,b");
+  Processes ranks(3, [](Store& store, int rank) {
+    StoreThatDelaysAndKills hostile(store, rank);
+    const Group world(hostile, rank, 3, {.timeout = 20s});
+    return "joined";
+  });
+  for (const int rank : {0, 1}) EXPECT_THAT(ranks.report(rank), HasSubstr("set-up: rank 2 died"));
+}
+
 TEST_F(KilledProcesses, AreNamedWhileAnotherRankIsStillAbsent) {
   Processes ranks(3, [](Store& store, int rank) {
     Group world(store, rank, 3);

@@ -3,6 +3,7 @@
 
 #include "comm/group_access.h"
 #include "support/testing.h"
+#include "transport/net/transfers.h"
 
 namespace stretto::test {
 namespace {
@@ -57,8 +58,29 @@ TEST(Hosts, AllRanksGetTheSameBits) {
   }
 }
 
+// On these numbers of hosts, a short message goes by halving and a long one round a ring.
+TEST(Hosts, ManyHostsGetTheSumPlusTheirOwnResidual) {
+  for (const int hosts : {5, 7, 8}) {
+    const std::string names = a_host_each(hosts) + ",0";
+    run_ranks({.size = hosts + 1, .tiny = true, .hosts = names.c_str()}, [&](Rank& rank) {
+      for (const std::size_t count : {150, 10'001}) {
+        std::vector<int> in = detail::iota(count);
+        std::vector<int> out(count, rank.rank);
+        std::vector<int> expected = in;
+        for (int& value : expected) value = value * (hosts + 1) + (rank.rank % 2) * rank.rank;
+        if (rank.rank % 2 == 1) {
+          rank.group.all_reduce_add(in, out, out);
+        } else {
+          rank.group.all_reduce(in, out);
+        }
+        EXPECT_TRUE(out == expected);
+      }
+    });
+  }
+}
+
 // An integer mean gathers all of a host's inputs into one message.
-TEST(Hosts, AMessageOfSeveralFramesArrivesWhole) {
+TEST(Hosts, AMessageLongerThanAChunkArrivesWhole) {
   run_ranks({.size = 4, .hosts = "a,a,a,b"}, [](Rank& rank) {
     std::vector<int> data = detail::iota(300'000);
     for (int& value : data) value += 2 * rank.rank - 3;
@@ -87,6 +109,18 @@ TEST(Hosts, ACutLinkNamesTheHosts) {
                 AllOf(HasSubstr("host \"a\" (ranks 0-1)"), HasSubstr("host \"b\" (rank 2)"),
                       HasSubstr("the link is cut")));
   });
+}
+
+TEST(Hosts, SendsCountAsDoneOnlyInOrder) {
+  detail::Transfers transfers;
+  for (const int number : {1, 2, 3, 4}) EXPECT_EQ(transfers.begin_send(10), number);
+  transfers.end_send(2, 10, true);
+  transfers.end_send(4, 10, true);
+  EXPECT_EQ(transfers.sent_in_order(), 0);
+  transfers.end_send(1, 10, true);
+  transfers.end_send(3, 10, false);
+  EXPECT_EQ(transfers.sent_in_order(), 2);
+  EXPECT_EQ(transfers.unsent_bytes(), 0);
 }
 
 TEST(Hosts, ALostRankIsNamedAndOtherGroupsGoOn) {

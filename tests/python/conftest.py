@@ -7,7 +7,7 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
-for name in ("REPLACE_GLOO", "TIMEOUT", "LOOSE_DTYPES", "TRACE", "PRETEND_HOSTS"):
+for name in ("REPLACE_GLOO", "TIMEOUT", "LOOSE_DTYPES", "TRACE", "PRETEND_HOSTS", "NETWORK"):
     os.environ.pop(f"STRETTO_{name}", None)
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tools")]
 
@@ -23,24 +23,39 @@ def pytest_sessionstart():
     _adapter.load()
 
 
-# Their tests run twice, unless they are marked `one_host`.
+ENGINES = ("ucx", "gloo")
+# Their tests run on one host and across hosts, unless they are marked `one_host`.
 ALSO_ACROSS_HOSTS = ("calls", "clients", "streams", "pipeline_replicas", "embedding_loop")
 # The tests in the folder `failures` run on each of these, or on those that their mark names.
 LAYOUTS = {"one host": "", "2+2": "a,a,b,b", "3+1": "a,a,a,b", "a rank a host": "a,b,c,d"}
 
 
+def on_each_engine(layouts, test):
+    """Each layout of several hosts is run on both engines, or on those that the mark names."""
+    mark = test.get_closest_marker("engines")
+    return [
+        pytest.param((hosts, engine), id=f"{name} on {engine}" if engine else name)
+        for name, hosts in layouts.items()
+        for engine in ((mark.args if mark else ENGINES) if hosts else [""])
+    ]
+
+
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
-    twice = metafunc.module.__name__.removeprefix("test_") in ALSO_ACROSS_HOSTS
+    also_across = metafunc.module.__name__.removeprefix("test_") in ALSO_ACROSS_HOSTS
     if test.path.parent.name == "failures":
         mark = test.get_closest_marker("layouts")
-        names = mark.args if mark else list(LAYOUTS)
-        metafunc.parametrize("_hosts", [LAYOUTS[name] for name in names], ids=names, indirect=True)
-    elif twice and not test.get_closest_marker("one_host"):
-        metafunc.parametrize("_hosts", ["", "a,b,a,b"], ids=["one host", "hosts"], indirect=True)
+        layouts = {name: LAYOUTS[name] for name in (mark.args if mark else LAYOUTS)}
+    elif also_across and not test.get_closest_marker("one_host"):
+        layouts = {"one host": "", "hosts": "a,b,a,b"}
+    else:
+        return
+    metafunc.parametrize("_hosts", on_each_engine(layouts, test), indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def _hosts(request, monkeypatch):
-    if hosts := getattr(request, "param", ""):
+    hosts, engine = getattr(request, "param", ("", ""))
+    if hosts:
         monkeypatch.setenv("STRETTO_PRETEND_HOSTS", hosts)
+        monkeypatch.setenv("STRETTO_NETWORK", engine)

@@ -266,6 +266,28 @@ def test_coalesced_forms():
 
 
 @on_ranks(3)
+def test_many_coalesced_tensors_of_mixed_sizes():
+    rank = dist.get_rank()
+    counts = [3, 0, 256, 30_000, 600_000, 6, *[90_000] * 15, 9]
+    inputs = [[values(peer + i, n) for i, n in enumerate(counts)] for peer in range(3)]
+    totals = [sum(tensors) for tensors in zip(*inputs, strict=True)]
+    gathered = [torch.empty(3 * count) for count in counts]
+    with dist._coalescing_manager():
+        for out, tensor in zip(gathered, inputs[rank], strict=True):
+            all_gather_single(out, tensor)
+    same(gathered, [torch.cat(tensors) for tensors in zip(*inputs, strict=True)])
+    scattered = [torch.empty(count) for count in counts]
+    with dist._coalescing_manager():
+        for out, tensor in zip(scattered, gathered, strict=True):
+            reduce_scatter_single(out, tensor)
+    same(scattered, [3 * tensor for tensor in inputs[rank]])
+    with dist._coalescing_manager():
+        for tensor in (xs := [tensor.clone() for tensor in inputs[rank]]):
+            dist.all_reduce(tensor)
+    same(xs, totals)
+
+
+@on_ranks(3)
 def test_sparse_all_reduce():
     rank = dist.get_rank()
     dense = [values(peer, 6, 4) * (values(peer, 6, 1) > 0) * (peer != 1) for peer in range(3)]

@@ -67,6 +67,16 @@ def test_a_rank_binds_itself_to_its_node_without_importing_pytorch():
     assert "stretto._core" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("setting", "engine", "reason"),
+    [("", "ucx", "is installed"), ("UCX", "ucx", "with UCX 1."), ("gloo", "gloo", "=gloo")],
+)
+def test_info_says_which_engine_would_be_used(setting, engine, reason):
+    done = run(sys.executable, "-m", "stretto", "info", "--json", env={"STRETTO_NETWORK": setting})
+    facts = json.loads(done.stdout)
+    assert facts["network"] == engine and reason in facts["network_reason"]
+
+
 def test_info(capsys):
     assert _cli.main(["info", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)

@@ -72,11 +72,13 @@ def cluster(monkeypatch, tmp_path):
         yield make, start
 
 
+@pytest.mark.parametrize("engine", ["ucx", "gloo"])
 @pytest.mark.parametrize("layout", [(2, 2), (3, 1), (1, 1, 1)])
-def test_torchrun_spans_hosts_with_no_interface_named(cluster, tmp_path, layout):
+def test_torchrun_spans_hosts_with_no_interface_named(cluster, tmp_path, layout, engine):
     make, start = cluster
     hosts = make(len(layout))
     settings = {"STRETTO_TRACE": str(tmp_path / "t"), "STRETTO_TRACE_MIB": "1"}
+    settings["STRETTO_NETWORK"] = engine
     agents = []
     for number, (host, ranks) in enumerate(zip(hosts, layout, strict=True)):
         command = TORCHRUN.replace("nnodes 2", f"nnodes {len(layout)}")
@@ -108,13 +110,8 @@ def test_mpirun_spans_hosts(cluster, tmp_path, program, expected):
     if not shutil.which("ompi_info") or not (BUILT / "across_hosts").exists():
         pytest.skip("it needs Open MPI, and `make core`")
     hosts = make(2)
-    # In place of ssh. Open MPI tells hosts apart by their names.
-    enter = " ".join(hosts[1].enter)
-    agent = tmp_path / "agent"
-    agent.write_text(f'#!/bin/sh\nshift\nexec {enter} unshare -u sh -c "hostname second; $*"\n')
-    agent.chmod(0o755)
     options = {
-        "plm_rsh_agent": agent,
+        "plm_rsh_agent": hosts[1].write_launch_agent(tmp_path),
         "pml": "ob1",
         "btl": "tcp,self",
         "orte_tmpdir_base": tmp_path,

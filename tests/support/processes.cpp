@@ -1,6 +1,7 @@
 #include "support/processes.h"
 
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -83,6 +84,28 @@ std::string Processes::report(int rank) {
 
 void sleep_for_ever() {
   for (;;) pause();
+}
+
+std::string a_host_each(int ranks) {
+  std::string names = "0";
+  for (int rank = 1; rank < ranks; ++rank) names += detail::cat(",", rank);
+  return names;
+}
+
+int count_tcp_connections() {
+  int count = 0;
+  for (const auto& link : std::filesystem::directory_iterator("/proc/self/fd")) {
+    sockaddr_storage peer{};
+    socklen_t bytes = sizeof peer;
+    getpeername(std::stoi(link.path().filename()), reinterpret_cast<sockaddr*>(&peer), &bytes);
+    if (peer.ss_family == AF_INET || peer.ss_family == AF_INET6) ++count;
+  }
+  return count;
+}
+
+int count_threads() {
+  return static_cast<int>(
+      std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}));
 }
 
 }  // namespace stretto::test

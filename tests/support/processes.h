@@ -51,4 +51,11 @@ class Processes {
 
 [[noreturn]] void sleep_for_ever();
 
+// A value of STRETTO_PRETEND_HOSTS that gives each of these ranks a host of its own.
+std::string a_host_each(int ranks);
+
+// What the calling process has now.
+int count_tcp_connections();
+int count_threads();
+
 }  // namespace stretto::test

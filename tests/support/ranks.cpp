@@ -45,8 +45,12 @@ void shrink_limits(detail::Tuning& limits, int size) {
   limits.uncached = 1000;
   limits.eager = limits.max_chunk = 200;
   limits.summary = 512;
+  limits.pair_summary = 1024;
   limits.bundled = limits.min_chunk = 64;
   limits.unexpected = 8000;
+  limits.early = 150;
+  limits.fused = 2000;
+  limits.direct_hosts = 4;
 }
 
 Rank::Rank(detail::Runtime& runtime, Store& store, int rank, const World& world, Wires* wires)
@@ -62,6 +66,7 @@ Group Rank::join(const std::string& name, int rank, int size) {
       .rank = rank,
       .size = size,
       .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
+      .prefers_ucx = false,
       .runtime = [this]() -> detail::Runtime& { return runtime; },
       .adjust_tuning = world.tiny ? shrink_limits : nullptr};
   const detail::Connect connect = [&](const std::string& key, const detail::AllGather&) {
@@ -79,6 +84,7 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   MemoryStore store;
   Wires wires;
   const Setting hosts("STRETTO_PRETEND_HOSTS", world.hosts);
+  const Setting network("STRETTO_NETWORK", world.on_ucx ? "ucx" : "");
   FixedHooks program(world.single_threaded);
   std::mutex mutex;
   std::exception_ptr first;

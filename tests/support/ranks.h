@@ -38,6 +38,7 @@ struct World {
   bool single_threaded = true;
   Parallel parallel = {};
   const char* hosts = "";  // As STRETTO_PRETEND_HOSTS.
+  bool on_ucx = false;     // Over loopback, in place of the Wires.
 };
 
 // A rank with a runtime of its own.

@@ -7,16 +7,17 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <tuple>
 
-#include "transport/net/engine.h"
+#include "transport/net/two_sided.h"
 
 namespace stretto::test {
 
-// Fabrics between ranks that are threads, with Gloo's rules: a send waits for its receive, and one
-// that is too long for it ends the process.
+// Connections between ranks that are threads, with Gloo's rules: a send waits for its receive, and
+// one that is too long for it ends the process.
 class Wires {
  public:
-  std::unique_ptr<detail::NetEngine> connect(const std::string& key, int rank);
+  std::unique_ptr<detail::TwoSided> connect(const std::string& key, int rank);
 
   // Nothing more passes between these two ranks, and nobody is told.
   void cut(int a, int b);
@@ -28,7 +29,7 @@ class Wires {
 
   struct Posted {
     std::span<std::byte> bytes;
-    detail::NetEngine::Done done;
+    detail::TwoSided::Done done;
   };
 
   struct Wire {
@@ -42,11 +43,13 @@ class Wires {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::tuple<std::string, int, int>, Wire> wires_;  // By key, sender and receiver.
+  // By key, sender, receiver and lane.
+  std::map<std::tuple<std::string, int, int, detail::TwoSided::Lane>, Wire> wires_;
   std::map<Name, std::deque<std::function<void()>>> reports_;
   std::set<Name> closed_;
   std::set<int> dropped_;
   std::set<std::pair<int, int>> cut_;
+  std::set<std::pair<int, int>> disconnected_;  // The first has given the second up.
 };
 
 }  // namespace stretto::test

@@ -46,19 +46,28 @@ class AllToAll {
     const std::size_t remote_ranks = group_.size() - local_ranks_.size();
     const Tuning& tuning = self_.tuning();
     // A named stream's call runs beside others, which must not queue behind much of it.
-    const std::size_t lag = divide_up(self_.is_on_named_stream() ? 1 : 8, remote_ranks);
+    // The credits need the same lag on all hosts, so it goes by the mean number of remote ranks.
+    const std::size_t lag = divide_up(self_.is_on_named_stream() ? 1 : 8,
+                                      group_.size() - group_.size() / topology_.hosts());
     std::size_t longest = 0;
     for (int rank = 0; rank < group_.size(); ++rank)
       longest = std::max({longest, outgoing(rank).count, incoming(rank).count});
-    chunk_ = std::clamp(tuning.in_flight / (2 * group_.size()), tuning.min_chunk, tuning.max_chunk);
+    chunk_ = std::clamp(tuning.in_flight / (2 * group_.size()), tuning.bundled, tuning.max_chunk);
+    self_.set_credit_window(lag + 1);
 
-    for (std::size_t round = 0; round < lag; ++round) send_round(round);
+    for (std::size_t round = 0; round < lag && round * chunk_ < longest; ++round) {
+      co_await send_round(round);
+    }
     co_await self_.ensure_checked();
+    // As far ahead as the credits let a sender get.
+    const std::size_t rounds_posted = 2 * (lag + 1);
+    for (std::size_t round = 0; round < rounds_posted; ++round) post_round(round);
     co_await exchange_on_host();
     co_await send_bundles();
     for (std::size_t round = 0; round * chunk_ < longest; ++round) {
       co_await self_.until_unsent(lag * remote_ranks);
-      send_round(round + lag);
+      post_round(round + rounds_posted);
+      co_await send_round(round + lag);
       co_await receive_round(round);
     }
     co_await receive_bundles();
@@ -86,11 +95,20 @@ class AllToAll {
     return {segment.data + round * chunk_, std::min(chunk_, segment.count - round * chunk_)};
   }
 
-  void send_round(std::size_t round) {
+  Coroutine send_round(std::size_t round) {
     for (int step = 1; step < group_.size(); ++step) {
       const int rank = (group_.rank() + step) % group_.size();
-      const auto [data, bytes] = chunk_of(rank, outgoing(rank), round);
-      if (bytes > 0) self_.send(rank, self_.key(Phase::kDirect, round), {data, bytes});
+      const Segment chunk = chunk_of(rank, outgoing(rank), round);
+      if (chunk.count == 0) continue;
+      co_await self_.send_chunk(rank, self_.key(Phase::kDirect, round),
+                                NetBuffer::borrowing(chunk.data, chunk.count));
+    }
+  }
+
+  void post_round(std::size_t round) {
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const Segment chunk = chunk_of(rank, incoming(rank), round);
+      self_.post(rank, self_.key(Phase::kDirect, round), {chunk.data, chunk.count});
     }
   }
 
@@ -100,9 +118,7 @@ class AllToAll {
       const int rank = (group_.rank() + step) % group_.size();
       const Segment chunk = chunk_of(rank, incoming(rank), round);
       if (chunk.count == 0) continue;
-      NetBuffer buffer;
-      co_await self_.receive(rank, key, buffer);
-      std::memcpy(chunk.data, buffer.data(), chunk.count);
+      co_await self_.receive_chunk_into(rank, key, std::span(chunk.data, chunk.count));
     }
   }
 

@@ -18,7 +18,7 @@ CallSummarizer::Head CallSummarizer::own_head() const {
 
   Head head = {.call = {signature, longest_segment(call_)},
                .balance = balance_of(call_, rank_, size_),
-               .device_stream = hash_of(device_stream_of(call_))};
+               .details = hash_of(device_stream_of(call_)) + fused_};
   if (!signature.moves_data()) return head;
   if (as_input <= (from_root(signature.op) ? room_ : room_ / size_)) {
     head.content = Content::kInputs;
@@ -34,8 +34,8 @@ CallSummarizer::Head CallSummarizer::own_head() const {
 NetBuffer CallSummarizer::own() const {
   const Head head = own_head();
   const StagedReduction reduction_stages(call_, size_);
-  NetBuffer summary(sizeof head + head.bytes);
-  std::byte* next = std::fill_n(summary.data(), summary.bytes(), std::byte()) - head.bytes;
+  NetBuffer summary = pool_.allocate(sizeof head + head.bytes);
+  std::byte* next = summary.data() + sizeof head;
   summary.put(0, &head, sizeof head);
   if (head.content == Content::kInputs && head.bytes > 0) write_input(next, head.bytes);
   for (int segment = 0; segment < segments() && head.content == Content::kPartialResult;
@@ -49,12 +49,14 @@ NetBuffer CallSummarizer::own() const {
 void CallSummarizer::write_input(std::byte* to, std::size_t bytes) const {
   new (to) Input{rank_, static_cast<std::uint32_t>(bytes), call_.factor};
   auto* const starts = reinterpret_cast<std::uint32_t*>(to + sizeof(Input));
+  std::fill_n(to + sizeof(Input), table_bytes(), std::byte());
   starts[0] = sizeof(Input) + table_bytes();
   for (int segment = 0; segment < segments(); ++segment) {
     const auto [data, count] = call_.in.at(segment);
     starts[segment + 1] =
         std::copy_n(data, count * size_of(call_.signature.dtype), to + starts[segment]) - to;
   }
+  std::fill(to + starts[segments()], to + bytes, std::byte());
 }
 
 NetBuffer CallSummarizer::merge(std::span<const std::byte* const> summaries) const {
@@ -64,8 +66,8 @@ NetBuffer CallSummarizer::merge(std::span<const std::byte* const> summaries) con
   for (const std::byte* summary : summaries.subspan(1)) {
     const Head& head = head_of(summary);
     all.balance += head.balance;
-    all.differ |= head.differ || head.device_stream != all.device_stream ||
-                  !agree(all.call, head.call, loose_dtypes_);
+    all.differ |=
+        head.differ || head.details != all.details || !agree(all.call, head.call, loose_dtypes_);
     const bool fits =
         all.content == Content::kInputs ? all.bytes + head.bytes <= room_ : all.bytes == head.bytes;
     if (head.content != all.content || !fits) all.content = Content::kNothing;
@@ -73,7 +75,7 @@ NetBuffer CallSummarizer::merge(std::span<const std::byte* const> summaries) con
   }
   if (all.differ) all.content = Content::kNothing;
   if (all.content == Content::kNothing) all.bytes = 0;
-  NetBuffer merged(sizeof all + all.bytes);
+  NetBuffer merged = pool_.allocate(sizeof all + all.bytes);
   merged.put(0, &all, sizeof all);
   std::byte* next = merged.data() + sizeof all;
   std::vector<const std::byte*> parts;
@@ -102,7 +104,7 @@ CallSummarizer::Outcome CallSummarizer::conclude(const std::byte* summary) const
     for (int segment = 0; segment < rank_ && segments() > 1; ++segment)
       content += call_.in.at(segment).count * item;
     const StagedReduction reduction_stages(call_, size_);
-    const NetBuffer result(count * item);
+    const NetBuffer result = pool_.allocate(count * item);
     reduction_stages.combine(result.data(), {&content, 1}, count, true);
     reduction_stages.deliver(result.data(), 0, count);
   }

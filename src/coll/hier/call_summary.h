@@ -3,7 +3,8 @@
 #include <span>
 
 #include "call/check.h"
-#include "transport/net/net_buffer.h"
+#include "group/group_state.h"
+#include "transport/net/buffer_pool.h"
 
 namespace stretto::detail {
 
@@ -12,8 +13,16 @@ namespace stretto::detail {
 // order of their hosts, until one covers all ranks.
 class CallSummarizer {
  public:
-  CallSummarizer(const Call& call, int rank, int size, std::size_t room, bool loose_dtypes)
-      : call_(call), rank_(rank), size_(size), room_(room), loose_dtypes_(loose_dtypes) {}
+  // `fused` is FusedCalls::hash, or zero for a call that stands alone.
+  CallSummarizer(const Call& call, std::uint64_t fused, const GroupState& group, std::size_t room,
+                 const BufferPool& pool)
+      : call_(call),
+        fused_(fused),
+        rank_(group.rank()),
+        size_(group.size()),
+        room_(room),
+        loose_dtypes_(group.loose_dtypes()),
+        pool_(pool) {}
 
   // The largest size of a summary.
   std::size_t max_bytes() const { return sizeof(Head) + room_; }
@@ -33,7 +42,7 @@ class CallSummarizer {
   struct alignas(16) Head {
     SignatureAndCount call;
     std::uint64_t balance = 0;
-    std::uint64_t device_stream = 0;  // The hash of Call::device_stream.
+    std::uint64_t details = 0;  // A hash of Call::device_stream and of the fused Calls.
     std::uint32_t bytes = 0;
     Content content = Content::kNothing;
     bool differ = false;
@@ -59,10 +68,12 @@ class CallSummarizer {
   void finish_from_inputs(std::span<const std::byte> inputs) const;
 
   const Call& call_;
+  std::uint64_t fused_;
   int rank_;
   int size_;
   std::size_t room_;
   bool loose_dtypes_;
+  const BufferPool& pool_;
 };
 
 }  // namespace stretto::detail

@@ -68,21 +68,49 @@ Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& s
   if (extra_partner >= 0) self.send(extra_partner, extra_key, summary);
 }
 
-// A rank's Counts for each peer follow it.
+// A rank's Counts for each peer follow it, and then the SignatureAndCount of each upcoming Call.
 struct MismatchReport {
   SignatureAndCount call;
   StreamName device_stream;
 };
 
+NetBuffer make_report(const HierarchicalCollective& self) {
+  const Call& call = self.programs_call();
+  const std::vector<Counts> counts = counts_of(call, self.group().rank(), self.group().size());
+  const MismatchReport report = {{call.signature, longest_segment(call)}, {device_stream_of(call)}};
+  std::size_t at = sizeof report + counts.size() * sizeof(Counts);
+  NetBuffer buffer(at + self.upcoming_calls().size() * sizeof(SignatureAndCount));
+  buffer.put(0, &report, sizeof report);
+  buffer.put(sizeof report, counts.data(), counts.size() * sizeof(Counts));
+  for (const Call& upcoming : self.upcoming_calls()) {
+    const SignatureAndCount entry = {upcoming.signature, longest_segment(upcoming)};
+    buffer.put(std::exchange(at, at + sizeof entry), &entry, sizeof entry);
+  }
+  return buffer;
+}
+
+// Fused Calls are checked together, so the difference may be in a later one.
+std::optional<Mismatch> compare_upcoming_calls(const GroupState& group,
+                                               const std::vector<NetBuffer>& reports) {
+  std::vector<SignatureAndCount> calls(group.size());
+  for (std::size_t at = sizeof(MismatchReport) + group.size() * sizeof(Counts);;
+       at += sizeof(SignatureAndCount)) {
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (at >= reports[rank].bytes()) return std::nullopt;
+      calls[rank] = *reinterpret_cast<const SignatureAndCount*>(reports[rank].data() + at);
+    }
+    auto mismatch = compare_signatures(calls, group.global_ranks(), group.loose_dtypes());
+    if (mismatch) return mismatch;
+  }
+}
+
 // Every rank reports its call to the group's first rank, which fails the group with a description
 // of the difference. The other ranks wait for that failure.
 Coroutine report_mismatch(HierarchicalCollective& self) {
   const GroupState& group = self.group();
-  const Call& call = self.call();
+  const Call& call = self.programs_call();
   const MatchKey key = self.key(Phase::kReportingMismatch, 0);
-  const std::vector<Counts> own = counts_of(call, group.rank(), group.size());
-  const MismatchReport report = {{call.signature, longest_segment(call)}, {device_stream_of(call)}};
-  self.send(0, key, NetBuffer::of(report, own.data(), own.size() * sizeof(Counts)));
+  self.send(0, key, make_report(self));
   std::vector<NetBuffer> reports(group.size());
   std::vector<SignatureAndCount> calls;
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -98,6 +126,7 @@ Coroutine report_mismatch(HierarchicalCollective& self) {
   auto mismatch = compare_signatures(calls, group.global_ranks(), group.loose_dtypes());
   if (!mismatch) mismatch = compare_streams(group.describe(call), group.global_ranks(), stream);
   if (!mismatch) mismatch = compare_counts(call.signature.op, group.global_ranks(), counts);
+  if (!mismatch) mismatch = compare_upcoming_calls(group, reports);
   throw self.fail_with(mismatch.value_or(Mismatch{{}, "the calls disagree"}));
 }
 
@@ -110,7 +139,7 @@ Coroutine handshake(HierarchicalCollective& self, bool& finished) {
   const bool leads = group.topology().local_rank_of(group.rank()) == 0;
   // The ranks of a host may have made different calls, so every summary gets a slot of one size.
   const std::size_t slot = summarizer.max_bytes();
-  const NetBuffer slots(local_ranks > 1 ? slot * (leads ? 1 + local_ranks : 1) : 0);
+  const NetBuffer slots = self.allocate(local_ranks > 1 ? slot * (leads ? 1 + local_ranks : 1) : 0);
   const BufferList own_slot = BufferList::single(slots.data(), slot);
   NetBuffer summary = summarizer.own();
   if (local_ranks > 1) {

@@ -1,10 +1,12 @@
 #include "coll/hier/hierarchical_collective.h"
 
+#include <cstring>
 #include <string>
 #include <utility>
 
 #include "call/overlap.h"
 #include "call/route.h"
+#include "coll/hier/staged_reduction.h"
 
 namespace stretto::detail {
 
@@ -13,24 +15,64 @@ Coroutine HierarchicalCollective::run() {
   // The calls that finish the group's set-up are not the program's.
   if (group().is_set_up()) channel_.count_call_across_hosts();
   started_ = true;
-  while ((call_ = calls_.next()) != nullptr) {
-    key_ = net_.next_collective(channel_.stream());
+  std::size_t followers = 0;  // The next Calls, which have been run with an earlier one.
+  while ((call_ = programs_call_ = calls_.next()) != nullptr) {
     if (group().is_set_up()) channel_.log_start(*call_, longest_segment(*call_));
-    const bool moves_data = call_->signature.moves_data();
-    if (moves_data && output_overlaps_input(*call_, group().rank(), group().size())) {
+    if (followers > 0) {
+      --followers;
+      continue;
+    }
+    followers = FusedCalls::count_followers(*call_, calls_.upcoming(), group(), tuning());
+    if (followers > 0) {
+      fused_.emplace(*call_, calls_.upcoming().first(followers), group().size(),
+                     net_.network()->pool());
+      call_ = &fused_->call();
+    } else if (call_->signature.moves_data() &&
+               output_overlaps_input(*call_, group().rank(), group().size())) {
       call_ = &snapshot_.emplace(*call_, group().size()).call();
     }
-    checked_ = false;
-    finished_by_handshake_ = false;
-    if (summarizer().may_finish()) co_await ensure_checked();
-    if (moves_data && !finished_by_handshake_) {
-      Coroutine algorithm =
-          counts_vary(call_->signature.op) ? all_to_all(*this) : chunked_pipeline(*this);
-      co_await algorithm;
-    }
-    co_await ensure_checked();
-    co_await until_unsent(0);
+    co_await run_call();
+    if (fused_) fused_->unpack_outputs();
+    fused_.reset();
   }
+}
+
+Coroutine HierarchicalCollective::run_call() {
+  key_ = net_.next_collective(channel_.stream());
+  checked_ = false;
+  finished_by_handshake_ = false;
+  early_bytes_ = 0;
+  flows_.clear();
+  if (summarizer().may_finish()) co_await ensure_checked();
+  if (call_->signature.moves_data() && !finished_by_handshake_) co_await run_algorithm();
+  if (!checked_) co_await ensure_checked();
+  // A credit that nobody took would stay in the transport for ever.
+  for (const auto& entry : flows_) {
+    co_await await_credits(entry.first, entry.second.sent / credit_window_);
+  }
+  if (transfers_->unsent() > 0) co_await until_unsent(0);
+}
+
+// Two ranks that exchange their summaries send no more than any algorithm would, except that they
+// also send their own segments if the input has one for each rank.
+CallSummarizer HierarchicalCollective::summarizer() const {
+  std::size_t room = tuning().summary;
+  if (group().size() == 2) {
+    room =
+        input_is_per_peer(call_->signature.op) ? tuning().pair_summary / 4 : tuning().pair_summary;
+  }
+  return {*call_, fused_ ? fused_->hash() : 0, group(), room, net_.network()->pool()};
+}
+
+Coroutine HierarchicalCollective::run_algorithm() {
+  const Op op = call_->signature.op;
+  if (counts_vary(op)) return all_to_all(*this);
+  const bool has_many_hosts = group().topology().hosts() > tuning().direct_hosts;
+  if (op == Op::kAllReduce && has_many_hosts &&
+      !StagedReduction(*call_, group().size()).needs_all_inputs()) {
+    return stepwise_all_reduce(*this);
+  }
+  return chunked_pipeline(*this);
 }
 
 Progress HierarchicalCollective::advance() {
@@ -38,9 +80,14 @@ Progress HierarchicalCollective::advance() {
   if (!suspended_) {
     coroutine_ = run();
     suspended_ = coroutine_.handle();
-  } else if (const Progress progress = poll_(); progress != Progress::kDone) {
+  } else {
+    Progress progress = poll_();
+    if (progress == Progress::kBlocked) {
+      net_.network()->poll();
+      progress = poll_();
+    }
     if (progress == Progress::kMoved) ++steps_;
-    return progress;
+    if (progress != Progress::kDone) return progress;
   }
   ++steps_;
   if (call_ != nullptr) call_->check_buffers();
@@ -48,6 +95,13 @@ Progress HierarchicalCollective::advance() {
   if (!coroutine_.handle().done()) return Progress::kMoved;
   coroutine_.await_resume();  // This rethrows the coroutine's exception, if it had one.
   return Progress::kDone;
+}
+
+// The peers hear of the failure first, so that they stop sending.
+Error HierarchicalCollective::give_up(const Error& cause) {
+  Error error = SupervisedCall::give_up(cause);
+  net_.network()->reclaim(*transfers_);
+  return error;
 }
 
 Suspend HierarchicalCollective::until(std::function<Progress()> poll) {
@@ -72,10 +126,50 @@ Coroutine HierarchicalCollective::receive(int from, MatchKey key, NetBuffer& int
     into = *message;
     return Progress::kDone;
   };
+  net_.watch(from);
   awaited_sender_ = from;
   Suspend arrival = until(poll);
   co_await arrival;
   awaited_sender_.reset();
+}
+
+Coroutine HierarchicalCollective::await_credits(int from, std::size_t credits) {
+  NetBuffer empty;
+  for (std::size_t& received = flows_[from].credits_received; received < credits; ++received) {
+    co_await receive(from, key(Phase::kCredit, received + 1), empty);
+  }
+}
+
+// Before the check, the receiver may not have made the call yet. The engine could then hold the
+// program's memory for any length of time, and so it is given none.
+Coroutine HierarchicalCollective::send_chunk(int to, MatchKey key, NetBuffer buffer) {
+  if (!checked_ && buffer.is_borrowed()) {
+    early_bytes_ += buffer.bytes();
+    if (early_bytes_ <= tuning().early) {
+      buffer = net_.detached_from_program(buffer);
+    } else {
+      co_await ensure_checked();
+    }
+  }
+  const std::size_t windows = flows_[to].sent++ / credit_window_;
+  if (windows > 1) co_await await_credits(to, windows - 1);
+  net_.send(to, key, buffer, transfers_);
+}
+
+Coroutine HierarchicalCollective::receive_chunk(int from, MatchKey key, NetBuffer& into) {
+  co_await receive(from, key, into);
+  const std::size_t received = ++flows_[from].received;
+  if (received % credit_window_ == 0) {
+    send(from, this->key(Phase::kCredit, received / credit_window_), {});
+  }
+}
+
+Coroutine HierarchicalCollective::receive_chunk_into(int from, MatchKey key,
+                                                     std::span<std::byte> into) {
+  NetBuffer chunk;
+  co_await receive_chunk(from, key, chunk);
+  net_.unpost(from, key);
+  if (!chunk.is_borrowed()) std::memcpy(into.data(), chunk.data(), into.size());
 }
 
 Coroutine HierarchicalCollective::on_host(const Call& call) {
@@ -90,22 +184,20 @@ Coroutine HierarchicalCollective::on_host(const Call& call) {
 
 Suspend HierarchicalCollective::until_unsent(std::size_t limit) {
   return until([this, limit] {
-    return sends_->pending.load() <= limit ? Progress::kDone : Progress::kBlocked;
+    return transfers_->unsent() <= limit ? Progress::kDone : Progress::kBlocked;
   });
 }
 
 void HierarchicalCollective::wake_on_change(Sleepers who) {
-  if (local_collective_) {
-    local_collective_->wake_on_change(who);
-  } else {
-    net_.network()->wake_on_change(who);
-  }
+  if (local_collective_) local_collective_->wake_on_change(who);
+  // An engine that is polled needs a thread for the transfers in flight, whatever this call awaits.
+  if (!local_collective_ || !net_.needs_engine_threads()) net_.network()->wake_on_change(who);
 }
 
 Awaiting HierarchicalCollective::awaiting() {
   std::string where = started_ ? channel_.where() : group().label(channel_.stream());
   if (!group().is_set_up()) where = group().label() + ", set-up";
-  Awaiting now = awaiting_in(std::move(where), call_);
+  Awaiting now = awaiting_in(std::move(where), programs_call_);
   now.participants = Awaiting::Participants::kOwnPace;
   if (local_collective_) now.ranks = local_collective_->awaiting().ranks;
   if (awaited_sender_) now.ranks = {*awaited_sender_};

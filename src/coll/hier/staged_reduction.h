@@ -26,6 +26,9 @@ class StagedReduction {
     return {op() == ReduceOp::kAvg ? ReduceOp::kSum : op(), call_.factor};
   }
 
+  // If it does not, an input is a partial result as it stands.
+  bool scales_inputs() const { return first().op == ReduceOp::kPremulSum; }
+
   void begin(std::byte* out, const std::byte* in, std::size_t count) const {
     const Reduction reduction = first();
     reduce_kernel(dtype(), reduction.op)({out, &in, 1, &reduction.factor}, 0, count);

@@ -2,39 +2,71 @@
 
 #include <cstddef>
 #include <functional>
-#include <span>
 
-#include "stretto/export.h"
+#include "transport/net/message.h"
 
 namespace stretto::detail {
 
-// Another library's sends and receives between all ranks of a world: Gloo's or MPI's. Its
-// collectives are of no use here, because they match by the order of issue, which differs between
-// ranks across streams.
-//
-// Sends to one peer match its receives in order. The engine calls each `Done` on one of its own
-// threads, in order for the sends to a peer and for the receives from a peer. A `Done` may call
-// `send` and `receive`, so the engine must not hold a lock that they take. When a connection is
-// lost, every transfer on it that has not finished is reported as failed, even one that was half
-// done. A receive may be longer than its send, but never shorter. Any thread may post, and posting
-// starts no thread.
-class STRETTO_API NetEngine {
+// Active messages between the ranks of a world. When a header arrives,
+// the engine asks its Listener where the payload goes, and moves it there. Messages may overtake
+// each other. Any thread may call an engine.
+class NetEngine {
  public:
-  // False means that the connection is lost. The engine keeps the function, and so the memory that
-  // it has captured, for as long as the library may touch that memory.
+  // False means that the connection is lost. The engine does not touch the payload any more.
   using Done = std::function<void(bool ok)>;
+
+  class Listener {
+   public:
+    struct Destination {
+      NetBuffer buffer;
+      Done done;
+    };
+
+    virtual ~Listener() = default;
+    // The engine may hold its locks during this call, and holds none during the others, or during
+    // the Destination's `done`.
+    virtual Destination on_header(const NetHeader& header) = 0;
+    // No further header comes from this peer. It may be reported more than once.
+    virtual void on_lost(int peer) = 0;
+    // Whether a thread has gone to sleep until something arrives.
+    virtual bool has_sleepers() const = 0;
+  };
+
+  struct Traits {
+    // A connection is made by the first message in either direction, and not in advance.
+    bool connects_lazily = false;
+    // The bytes move during `poll`, and not on threads that compete with the caller for its core.
+    bool is_polled = false;
+    // The size of message beyond which its fixed cost no longer matters.
+    std::size_t chunk_bytes = 0;
+    // A payload up to this size is copied before `send` returns.
+    std::size_t copied_bytes = 0;
+  };
 
   virtual ~NetEngine() = default;
 
-  // Starts the engine's threads, before the first transfer. If it throws, the connections stay open
-  // until the engine is destroyed, so the cause can reach the peers before they see them close.
-  virtual void start() = 0;
-  virtual void send(int peer, std::span<const std::byte> bytes, Done done) = 0;
-  virtual void receive(int peer, std::span<std::byte> bytes, Done done) = 0;
-  // When it returns, nothing is reported any more. It may be repeated.
+  virtual Traits traits() const = 0;
+  // Call it once, before anything below. The listener must outlive `stop`.
+  virtual void start(Listener& listener) = 0;
+
+  // Throws if this process could not open one more connection.
+  virtual void require_means_to_connect() {}
+  // It does not wait. `done` runs when the message has left this process, or has failed to, which
+  // may be before `send` returns.
+  virtual void send(int peer, const NetHeader& header, const NetBuffer& payload, Done done) = 0;
+  // Makes all transfers with the peer that use borrowed memory end soon, and refuses later ones.
+  virtual void disconnect(int peer) = 0;
+
+  // Moves what can be moved without waiting.
+  virtual void poll() {}
+  // The caller has stopped polling, and the Listener has sleepers.
+  virtual void hand_over() {}
+
+  // When it returns, nothing is reported and no borrowed memory is touched. It may be repeated.
   virtual void stop() = 0;
+  // Whether `stop` has finished.
   virtual bool stopped() const = 0;
-  // For a library that the program can shut down, as MPI_Finalize does: `callback` runs first.
+  // See TwoSided::before_finalize.
   virtual void before_finalize(const std::function<void()>& /*callback*/) {}
 };
 

@@ -38,18 +38,49 @@ MatchKey NetTransport::next_collective(StreamId stream) {
 }
 
 void NetTransport::send(int to, MatchKey key, const NetBuffer& buffer,
-                        const std::shared_ptr<SendCounter>& counter) {
+                        const std::shared_ptr<Transfers>& transfers, std::size_t offset) {
+  watch(to);
   key.group = group_key_;
+  const int address = addresses_[to];
+  const std::size_t bytes = buffer.bytes();
+  const bool lends = buffer.is_borrowed() && bytes > network_->traits().copied_bytes;
+  const std::uint64_t number = transfers->begin_send(bytes);
+  const auto done = [peers = peers_, to, address, transfers, number, bytes, lends](bool ok) {
+    if (lends) transfers->take_back(address);
+    transfers->end_send(number, bytes, ok);
+    --(*peers)[to].pending_sends;
+  };
+  if (lends) transfers->lend(address);
   ++(*peers_)[to].pending_sends;
-  ++counter->pending;
-  counter->pending_bytes += buffer.bytes();
-  network_->send(addresses_[to], key, buffer,
-                 [peers = peers_, to, counter, bytes = buffer.bytes()](bool ok) {
-                   if (ok) ++counter->succeeded;
-                   counter->pending_bytes -= bytes;
-                   --counter->pending;
-                   --(*peers)[to].pending_sends;
-                 });
+  try {
+    network_->send(address, key, buffer, done, offset);
+  } catch (...) {
+    done(false);
+    throw;
+  }
+}
+
+NetBuffer NetTransport::detached_from_program(const NetBuffer& buffer) const {
+  if (!buffer.is_borrowed() || buffer.bytes() <= network_->traits().copied_bytes) return buffer;
+  return network_->pool().copy_of(buffer.data(), buffer.bytes());
+}
+
+void NetTransport::post(int from, MatchKey key, Network::PostedBuffer buffer) {
+  key.group = group_key_;
+  network_->post(addresses_[from], key, std::move(buffer));
+}
+
+void NetTransport::unpost(int from, MatchKey key) {
+  key.group = group_key_;
+  network_->unpost(addresses_[from], key);
+}
+
+// A rank announces its leaving to the ranks that it is connected to at that time. This message
+// makes the connection, and gets the announcement as its reply if it has come too late.
+void NetTransport::watch(int rank) {
+  std::atomic<bool>& is_watched = (*peers_)[rank].is_watched;
+  if (is_watched.load(std::memory_order_relaxed) || is_watched.exchange(true)) return;
+  if (network_->traits().connects_lazily && reaches(rank)) send_control(rank, MatchKey::kWatch, "");
 }
 
 std::optional<NetBuffer> NetTransport::take(int from, const MatchKey& key) {
@@ -59,11 +90,11 @@ std::optional<NetBuffer> NetTransport::take(int from, const MatchKey& key) {
   return std::move(found.mapped());
 }
 
-std::optional<NetBuffer> NetTransport::take_packet(int from) {
+std::optional<NetMessage> NetTransport::take_packet(int from) {
   const std::scoped_lock lock(mutex_);
   const auto queue = packets_.find(from);
   if (queue == packets_.end() || queue->second.empty()) return std::nullopt;
-  NetBuffer packet = std::move(queue->second.front());
+  NetMessage packet = std::move(queue->second.front());
   queue->second.pop_front();
   return packet;
 }
@@ -76,6 +107,7 @@ PeerState NetTransport::reported_state(int rank) const {
   // What the rank has said about the group came before the end of its connection.
   const Network::Connection connection = network_->connection_to(addresses_[rank]);
   const PeerState in_group = (*peers_)[rank].state.load();
+  if (connection.was_cut && in_group == PeerState::kActive) return PeerState::kDisconnected;
   const PeerState state = peer_state(connection.exit_state, in_group);
   return state == PeerState::kActive && !connection.is_open ? PeerState::kLeftGroup : state;
 }
@@ -106,29 +138,43 @@ std::future<PeerStatus> NetTransport::ask(int rank, std::string_view stream) {
 
 // Every rank that accepts a failure passes it on, in case the first one dies while it is sending.
 void NetTransport::announce_failure(const Failure& failure) {
-  send_to_other_hosts(MatchKey::kFailure, failure.encode());
+  const std::string encoded = failure.encode();
+  send_to_connected(MatchKey::kFailure, encoded);
+  network_->spread_failure(group_key_, encoded);
 }
 
-void NetTransport::announce_close() { send_to_other_hosts(MatchKey::kClose, ""); }
+void NetTransport::announce_close() {
+  has_announced_close_.store(true);
+  send_to_connected(MatchKey::kClose, "");
+}
 
 void NetTransport::send_control(int to, MatchKey::Channel channel, std::string_view text,
                                 std::uint64_t sequence) {
   network_->send(addresses_[to], {group_key_, channel, sequence}, {text.data(), text.size()});
 }
 
-void NetTransport::send_to_other_hosts(MatchKey::Channel channel, std::string_view text) {
+void NetTransport::send_to_connected(MatchKey::Channel channel, std::string_view text) {
   for (int rank = 0; rank < group_.size(); ++rank) {
-    if (reaches(rank)) send_control(rank, channel, text);
+    if (reaches(rank) && network_->has_connected_to(addresses_[rank])) {
+      send_control(rank, channel, text);
+    }
   }
 }
 
 void NetTransport::receive(NetMessage message) {
-  const int from = ranks_by_address_.at(message.from);
   const std::uint64_t channel = message.key.channel;
-  if (channel == MatchKey::kFailure) {
+  if (channel == MatchKey::kFailure || channel == MatchKey::kFailureNews) {
     group_.set_remote_failure(Failure::decode(message.buffer.text()));
-    (*peers_)[from].state.store(PeerState::kFailed);
+    // News may come from a rank that is not in the group.
+    if (channel == MatchKey::kFailure) {
+      (*peers_)[ranks_by_address_.at(message.from)].state.store(PeerState::kFailed);
+    }
     return runtime_.scheduler().on_failure();
+  }
+  const int from = ranks_by_address_.at(message.from);
+  if (channel == MatchKey::kWatch) {
+    if (has_announced_close_.load()) send_control(from, MatchKey::kClose, "");
+    return;
   }
   if (channel == MatchKey::kClose) return (*peers_)[from].state.store(PeerState::kLeftGroup);
   if (channel == MatchKey::kStatusRequest) {
@@ -147,8 +193,8 @@ void NetTransport::receive(NetMessage message) {
                 std::string(message.buffer.text().substr(sizeof reply))};
     }
     unanswered_.extract(message.key.sequence).mapped().set_value(std::move(status));
-  } else if (channel == MatchKey::kPacket) {
-    packets_[from].push_back(std::move(message.buffer));
+  } else if (channel == MatchKey::kPacket || channel == MatchKey::kDataPacket) {
+    packets_[from].push_back(std::move(message));
   } else {
     inbox_[{message.key, from}] = std::move(message.buffer);
   }

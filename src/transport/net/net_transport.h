@@ -19,13 +19,6 @@
 
 namespace stretto::detail {
 
-// Counts messages on their way out of this process.
-struct SendCounter {
-  std::atomic<std::size_t> pending = 0;
-  std::atomic<std::size_t> pending_bytes = 0;
-  std::atomic<std::uint64_t> succeeded = 0;
-};
-
 // One group's use of the Network: its messages to other hosts, and the state of its ranks there.
 // Ranks are group ranks. Any thread may call it, and nothing waits.
 class NetTransport final : public Transport, public PeerMonitor {
@@ -39,16 +32,27 @@ class NetTransport final : public Transport, public PeerMonitor {
   NetTransport& operator=(const NetTransport&) = delete;
 
   const std::shared_ptr<Network>& network() const { return network_; }
+  bool needs_engine_threads() const { return !network_->traits().is_polled; }
+  int size() const { return group_.size(); }
   int address_of(int rank) const { return addresses_[rank]; }
 
   // The key of the next Call among a stream's collectives. Its `step` is the caller's to fill in.
   MatchKey next_collective(StreamId stream);
+  // A borrowed buffer must stay as it is until the message has left, or `transfers` is reclaimed.
   void send(int to, MatchKey key, const NetBuffer& buffer,
-            const std::shared_ptr<SendCounter>& counter);
+            const std::shared_ptr<Transfers>& transfers, std::size_t offset = 0);
+  // The same bytes, in a buffer that `send` does not borrow beyond its return.
+  NetBuffer detached_from_program(const NetBuffer& buffer) const;
+
+  // See Network::post.
+  void post(int from, MatchKey key, Network::PostedBuffer buffer);
+  void unpost(int from, MatchKey key);
+  // Call it before awaiting a rank, so that its leaving or its death is noticed.
+  void watch(int rank);
   // A message waits until it is taken, so none holds up another.
   std::optional<NetBuffer> take(int from, const MatchKey& key);
-  // The oldest message on the channel kPacket.
-  std::optional<NetBuffer> take_packet(int from);
+  // The oldest message on the channels kPacket and kDataPacket.
+  std::optional<NetMessage> take_packet(int from);
 
   bool reaches(int rank) const override { return !group_.is_local(rank); }
   std::unique_ptr<Link> open_link(int rank, const Tuning& tuning) override;
@@ -65,13 +69,14 @@ class NetTransport final : public Transport, public PeerMonitor {
   struct Peer {
     std::atomic<PeerState> state = PeerState::kActive;  // What it has said about this group.
     std::atomic<std::size_t> pending_sends = 0;
+    std::atomic<bool> is_watched = false;
     std::optional<Stopwatch> since_gone;  // Guarded by the mutex.
   };
 
   PeerState reported_state(int rank) const;
   void send_control(int to, MatchKey::Channel channel, std::string_view text,
                     std::uint64_t sequence = 0);
-  void send_to_other_hosts(MatchKey::Channel channel, std::string_view text);
+  void send_to_connected(MatchKey::Channel channel, std::string_view text);
   void receive(NetMessage message);
 
   Runtime& runtime_;
@@ -83,10 +88,12 @@ class NetTransport final : public Transport, public PeerMonitor {
   std::uint64_t group_key_;
   std::shared_ptr<std::vector<Peer>> peers_;  // A send may be reported after this object is gone.
 
+  std::atomic<bool> has_announced_close_ = false;
+
   std::mutex mutex_;
   std::map<StreamId, std::uint64_t> collectives_;  // The Calls so far on each stream.
   std::map<std::pair<MatchKey, int>, NetBuffer> inbox_;
-  std::map<int, std::deque<NetBuffer>> packets_;
+  std::map<int, std::deque<NetMessage>> packets_;
   std::uint64_t status_requests_ = 0;
   std::map<std::uint64_t, std::promise<PeerStatus>> unanswered_;
 };

@@ -1,21 +1,39 @@
+// The network's messages: sending them, placing their payloads, and delivering them to groups.
+
 #include "transport/net/network.h"
 
-#include <algorithm>
-#include <stdexcept>
+#include <thread>
 
+#include "base/numbers.h"
+#include "base/stopwatch.h"
 #include "base/text.h"
 
 namespace stretto::detail {
 namespace {
 
-// The news that a receive has been posted queues behind whatever else its rank is sending, so a
-// link stays busy only if enough are posted ahead. Pages that no frame has needed take no memory.
-constexpr int frames_posted(int ranks) { return std::clamp(256 / ranks, 4, 32); }
+// How long the transfers of a failed call may stand still before their peer is disconnected.
+constexpr Duration kReclaimGrace = std::chrono::seconds(2);
+
+bool is_intact(const BufferGuard* guard) {
+  try {
+    if (guard != nullptr) guard->check();
+    return true;
+  } catch (const Error&) {
+    return false;  // The call will raise this at its next step.
+  }
+}
 
 }  // namespace
 
 Network::Network(Doorbell& bell, std::unique_ptr<NetEngine> engine, int address, int size)
-    : bell_(bell), address_(address), peers_(size), engine_(std::move(engine)) {}
+    : bell_(bell),
+      address_(address),
+      traits_(engine->traits()),
+      peers_(size),
+      engine_(std::move(engine)) {
+  if (traits_.connects_lazily) return;
+  for (Peer& peer : peers_) peer.is_greeted = peer.is_heard = true;
+}
 
 Network::~Network() {
   say_farewell({.is_last = true});
@@ -23,15 +41,10 @@ Network::~Network() {
 }
 
 void Network::start() {
-  engine_->start();
-  const int size = static_cast<int>(peers_.size());
-  for (int frame = 0; frame < frames_posted(size); ++frame) {
-    for (int from = 0; from < size; ++from) {
-      if (from != address_) post_frame(from, NetBuffer(sizeof(FrameHeader) + kFramePayloadBytes));
-    }
-  }
+  engine_->start(*this);
   started_ = true;
   engine_->before_finalize([this] { say_farewell({ExitState::kClean, true}); });
+  greet(first_neighbours()[0]);
 }
 
 void Network::changed() {
@@ -40,97 +53,174 @@ void Network::changed() {
   wake_.serve(bell_);
 }
 
-void Network::send(int to, const MatchKey& key, const NetBuffer& buffer,
-                   const NetEngine::Done& done) {
-  if (to == address_) {
-    if (done) done(true);
-    return deliver({to, key, buffer});
-  }
-  // All frames are made first, so that running out of memory cannot leave half a message sent.
-  std::vector<NetBuffer> frames;
-  for (std::size_t offset = 0; frames.empty() || offset < buffer.bytes();
-       offset += kFramePayloadBytes) {
-    frames.push_back(NetBuffer::of(FrameHeader{key, buffer.bytes()}, buffer.data() + offset,
-                                   std::min(buffer.bytes() - offset, kFramePayloadBytes)));
-  }
-  const std::scoped_lock lock(peers_[to].sending);
-  for (const NetBuffer& frame : frames) {
-    const NetEngine::Done report = &frame == &frames.back() ? done : nullptr;
-    engine_->send(to, {frame.data(), frame.bytes()}, [this, frame, report](bool ok) {
-      if (!report) return;
-      report(ok);
-      changed();
-    });
-  }
+void Network::wake_on_change(Sleepers who) {
+  wake_.set(who);
+  if (who != kNobody) engine_->hand_over();
 }
 
-void Network::post_frame(int from, const NetBuffer& frame) {
-  engine_->receive(from, {frame.data(), frame.bytes()}, [this, from, frame](bool ok) {
-    Peer& peer = peers_[from];
-    if (ok && !peer.lost.load()) {
-      try {
-        on_frame(from, frame);
-        return post_frame(from, frame);
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-        // If either end has lacked the memory for a message, the connection is as good as lost.
-      }
-    }
-    peer.lost.store(true);
-    changed();
-  });
-}
-
-void Network::on_frame(int from, const NetBuffer& frame) {
-  const auto [key, message_bytes] = frame.head<FrameHeader>();
-  Peer& peer = peers_[from];
-  if (peer.partial_bytes == 0) peer.partial = NetBuffer(message_bytes);
-  if (peer.partial.bytes() != message_bytes) throw std::length_error("a message was cut short");
-  const std::size_t bytes = std::min(message_bytes - peer.partial_bytes, kFramePayloadBytes);
-  peer.partial.put(peer.partial_bytes, frame.data() + sizeof(FrameHeader), bytes);
-  peer.partial_bytes += bytes;
-  if (peer.partial_bytes < message_bytes) return;
-  peer.partial_bytes = 0;
-  deliver({from, key, std::exchange(peer.partial, {})});
-}
-
-void Network::deliver(NetMessage message) {
-  const MatchKey key = message.key;
-  if (key.channel == MatchKey::kPing) return on_ping(message);
-  if (key.channel == MatchKey::kPong) return on_pong(message);
+void Network::send(int to, const MatchKey& key, const NetBuffer& buffer, NetEngine::Done done,
+                   std::size_t offset) {
+  if (to != address_) {
+    greet(to);
+    return send_now(to, key, buffer, std::move(done), offset);
+  }
+  if (done) done(true);
   {
-    const std::scoped_lock lock(groups_mutex_);
-    if (const auto receiver = receivers_.find(key.group); receiver != receivers_.end()) {
-      receiver->second(std::move(message));
-    } else if (key.channel == MatchKey::kStatusRequest) {
-      send(message.from, {key.group, MatchKey::kStatusReply, key.sequence}, {});
-    } else if (!detached_.contains(key.group)) {
-      early_[key.group].push_back(std::move(message));
-    }
+    const std::scoped_lock lock(delivery_mutex_);
+    deliver_to_group({to, key, buffer});
   }
   changed();
 }
 
-Network::Connection Network::connection_to(int address) const {
-  const Peer& peer = peers_[address];
-  // The farewell comes before the loss, so these are read in the opposite order.
-  const bool lost = peer.lost.load();
-  const bool said_last = peer.said_last.load();
-  const ExitState announced = peer.announced.load();
-  if (said_last || !lost) return {announced, !said_last};
-  return {announced == ExitState::kRunning ? ExitState::kKilled : after_vanishing(announced),
-          false};
+void Network::send_now(int to, const MatchKey& key, const NetBuffer& buffer, NetEngine::Done done,
+                       std::size_t offset) {
+  NetEngine::Done report;
+  if (done) {
+    report = [this, done = std::move(done)](bool ok) {
+      done(ok);
+      changed();
+    };
+  }
+  Peer& peer = peers_[to];
+  const std::scoped_lock lock(peer.sending);
+  engine_->send(to, {key, offset, buffer.bytes(), peer.messages_sent, address_}, buffer,
+                std::move(report));
+  ++peer.messages_sent;
+}
+
+void Network::post(int from, const MatchKey& key, PostedBuffer buffer) {
+  const std::scoped_lock lock(posted_mutex_);
+  posted_[{key, from}] = std::move(buffer);
+}
+
+void Network::unpost(int from, const MatchKey& key) {
+  const std::scoped_lock lock(posted_mutex_);
+  posted_.erase({key, from});
+}
+
+// A loan starts under `posted_mutex_`, so none starts after the buffers have been taken out here.
+// Every peer receives whatever arrives, so a loan ends soon unless the peer or its link has
+// stopped.
+void Network::reclaim(const Transfers& transfers) {
+  {
+    const std::scoped_lock lock(posted_mutex_);
+    std::erase_if(posted_, [&](auto& entry) { return entry.second.transfers.get() == &transfers; });
+  }
+  std::size_t loans = 0;
+  for (Stopwatch standstill; !engine_->stopped(); engine_->poll()) {
+    const std::vector<int> borrowers = transfers.borrowers();
+    if (borrowers.empty()) return;
+    if (std::exchange(loans, borrowers.size()) != borrowers.size()) standstill = Stopwatch();
+    if (standstill.elapsed() > kReclaimGrace) {
+      for (const int address : borrowers) {
+        if (!peers_[address].is_lost.load()) peers_[address].was_cut.store(true);
+        engine_->disconnect(address);
+      }
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+NetEngine::Listener::Destination Network::on_header(const NetHeader& header) {
+  NetMessage message = {.from = static_cast<int>(header.from), .key = header.key, .buffer = {}};
+  std::shared_ptr<Transfers> lender;
+  const std::scoped_lock lock(posted_mutex_);
+  const auto posted = posted_.find({header.key, message.from});
+  if (posted != posted_.end() && header.offset + header.bytes <= posted->second.bytes.size() &&
+      is_intact(posted->second.guard)) {
+    message.buffer =
+        NetBuffer::borrowing(posted->second.bytes.data() + header.offset, header.bytes);
+    lender = posted->second.transfers;
+  } else {
+    message.buffer = pool_.allocate(header.bytes);
+  }
+  Destination destination = {message.buffer,
+                             [this, message, lender, number = header.number](bool ok) {
+                               if (lender) lender->take_back(message.from);
+                               on_payload(message, number, ok);
+                             }};
+  if (lender) lender->lend(message.from);
+  ++peers_[message.from].arriving;
+  return destination;
+}
+
+void Network::on_payload(NetMessage message, std::uint64_t number, bool ok) {
+  const int from = message.from;
+  Peer& peer = peers_[from];
+  {
+    const std::scoped_lock lock(delivery_mutex_);
+    --peer.arriving;
+    try {
+      if (!ok || peer.is_lost.load()) {
+        peer.is_broken = true;
+      } else if (number != peer.messages_delivered) {
+        peer.out_of_order[number] = std::move(message);
+      } else {
+        deliver(std::move(message));
+        while (auto next = peer.out_of_order.extract(++peer.messages_delivered)) {
+          deliver(std::move(next.mapped()));
+        }
+      }
+    } catch (const std::exception&) {
+      peer.is_broken =
+          true;  // Without the memory for a message, the connection is as good as lost.
+    }
+    settle_loss(from);
+  }
+  changed();
+}
+
+void Network::on_lost(int from) {
+  {
+    const std::scoped_lock lock(delivery_mutex_);
+    peers_[from].is_broken = true;
+    settle_loss(from);
+  }
+  changed();
+}
+
+void Network::deliver(NetMessage message) {
+  switch (message.key.channel) {
+    case MatchKey::kHello:
+      peers_[message.from].is_heard.store(true);
+      return greet(message.from);
+    case MatchKey::kPing:
+      return on_ping(message);
+    case MatchKey::kPong:
+      return on_pong(message);
+    case MatchKey::kExitNews:
+      return spread_exit(static_cast<int>(message.key.sequence), message.buffer.head<Farewell>());
+    case MatchKey::kFailureNews:
+      if (!is_new_failure(message.key.group, message.buffer)) return;
+      [[fallthrough]];
+    default:
+      deliver_to_group(std::move(message));
+  }
+}
+
+void Network::deliver_to_group(NetMessage message) {
+  const MatchKey key = message.key;
+  if (const auto receiver = receivers_.find(key.group); receiver != receivers_.end()) {
+    receiver->second(std::move(message));
+  } else if (key.channel == MatchKey::kStatusRequest) {
+    send(message.from, {key.group, MatchKey::kStatusReply, key.sequence}, {});
+  } else if (!detached_.contains(key.group)) {
+    early_[key.group].push_back(std::move(message));
+  } else if (key.channel == MatchKey::kWatch) {
+    send(message.from, {key.group, MatchKey::kClose}, {});
+  }
 }
 
 std::uint64_t Network::next_group_key(const std::string& name, const std::vector<int>& addresses) {
   std::uint64_t hash = hash_of(name);
   for (const int address : addresses) hash = mix64(hash + address);
-  const std::scoped_lock lock(groups_mutex_);
+  const std::scoped_lock lock(delivery_mutex_);
   const std::uint64_t epoch = next_epochs_[hash]++;
   return mix64(hash + epoch) | 1;
 }
 
 void Network::attach(std::uint64_t group, Receiver receiver) {
-  const std::scoped_lock lock(groups_mutex_);
+  const std::scoped_lock lock(delivery_mutex_);
   if (auto early = early_.extract(group)) {
     for (NetMessage& message : early.mapped()) receiver(std::move(message));
   }
@@ -138,7 +228,7 @@ void Network::attach(std::uint64_t group, Receiver receiver) {
 }
 
 void Network::detach(std::uint64_t group) {
-  const std::scoped_lock lock(groups_mutex_);
+  const std::scoped_lock lock(delivery_mutex_);
   receivers_.erase(group);
   detached_.insert(group);
 }

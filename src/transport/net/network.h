@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <compare>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -9,58 +9,38 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/clock.h"
-#include "base/numbers.h"
+#include "call/call.h"
 #include "sched/exit_hook.h"
 #include "shm/doorbell.h"
+#include "transport/net/buffer_pool.h"
 #include "transport/net/engine.h"
-#include "transport/net/net_buffer.h"
+#include "transport/net/transfers.h"
 
 namespace stretto::detail {
 
-// Says which message is meant, as a communicator and a tag do in MPI.
-struct MatchKey {
-  // The kind of message, which is unrelated to the shared-memory Channel. For a collective,
-  // `channel` holds the hash of the stream's name, with the top bit set.
-  enum Channel : std::uint8_t {
-    kPing,
-    kPong,
-    kFailure,
-    kClose,
-    kStatusRequest,
-    kStatusReply,
-    kPacket,  // The packets of sends and receives.
-  };
-
-  auto operator<=>(const MatchKey&) const = default;
-
-  std::uint64_t group = 0;  // Zero is the network's own.
-  std::uint64_t channel = 0;
-  std::uint64_t sequence = 0;
-  std::uint64_t step = 0;
-};
-
-struct NetMessage {
-  int from = 0;
-  MatchKey key;
-  NetBuffer buffer;
-};
-
-// Messages of any size between the ranks of a world, over one NetEngine that all the world's groups
-// share. A rank's number in the world is its address.
+// Messages between the ranks of a world, over one NetEngine that all the world's groups share. A
+// rank's number in the world is its address. Every message is received as soon as it arrives: into
+// a buffer that has been posted for it, or else into one of the network's own. The messages from
+// one peer are delivered in order, and that peer counts as disconnected only after the last of
+// them.
 //
-// Receives for a few frames of one fixed size are always posted to each peer, so a frame leaves at
-// once, a lost connection shows at once, and no mistake of the program's can give the engine a
-// wrong size. A message is one frame, or several in a row. The messages from one peer are delivered
-// in order, and that peer counts as disconnected only after the last of them.
-class Network final : public ExitHook {
+// An engine may connect on first use, so a rank need not be connected to one that dies. Each rank
+// therefore keeps connections to its two neighbours in the ring of the ranks that are still there.
+// News of an exit, a death or a group's failure is passed on to both neighbours once, and every new
+// connection starts with all news so far. So the news gets round the ring while it is being mended.
+// News could overtake the messages of the rank that it is about. It therefore counts only if no
+// message has come from that rank, or if the connection to it has ended.
+//
+// The order of locks is `delivery_mutex_`, `news_mutex_`, a peer's `sending`, the engine's own,
+// `posted_mutex_`.
+class Network final : public ExitHook, private NetEngine::Listener {
  public:
-  static constexpr std::size_t kFramePayloadBytes = 257 * kKiB;
-
   Network(Doorbell& bell, std::unique_ptr<NetEngine> engine, int address, int size);
   ~Network() override;
   Network(const Network&) = delete;
@@ -69,29 +49,59 @@ class Network final : public ExitHook {
   // Call it once, before anything else.
   void start();
 
-  // It does not wait. `done` runs when the message has left this process, or has failed to.
-  void send(int to, const MatchKey& key, const NetBuffer& buffer, const NetEngine::Done& done = {});
+  const NetEngine::Traits& traits() const { return traits_; }
+  const BufferPool& pool() const { return pool_; }
 
+  // It does not wait. `done` runs when the message has left this process, or has failed to.
+  void send(int to, const MatchKey& key, const NetBuffer& buffer, NetEngine::Done done = {},
+            std::size_t offset = 0);
+
+  // Memory of the program's into which the messages with one key go, each at its offset.
+  struct PostedBuffer {
+    std::span<std::byte> bytes;
+    const BufferGuard* guard = nullptr;
+    std::shared_ptr<Transfers> transfers;
+  };
+  // Unlike a receive in MPI, this only chooses the place: the message is delivered in the usual
+  // way. One that has begun to arrive before this call still gets a buffer of the network's.
+  void post(int from, const MatchKey& key, PostedBuffer buffer);
+  void unpost(int from, const MatchKey& key);
+  // For a call that has failed: when this returns, the engine no longer touches any memory that was
+  // lent to it for these transfers. A peer that keeps them from finishing is disconnected.
+  void reclaim(const Transfers& transfers);
+
+  // A thread that waits for the network calls this in its loop.
+  void poll() { engine_->poll(); }
   // Changes after each delivery to a Receiver, and after each `done`.
   std::uint64_t version() const { return version_.load(); }
-  void wake_on_change(Sleepers who) { wake_.set(who); }
-
-  struct Connection {
-    ExitState exit_state = ExitState::kRunning;
-    bool is_open = true;
-  };
-  Connection connection_to(int address) const;
+  void wake_on_change(Sleepers who);
 
   // A new value for MatchKey::group, which is the same on all ranks of the group with this name and
   // these addresses. Its epoch, the number of such groups before it, is part of that value.
   std::uint64_t next_group_key(const std::string& name, const std::vector<int>& addresses);
 
-  // A receiver is given all of a group's messages, on the engine's threads, one at a time. Messages
-  // that come before it is attached are kept for it, and those that come after it is detached are
-  // dropped. While none is attached, a status request gets an empty reply.
+  // A receiver is given all of a group's messages, on any thread, one at a time. Messages that come
+  // before it is attached are kept for it, and those that come after it is detached are dropped.
+  // While none is attached, a status request gets an empty reply.
   using Receiver = std::function<void(NetMessage)>;
   void attach(std::uint64_t group, Receiver receiver);
   void detach(std::uint64_t group);
+
+  // The rest is in network_liveness.cpp.
+  struct Connection {
+    ExitState exit_state = ExitState::kRunning;
+    bool is_open = true;   // It is also true while no connection has been needed.
+    bool was_cut = false;  // By this rank, in `reclaim`.
+  };
+  Connection connection_to(int address) const;
+  // Whether this rank has opened a connection to that one, or has accepted one from it.
+  bool has_connected_to(int address) const { return peers_[address].is_greeted.load(); }
+  bool has_heard_from(int address) const { return peers_[address].is_heard.load(); }
+  // This rank's successor and predecessor in the ring of all ranks.
+  std::array<int, 2> first_neighbours() const;
+
+  // Makes a failure, as Failure::encode writes it, known to all ranks of the world.
+  void spread_failure(std::uint64_t group, const std::string& failure);
 
   // How far the peer's wall clock is ahead of this one's; zero if it does not answer.
   Duration clock_offset(int peer);
@@ -99,13 +109,10 @@ class Network final : public ExitHook {
   void on_exit(ExitStage stage, ExitState state) override;
 
  private:
-  struct FrameHeader {
-    MatchKey key;
-    std::uint64_t message_bytes;
-  };
-
   // The payload of a ping. A process that is leaving says so with it.
   struct Farewell {
+    bool operator==(const Farewell&) const = default;
+
     ExitState exit_state = ExitState::kRunning;
     bool is_last = false;  // It will send nothing more, which not every engine would tell the peer.
   };
@@ -116,38 +123,71 @@ class Network final : public ExitHook {
   };
 
   struct Peer {
-    std::mutex sending;  // Keeps the frames of one message together.
-    NetBuffer partial;   // The message whose frames are arriving.
-    std::size_t partial_bytes = 0;
-    std::atomic<ExitState> announced = ExitState::kRunning;
-    std::atomic<bool> said_last = false;
-    std::atomic<bool> lost = false;
+    std::mutex sending;  // A number is used up only if its message has been sent.
+    std::uint64_t messages_sent = 0;
+    std::atomic<int> arriving = 0;  // The messages of which only the header is here.
+    // `delivery_mutex_` guards these three.
+    std::uint64_t messages_delivered = 0;
+    std::map<std::uint64_t, NetMessage> out_of_order;
+    bool is_broken = false;
+
+    std::atomic<bool> is_greeted = false;
+    std::atomic<bool> is_heard = false;
+    std::atomic<bool> was_cut = false;
+    std::atomic<bool> is_lost = false;  // It is broken, and all that has arrived is delivered.
+    std::atomic<Farewell> own_farewell = Farewell();
+    std::atomic<Farewell> news = Farewell();  // What has been passed on about it.
   };
 
-  void post_frame(int from, const NetBuffer& frame);
-  void on_frame(int from, const NetBuffer& frame);
-  void deliver(NetMessage message);
+  Destination on_header(const NetHeader& header) override;
+  void on_lost(int from) override;
+  bool has_sleepers() const override { return wake_.is_set(); }
+  void send_now(int to, const MatchKey& key, const NetBuffer& buffer, NetEngine::Done done = {},
+                std::size_t offset = 0);
+  void on_payload(NetMessage message, std::uint64_t number, bool ok);
   void changed();
 
-  // network_ping.cpp
+  // These need `delivery_mutex_`.
+  void deliver(NetMessage message);
+  void deliver_to_group(NetMessage message);
+  void settle_loss(int from);
   void on_ping(const NetMessage& ping);
   void on_pong(const NetMessage& pong);
+
+  // These take `news_mutex_`.
+  void greet(int to);
+  void spread_exit(int address, Farewell farewell);
+  bool is_new_failure(std::uint64_t group, const NetBuffer& failure);
+
+  // These need it.
+  void greet_locked(int to);
+  void tell_neighbours(const MatchKey& key, const NetBuffer& news);
+
   std::optional<Pong> await_pong(int from, std::uint64_t sequence, Clock::time_point deadline);
+  void ping_connected(Farewell farewell, Clock::time_point deadline);
   void say_farewell(Farewell farewell) noexcept;
 
   Doorbell& bell_;
   int address_;
+  NetEngine::Traits traits_;
+  BufferPool pool_;
   std::vector<Peer> peers_;
   bool started_ = false;
   std::atomic<std::uint64_t> version_ = 0;
   WakeRequest wake_;
+
+  std::mutex posted_mutex_;
+  std::map<std::pair<MatchKey, int>, PostedBuffer> posted_;
 
   std::mutex pongs_mutex_;
   std::map<std::pair<int, std::uint64_t>, Pong> pongs_;  // By sender and sequence.
   std::atomic<std::uint64_t> pings_ = 0;
   std::atomic<bool> said_last_ = false;
 
-  std::mutex groups_mutex_;  // Held while a receiver runs.
+  std::mutex news_mutex_;
+  std::map<std::uint64_t, NetBuffer> failures_;  // By group.
+
+  std::mutex delivery_mutex_;  // Held while a receiver runs.
   std::map<std::uint64_t, std::uint64_t> next_epochs_;
   std::map<std::uint64_t, Receiver> receivers_;
   std::map<std::uint64_t, std::vector<NetMessage>> early_;

@@ -70,6 +70,16 @@ void ShmPeers::try_pair(int rank, std::shared_ptr<Process> process, BlockAddress
   own().slot(rank).nonce.store(address.nonce);
 }
 
+std::vector<int> ShmPeers::yet_to_pair_back() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank == group_.rank() || !is_paired(rank)) continue;
+    if (peers_[rank].block->slot(group_.rank()).nonce.load() != address_.nonce)
+      ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 std::vector<int> ShmPeers::poll_pairing() {
   std::vector<int> missing = group_.local_ranks();
   std::erase_if(missing, [&](int rank) { return is_paired(rank); });

@@ -43,6 +43,8 @@ class ShmPeers final : public PeerMonitor {
   // Does nothing if the block belongs to an earlier group.
   void try_pair(int rank, std::shared_ptr<Process> process, BlockAddress address);
   bool is_paired(int rank) const { return peers_[rank].block != nullptr; }
+  // The ranks that this one has paired with, and that have yet to pair with it.
+  std::vector<int> yet_to_pair_back() const;
   // The local ranks that this one has not paired with; failing that, those that have not yet paired
   // with everybody. The group's topology must be known.
   std::vector<int> poll_pairing();

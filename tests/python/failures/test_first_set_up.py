@@ -50,6 +50,7 @@ def test_a_rank_that_dies_while_another_is_still_absent_is_named():
 
 
 @pytest.mark.layouts(*ACROSS_HOSTS)
+@pytest.mark.engines("gloo")
 @pytest.mark.parametrize("step", ["__init__", "open_device", "connect"])
 @on_world(leavers={LAST: KILLED}, joined=False)
 def test_a_rank_that_dies_while_the_hosts_connect_is_named(step):
@@ -60,6 +61,7 @@ def test_a_rank_that_dies_while_the_hosts_connect_is_named(step):
 
 
 @pytest.mark.layouts("2+2")
+@pytest.mark.engines("gloo")
 @pytest.mark.parametrize("late", [FIRST, LAST])
 @on_world(joined=False)
 def test_a_rank_that_is_slow_to_connect_is_waited_for(late):

@@ -61,6 +61,12 @@ def coalesced(odd):
             dist.all_reduce(torch.ones(2))
 
 
+def coalesced_with_equal_totals(odd):
+    with dist._coalescing_manager():
+        for count in (1, 3, 2) if odd else (1, 2, 3):
+            dist.all_reduce(torch.ones(count))
+
+
 def message_sizes(odd):
     if odd:
         dist.recv(torch.ones(2), FIRST)
@@ -78,6 +84,7 @@ MISMATCHES = {
     sparse_shapes: r"rank 3 has shape \[4\]",
     sparse_and_dense: "a sparse all_reduce",
     coalesced: "with more tensors to follow",
+    coalesced_with_equal_totals: r"rank 3 called all_reduce\(float32\[3\].*float32\[2\]",
     message_sizes: r"recv\(float32\[2\].*send\(float32\[3\]",
 }
 

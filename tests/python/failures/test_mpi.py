@@ -17,10 +17,13 @@ ON_LOOPBACK = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("ompi_info") or not PROGRAM.exists(),
-    reason="it needs Open MPI, and `make core`",
-)
+pytestmark = [
+    pytest.mark.engines(""),
+    pytest.mark.skipif(
+        not shutil.which("ompi_info") or not PROGRAM.exists(),
+        reason="it needs Open MPI, and `make core`",
+    ),
+]
 
 
 def check(scenario, ranks, pattern, tmp_path):

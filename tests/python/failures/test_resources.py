@@ -102,6 +102,25 @@ def test_a_later_tag_overtakes_unreceived_messages_which_take_bounded_memory():
         receive_the_flood()
 
 
+@pytest.mark.layouts("2+2", "a rank a host")
+@on_world()
+def test_large_calls_take_bounded_memory_though_a_rank_is_slow():
+    x, y = torch.ones(32 * MIB), torch.ones(32 * MIB)
+    before = status_bytes("VmHWM")
+    calls = [
+        lambda: dist.all_reduce(x, async_op=True),
+        lambda: dist.reduce(x, LAST, async_op=True),
+        lambda: dist.broadcast(x, FIRST, async_op=True),
+        lambda: dist.all_to_all_single(y, x, async_op=True),
+    ]
+    if rank() == LAST:
+        os.nice(10)
+    for call in calls:
+        call().wait()
+    assert status_bytes("VmHWM") - before < 64 * MIB
+    assert y.min() == y.max() >= SIZE
+
+
 @contextlib.contextmanager
 def soft_limit(kind, value):
     before = resource.getrlimit(kind)

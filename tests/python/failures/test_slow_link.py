@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -19,10 +20,13 @@ from world import (
     all_but,
     die,
     fails,
+    join,
     meet,
+    post,
     rank,
     run_world,
     set_timeout,
+    wait_for,
     wait_for_ranks,
 )
 
@@ -57,13 +61,13 @@ def bytes_on_own_link():
     raise LookupError("this process is not in a host's namespace")
 
 
-def die_in_mid_transfer():
+def in_mid_transfer(action):
     enough = bytes_on_own_link() + BYTES_BEFORE_DEATH
 
     def watch():
         while bytes_on_own_link() < enough:
             time.sleep(0.005)
-        die()
+        action()
 
     threading.Thread(target=watch).start()
 
@@ -72,7 +76,7 @@ def kill_during(call, victim, hosts, involved=range(SIZE)):
     def body():
         x = torch.ones(COUNT)
         if rank() == victim:
-            die_in_mid_transfer()
+            in_mid_transfer(die)
             call(x)
             threading.Event().wait()
         elif rank() in involved:
@@ -155,6 +159,55 @@ def message(x):
         dist.send(x, LAST)
     elif rank() == LAST:
         dist.recv(x, FIRST)
+
+
+@pytest.mark.layouts("2+2")
+@pytest.mark.parametrize("rendezvous", ["", "1k"], ids=["default", "UCX's rendezvous"])
+@pytest.mark.parametrize("stopped", [FIRST, LAST], ids=["sender stops", "receiver stops"])
+def test_a_failed_transfer_leaves_the_tensors_alone(hosts, monkeypatch, stopped, rendezvous):
+    """The stopped rank goes on after its peer has raised, and has taken its tensor back."""
+    if rendezvous and os.environ["STRETTO_NETWORK"] != "ucx":
+        pytest.skip("the setting is UCX's")
+    if rendezvous:
+        monkeypatch.setenv("UCX_RNDV_THRESH", rendezvous)
+
+    def body():
+        other_group = dist.new_group()
+        if rank() not in (FIRST, LAST):
+            return
+        x = torch.full((COUNT,), 1.0 if rank() == FIRST else 0.0)
+        if rank() == stopped:
+            in_mid_transfer(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+        else:
+            set_timeout(2)
+        with fails():
+            message(x)
+        if rank() == stopped:
+            assert x.min() >= 0  # Nothing has come from the sender's tensor after its error.
+            return post("the stopped rank has failed")
+        x.fill_(-1)
+        # Whether a transfer had to be cut off depends on what the sockets could take.
+        set_timeout(1, other_group)
+        with fails(f"rank {stopped} was disconnected|timed out .* waiting for rank {stopped}"):
+            dist.recv(torch.ones(1), stopped, other_group)
+        os.kill(int(wait_for(f"started {stopped}")), signal.SIGCONT)
+        wait_for("the stopped rank has failed")
+        time.sleep(1)  # What that rank had handed to its kernel arrives.
+        assert x.min() == x.max() == -1
+
+    run_world(body, hosts=hosts)
+
+
+@pytest.mark.engines("ucx")
+@pytest.mark.layouts("2+2")
+def test_an_interface_that_does_not_reach_the_peers_is_named_on_all(hosts):
+    def body():
+        if rank() == LAST:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        with fails("rank 3 could not connect to rank 0 from lo.*GLOO_SOCKET_IFNAME"):
+            join()
+
+    run_world(body, hosts=hosts, joined=False)
 
 
 def receive_what_the_first_rank_sends(call):

@@ -2,16 +2,21 @@
 
 #include <dlfcn.h>
 
+#include <string>
+#include <string_view>
+#include <utility>
+
 #include "base/errors.h"
 
-namespace stretto::detail::cuda {
+namespace stretto::detail {
 
 // A shared library that is loaded when it is first needed, and never unloaded.
 class Library {
  public:
-  explicit Library(const char* name) : name_(name), handle_(dlopen(name, RTLD_NOW)) {
-    if (handle_ == nullptr)
-      throw Error(ErrorKind::kSystem, cat("CUDA tensors need ", name, ": ", dlerror()));
+  // `need` starts the message if the library cannot be loaded, as in "CUDA tensors need".
+  Library(std::string name, std::string_view need)
+      : name_(std::move(name)), handle_(dlopen(name_.c_str(), RTLD_NOW)) {
+    if (handle_ == nullptr) throw Error(ErrorKind::kSystem, cat(need, " ", name_, ": ", dlerror()));
   }
 
   template <class Function>
@@ -22,8 +27,8 @@ class Library {
   }
 
  private:
-  const char* name_;
+  std::string name_;
   void* handle_;
 };
 
-}  // namespace stretto::detail::cuda
+}  // namespace stretto::detail

@@ -1,0 +1,88 @@
+#include "transport/net/net_link.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace stretto::detail {
+namespace {
+
+// How much may wait to leave the process, in chunks.
+constexpr std::size_t kChunksAhead = 8;
+
+// The part of a PacketHeader that travels as MatchKey::step. Its count is MatchKey::sequence.
+struct PackedHeader {
+  PacketHeader::Kind kind;
+  DType dtype;
+  std::uint16_t unused;
+  std::int32_t tag;
+};
+
+}  // namespace
+
+// With few peers, the memory for unexpected messages allows larger ones to save the rendezvous.
+NetLink::NetLink(NetTransport& transport, int peer, const Tuning& tuning)
+    : Link(
+          std::clamp(tuning.unexpected / 32 / transport.size(), tuning.min_chunk, tuning.max_chunk),
+          /*sends_at_once=*/false),
+      transport_(transport),
+      peer_(peer),
+      chunk_bytes_(tuning.max_chunk) {
+  transport.watch(peer);
+}
+
+bool NetLink::try_send(const PacketHeader& header, const void* payload) {
+  if (transfers_->unsent_bytes() > kChunksAhead * chunk_bytes_) return false;
+  const NetBuffer borrowed =
+      NetBuffer::borrowing(static_cast<const std::byte*>(payload), header.bytes);
+  if (header.kind != PacketHeader::Kind::kData) {
+    const PackedHeader packed = {header.kind, header.dtype, 0, header.tag};
+    const MatchKey key = {0, MatchKey::kPacket, header.count, std::bit_cast<std::uint64_t>(packed)};
+    transport_.send(peer_, key, transport_.detached_from_program(borrowed), transfers_);
+    return true;
+  }
+  transport_.send(peer_, {0, MatchKey::kDataPacket, messages_sent_}, borrowed, transfers_,
+                  bytes_sent_);
+  bytes_sent_ += header.bytes;
+  if (bytes_sent_ == header.count * size_of(header.dtype) || header.bytes == 0) {
+    ++messages_sent_;
+    bytes_sent_ = 0;
+  }
+  return true;
+}
+
+void NetLink::expect_data(std::span<std::byte> buffer, const BufferGuard* guard) {
+  const std::uint64_t number = messages_received_ + bytes_expected_.size();
+  bytes_expected_.push_back(buffer.size());
+  transport_.post(peer_, {0, MatchKey::kDataPacket, number}, {buffer, guard, transfers_});
+}
+
+Packet NetLink::peek() {
+  Network& network = *transport_.network();
+  // The version spares a poller the transport's mutex while nothing arrives.
+  if (!front_ && empty_at_version_ == network.version()) network.poll();
+  const std::uint64_t version = network.version();
+  if (!front_ && empty_at_version_ != version) front_ = transport_.take_packet(peer_);
+  if (!front_) {
+    empty_at_version_ = version;
+    return {};
+  }
+  const auto bytes = static_cast<std::uint32_t>(front_->buffer.bytes());
+  if (front_->key.channel == MatchKey::kDataPacket) {
+    front_header_ = {.kind = PacketHeader::Kind::kData, .bytes = bytes};
+  } else {
+    const auto packed = std::bit_cast<PackedHeader>(front_->key.step);
+    front_header_ = {packed.kind, packed.dtype, packed.tag, front_->key.sequence, bytes};
+  }
+  return {&front_header_, front_->buffer.data()};
+}
+
+void NetLink::pop() {
+  front_.reset();
+  if (front_header_.kind != PacketHeader::Kind::kData) return;
+  bytes_expected_.front() -= front_header_.bytes;
+  if (bytes_expected_.front() > 0) return;
+  bytes_expected_.pop_front();
+  transport_.unpost(peer_, {0, MatchKey::kDataPacket, messages_received_++});
+}
+
+}  // namespace stretto::detail

@@ -10,5 +10,8 @@ target_link_libraries(bench_limits PRIVATE bench_driver)
 add_executable(bench_scaling scaling.cpp)
 target_link_libraries(bench_scaling PRIVATE test_support stretto_core)
 
+add_executable(bench_many_hosts many_hosts.cpp)
+target_link_libraries(bench_many_hosts PRIVATE test_support stretto_core)
+
 add_executable(bench_recording recording.cpp)
 target_link_libraries(bench_recording PRIVATE stretto)

@@ -21,6 +21,8 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     # Those that spin without yielding take milliseconds a call when ranks share a core.
     yields: bool = False
+    # Without a launcher: what goes before each rank's command, if anything.
+    prefixes: list[list[str]] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Stretto beside Gloo on hosts that are network namespaces, over links of 1 Gbit/s."""
+"""A death, and the overlap of embeddings, on hosts that are network namespaces, at 1 Gbit/s."""
 
 import itertools
 import os
@@ -13,27 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stretto import _timing, _units
-from stretto._bench_cases import make_case
+from stretto import _timing
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 import namespaces
-
-OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter")
-
-
-def collectives() -> None:
-    groups = {"Gloo": dist.new_group(backend="gloo"), "Stretto": dist.new_group()}
-    for operation, size in itertools.product(OPERATIONS, (1 << 10, 64 << 10, 1 << 20, 16 << 20)):
-        cases = {
-            name: make_case(operation, size, torch.float32, group) for name, group in groups.items()
-        }
-        if not all(case.verify() for case in cases.values()):
-            raise RuntimeError("wrong result")
-        contenders = {name: case.contender for name, case in cases.items()}
-        gloo, ours = (time * 1e3 for time in _timing.compare(contenders, rounds=5).values())
-        case = f"{operation:<16}{_units.size_text(size):>8}"
-        print(f"{case}{gloo:>10.3f}{ours:>10.3f}{gloo / ours:>7.2f}x")
 
 
 def death() -> None:
@@ -94,16 +77,8 @@ def launch(part: str, count: int, each: int, rate: str | None = "1gbit") -> list
         return [line.rstrip() for line in lines if not line.startswith("[Gloo]")]
 
 
-def show_collectives() -> None:
-    for count, each in ((2, 2), (2, 1), (3, 1)):
-        print(f"\n{count} hosts x {each} (ms){'Gloo':>18}{'Stretto':>10}")
-        print(*launch("collectives", count, each), sep="\n", flush=True)
-
-
 def main() -> None:
-    parts = sys.argv[1:] or ["collectives", "death", "dlrm"]
-    if "collectives" in parts:
-        show_collectives()
+    parts = sys.argv[1:] or ["death", "dlrm"]
     if "death" in parts:
         print("\nA rank dies on another host; on rank 0,", *launch("death", 2, 2))
     if "dlrm" in parts:
@@ -113,7 +88,7 @@ def main() -> None:
 
 if __name__ == "__main__" and "MEETING_FILE" in os.environ:
     _timing.join()
-    {"collectives": collectives, "death": death, "embeddings": embeddings}[sys.argv[1]]()
+    {"death": death, "embeddings": embeddings}[sys.argv[1]]()
 elif __name__ == "__main__":
     try:
         main()

@@ -29,7 +29,8 @@ def run_once(contender: Contender, ranks: int, cases: list[str]) -> tuple[list[R
     """What the contender measured, and what went wrong if it did not finish."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         command = [str(contender.program), folder, str(ranks), contender.setting, *cases]
-        launches = [(command, {"RANK": str(rank)}) for rank in range(ranks)]
+        prefixes = contender.prefixes or [[]] * ranks
+        launches = [([*prefixes[rank], *command], {"RANK": str(rank)}) for rank in range(ranks)]
         if contender.launcher:
             launches = [([*contender.launcher, "-n", str(ranks), *command], {})]
         log = stack.enter_context(Path(folder, "log").open("a+"))

@@ -3,7 +3,6 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -18,12 +17,13 @@
 namespace stretto::adapter {
 namespace {
 
-constexpr int kSentinelTag = 2;  // Nothing is ever sent with it. The tags below it are the lanes.
+constexpr int kDataTag = 0;
+constexpr int kSentinelTag = 1;  // Nothing is ever sent with it.
 constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
 
 // A wait of Gloo's cannot be polled, and one that times out fails every connection. So the sends to
-// each peer, and the receives from it on each lane, have a thread that waits for them in turn, with
-// no limit that could ever pass.
+// each peer, and the receives from it, have a thread that waits for them in turn, with no limit
+// that could ever pass.
 //
 // When a connection is lost, Gloo fails the transfers that are queued on it, but not one that it is
 // in the middle of, whose wait would never end. So a receive that never matches, the sentinel, is
@@ -44,29 +44,20 @@ class GlooEngine final : public detail::TwoSided {
     for (int rank = 0; rank < gloo_->getSize(); ++rank) {
       if (rank == gloo_->getRank()) continue;
       Peer& peer = peers_[rank];
-      for (Queue* queue : peer.queues()) {
-        queue->thread =
-            detail::start_thread("stretto-gloo", [this, &peer, queue] { serve(peer, *queue); });
+      for (Queue* queue : {&peer.sends, &peer.receives}) {
+        queue->thread = detail::start_thread("stretto-gloo", [this, queue] { serve(*queue); });
       }
       peer.sentinel = start_transfer(false, rank, kSentinelTag, {&sentinel_byte_, 1});
     }
     watcher_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
   }
 
-  void send(int peer, Lane lane, std::span<const std::byte> bytes, Done done) override {
-    post(true, peer, lane, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
+  void send(int peer, std::span<const std::byte> bytes, Done done) override {
+    post(true, peer, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
   }
 
-  void receive(int peer, Lane lane, std::span<std::byte> bytes, Done done) override {
-    post(false, peer, lane, bytes, std::move(done));
-  }
-
-  // Gloo lets go of a transfer's memory when its Work is destroyed, even in the middle of it. The
-  // connection is of no use afterwards.
-  bool can_disconnect() const override { return true; }
-  void disconnect(int peer) override {
-    peers_[peer].is_disconnected.store(true);
-    for (Queue* queue : peers_[peer].queues()) abort_wait(*queue);
+  void receive(int peer, std::span<std::byte> bytes, Done done) override {
+    post(false, peer, bytes, std::move(done));
   }
 
   void stop() override {
@@ -77,20 +68,14 @@ class GlooEngine final : public detail::TwoSided {
     stop_requested_.notify_one();
     if (watcher_.joinable()) watcher_.join();
     for (Peer& peer : peers_) {
-      for (Queue* queue : peer.queues()) {
+      for (Queue* queue : {&peer.sends, &peer.receives}) {
         abort_wait(*queue);
         if (queue->thread.joinable()) queue->thread.join();
       }
-      // These may be on the program's memory.
-      for (Queue* queue : {&peer.sends, &peer.bulk_receives}) {
-        const std::scoped_lock lock(queue->mutex);
-        queue->posted.clear();
-      }
     }
-    stopped_.store(true);
   }
 
-  bool stopped() const override { return stopped_.load(); }
+  bool stopped() const override { return stopping_.load(); }
 
  private:
   using Work = c10::intrusive_ptr<c10d::Work>;
@@ -110,12 +95,8 @@ class GlooEngine final : public detail::TwoSided {
   };
 
   struct Peer {
-    std::array<Queue*, 3> queues() { return {&sends, &frame_receives, &bulk_receives}; }
-
     Queue sends;
-    Queue frame_receives;
-    Queue bulk_receives;
-    std::atomic<bool> is_disconnected = false;
+    Queue receives;
     Work sentinel;  // Null once the connection is known to be lost.
   };
 
@@ -130,16 +111,11 @@ class GlooEngine final : public detail::TwoSided {
     }
   }
 
-  void post(bool sends, int rank, Lane lane, std::span<std::byte> bytes, Done done) {
+  void post(bool sends, int peer, std::span<std::byte> bytes, Done done) {
     const std::scoped_lock lock(mutex_);  // Gloo counts its calls without a lock.
     if (stopping_.load()) return;
-    Peer& peer = peers_[rank];
-    Posted posted = {std::move(done), nullptr};
-    if (!peer.is_disconnected.load()) {
-      posted.work = start_transfer(sends, rank, static_cast<int>(lane), bytes);
-    }
-    Queue& receives = lane == Lane::kFrames ? peer.frame_receives : peer.bulk_receives;
-    Queue& queue = sends ? peer.sends : receives;
+    Posted posted = {std::move(done), start_transfer(sends, peer, kDataTag, bytes)};
+    Queue& queue = sends ? peers_[peer].sends : peers_[peer].receives;
     {
       const std::scoped_lock queue_lock(queue.mutex);
       queue.posted.push_back(std::move(posted));
@@ -148,26 +124,21 @@ class GlooEngine final : public detail::TwoSided {
   }
 
   // Once a transfer has failed, the later ones are reported as failed without a wait.
-  void serve(const Peer& peer, Queue& queue) const {
+  void serve(Queue& queue) const {
     bool ok = true;
     for (std::unique_lock lock(queue.mutex);; queue.posted.pop_front()) {
       queue.changed.wait(lock, [&] { return stopping_.load() || !queue.posted.empty(); });
       if (stopping_.load()) return;
-      Posted& first = queue.posted.front();
+      const Posted& first = queue.posted.front();
       lock.unlock();
       ++queue.waits;
       try {
-        ok = ok && !peer.is_disconnected.load() && first.work &&
-             first.work->wait(std::chrono::years(20));
+        ok = ok && first.work && first.work->wait(std::chrono::years(20));
       } catch (const std::exception&) {
         ok = false;
       }
       ++queue.waits;
       if (stopping_.load()) return;
-      if (!ok) {
-        const std::scoped_lock against_abort_wait(queue.mutex);
-        first.work = nullptr;
-      }
       first.done(ok);
       lock.lock();
     }
@@ -200,7 +171,7 @@ class GlooEngine final : public detail::TwoSided {
       for (Peer& peer : peers_) {
         if (peer.sentinel && !has_failed(*peer.sentinel)) continue;
         peer.sentinel = nullptr;
-        for (Queue* queue : peer.queues()) {
+        for (Queue* queue : {&peer.sends, &peer.receives}) {
           const std::uint64_t waits = queue->waits.load();
           const bool is_same = std::exchange(queue->waits_at_last_look, waits) == waits;
           if (is_same && waits % 2 == 1) abort_wait(*queue);
@@ -213,7 +184,6 @@ class GlooEngine final : public detail::TwoSided {
   detail::ParentsSockets sockets_;
   std::byte sentinel_byte_{};
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> stopped_ = false;
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   std::vector<Peer> peers_;

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <set>
 #include <string>
-#include <tuple>
 
 #include "transport/net/two_sided.h"
 
@@ -43,13 +42,11 @@ class Wires {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  // By key, sender, receiver and lane.
-  std::map<std::tuple<std::string, int, int, detail::TwoSided::Lane>, Wire> wires_;
+  std::map<std::tuple<std::string, int, int>, Wire> wires_;  // By key, sender and receiver.
   std::map<Name, std::deque<std::function<void()>>> reports_;
   std::set<Name> closed_;
   std::set<int> dropped_;
   std::set<std::pair<int, int>> cut_;
-  std::set<std::pair<int, int>> disconnected_;  // The first has given the second up.
 };
 
 }  // namespace stretto::test

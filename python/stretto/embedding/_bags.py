@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 
-from .. import _backend, _core
+from .. import _backend, _core, _ucx
 from .._groups import first_report, gathered, group_or_world
 from ._features import Features, Pooled, tensor_of
 from ._initial import initialise, seed_of
@@ -60,8 +60,9 @@ def _communicator(group: dist.ProcessGroup, name: str) -> object:
         ranks = dist.get_process_group_ranks(group)
         theirs: Any = group._get_backend(group._device_types[0])
         timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
+        ucx = _ucx.bundled_library()
         backend = adapter.make_backend(
-            store, group.rank(), group.size(), name, timeout, ranks, [], False, "stretto"
+            store, group.rank(), group.size(), name, timeout, ranks, [], ucx, False, "stretto"
         )
     return backend.communicator()
 

@@ -15,25 +15,25 @@ namespace {
 
 // Receives for a few frames of one fixed size are always posted to each peer, so a frame leaves at
 // once, a lost connection shows at once, and no mistake of the program's can give the library a
-// wrong size. A frame starts with a NetHeader. A small payload is copied in behind it. A large one
-// is a transfer of its own on the bulk lane, from the sender's buffer to the receiver's, which the
-// receiver posts when it has read the header. A library that cannot disconnect could never give
-// such a buffer back, so there a large payload is copied too, into several frames in a row.
+// wrong size. A frame starts with a NetHeader, and a payload is copied into one frame, or several
+// in a row. A transfer between the program's own buffers would save those copies, but MPI could not
+// cancel it, and Gloo's clear to send would queue behind the data that goes the other way, which
+// halves the rate of a busy link.
 class FrameEngine final : public NetEngine {
  public:
   FrameEngine(std::unique_ptr<TwoSided> library, int rank, int size)
       : rank_(rank),
         // The news that a receive has been posted queues behind whatever else its rank is sending,
         // so a link stays busy only if enough are posted ahead.
-        frames_posted_(std::clamp(256 / size, 4, 16)),
+        frames_posted_(std::clamp(256 / size, 4, 32)),
         frame_bytes_(std::clamp(kAllFramesBytes / frames_posted_ / std::max(size - 1, 1), kKiB,
                                 kLargestFrameBytes)),
         peers_(size),
         library_(std::move(library)) {}
 
   Traits traits() const override {
-    if (library_->can_disconnect()) return {.chunk_bytes = kMiB, .copied_bytes = frame_bytes_};
-    return {.chunk_bytes = 256 * kKiB, .copied_bytes = std::numeric_limits<std::size_t>::max()};
+    return {.chunk_bytes = kLargestFrameBytes,
+            .copied_bytes = std::numeric_limits<std::size_t>::max()};
   }
 
   void start(Listener& listener) override {
@@ -47,41 +47,33 @@ class FrameEngine final : public NetEngine {
   }
 
   void send(int peer, const NetHeader& header, const NetBuffer& payload, Done done) override {
-    // All transfers are made first, so that running out of memory cannot leave half a message sent.
-    std::vector<std::pair<Lane, NetBuffer>> transfers;
-    const std::size_t framed_bytes = is_bulk(header) ? 0 : payload.bytes();
-    for (std::size_t at = 0; transfers.empty() || at < framed_bytes; at += frame_bytes_) {
-      const std::size_t bytes = std::min(framed_bytes - at, frame_bytes_);
-      const NetBuffer frame = pool_.allocate(sizeof header + bytes);
+    // All frames are made first, so that running out of memory cannot leave half a message sent.
+    std::vector<NetBuffer> frames;
+    for (std::size_t at = 0; frames.empty() || at < payload.bytes(); at += frame_bytes_) {
+      const std::size_t bytes = std::min(payload.bytes() - at, frame_bytes_);
+      const NetBuffer& frame = frames.emplace_back(pool_.allocate(sizeof header + bytes));
       frame.put(0, &header, sizeof header);
       frame.put(sizeof header, payload.data() + at, bytes);
-      transfers.emplace_back(Lane::kFrames, frame);
     }
-    if (is_bulk(header)) transfers.emplace_back(Lane::kBulk, payload);
 
     Peer& receiver = peers_[peer];
     const std::scoped_lock lock(receiver.sending);
     // A small frame whose receive is posted is written at once. Waiting for the library's thread to
     // say so would cost the caller two context switches.
-    const bool leaves_at_once = transfers.size() == 1 && header.bytes <= kSmallBytes &&
+    const bool leaves_at_once = frames.size() == 1 && header.bytes <= kSmallBytes &&
                                 receiver.unfinished_sends.load() < frames_posted_ / 2;
-    for (const auto& transfer : transfers) {
-      const NetBuffer& buffer = transfer.second;
-      const Done report = &transfer == &transfers.back() && !leaves_at_once ? done : nullptr;
+    for (const NetBuffer& frame : frames) {
+      const Done report = &frame == &frames.back() && !leaves_at_once ? done : nullptr;
       ++receiver.unfinished_sends;
-      library_->send(peer, transfer.first, {buffer.data(), buffer.bytes()},
-                     [&receiver, buffer, report](bool ok) {
-                       if (ok) --receiver.unfinished_sends;
-                       if (report) report(ok);
-                     });
+      library_->send(peer, {frame.data(), frame.bytes()}, [&receiver, frame, report](bool ok) {
+        if (ok) --receiver.unfinished_sends;
+        if (report) report(ok);
+      });
     }
     if (leaves_at_once && done) done(true);
   }
 
-  void disconnect(int peer) override {
-    library_->disconnect(peer);
-    lose(peer);
-  }
+  void disconnect(int peer) override { lose(peer); }
 
   void stop() override { library_->stop(); }
   bool stopped() const override { return library_->stopped(); }
@@ -90,33 +82,28 @@ class FrameEngine final : public NetEngine {
   }
 
  private:
-  using Lane = TwoSided::Lane;
-
   static constexpr std::size_t kSmallBytes = 20 * kKiB;
-  static constexpr std::size_t kAllFramesBytes = 8 * kMiB;
-  static constexpr std::size_t kLargestFrameBytes = 512 * kKiB;
+  static constexpr std::size_t kAllFramesBytes = 16 * kMiB;
+  static constexpr std::size_t kLargestFrameBytes = 256 * kKiB;
 
   struct Peer {
     std::atomic<int> unfinished_sends = 0;  // A failed one counts for ever.
-    std::mutex sending;                     // Keeps the transfers of one message together.
+    std::mutex sending;                     // Keeps the frames of one message together.
     std::mutex receiving;                   // Guards the rest.
     bool is_lost = false;
     Listener::Destination partial;  // For the message whose frames are arriving.
     std::size_t partial_bytes = 0;
   };
 
-  bool is_bulk(const NetHeader& header) const { return header.bytes > traits().copied_bytes; }
-
   void post_frame(int from, const NetBuffer& frame) {
-    library_->receive(from, Lane::kFrames, {frame.data(), frame.bytes()},
-                      [this, from, frame](bool ok) {
-                        try {
-                          if (ok && on_frame(from, frame)) return post_frame(from, frame);
-                        } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-                          // Without the memory for a message, the connection is as good as lost.
-                        }
-                        lose(from);
-                      });
+    library_->receive(from, {frame.data(), frame.bytes()}, [this, from, frame](bool ok) {
+      try {
+        if (ok && on_frame(from, frame)) return post_frame(from, frame);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+        // Without the memory for a message, the connection is as good as lost.
+      }
+      lose(from);
+    });
   }
 
   // Returns false if the peer has been given up.
@@ -127,12 +114,6 @@ class FrameEngine final : public NetEngine {
     if (peer.is_lost) return false;
     if (peer.partial_bytes == 0) peer.partial = listener_->on_header(header);
     const NetBuffer buffer = peer.partial.buffer;
-    if (is_bulk(header)) {
-      library_->receive(from, Lane::kBulk, {buffer.data(), buffer.bytes()},
-                        [buffer, done = peer.partial.done](bool ok) { done(ok); });
-      peer.partial = {};
-      return true;
-    }
     const std::size_t bytes = std::min(buffer.bytes() - peer.partial_bytes, frame_bytes_);
     buffer.put(peer.partial_bytes, frame.data() + sizeof header, bytes);
     peer.partial_bytes += bytes;

@@ -14,6 +14,9 @@
 namespace stretto::detail {
 namespace {
 
+// A poll of UCX over TCP is one system call.
+constexpr int kPollsBeforeTask = 64;
+
 // The sequence of a blocking call, whose caller keeps the Call alive.
 class BorrowedCall final : public CallSequence {
  public:
@@ -68,9 +71,15 @@ int Communicator::run(const Call& call) {
   BorrowedCall calls(call);
   HierarchicalCollective collective(channel, *parts_->net, calls);
   run_on_stack(collective, channel.queue(), [&] {
-    Progress progress = Progress::kMoved;
-    while (progress == Progress::kMoved) progress = collective.advance();
-    return progress == Progress::kDone;
+    // A peer's small message is often only microseconds away, which is less than a task costs.
+    const bool spins =
+        !needs_engine_threads_ && runtime_.oversubscription() == Oversubscription::kNone;
+    for (int polls = spins ? kPollsBeforeTask : 1; polls > 0;) {
+      const Progress progress = collective.advance();
+      if (progress == Progress::kDone) return true;
+      if (progress == Progress::kBlocked) --polls;
+    }
+    return false;
   });
   return -1;
 }

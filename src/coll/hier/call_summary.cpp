@@ -9,12 +9,14 @@ namespace stretto::detail {
 CallSummarizer::Head CallSummarizer::own_head() const {
   const Signature signature = call_.signature;
   const std::size_t item = size_of(signature.dtype);
-  const bool sends = !from_root(signature.op) || signature.root == rank_;
   std::size_t count = 0;
-  for (int segment = 0; segment < segments() && sends; ++segment)
+  std::size_t sent = 0;
+  for (int segment = 0; segment < segments() && has_input(); ++segment) {
     count += call_.in.at(segment).count;
+    if (!keeps_segment(segment)) sent += call_.in.at(segment).count;
+  }
   const std::size_t as_input =
-      count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(count * item, alignof(Input));
+      count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(sent * item, alignof(Input));
 
   Head head = {.call = {signature, longest_segment(call_)},
                .balance = balance_of(call_, rank_, size_),
@@ -52,18 +54,18 @@ void CallSummarizer::write_input(std::byte* to, std::size_t bytes) const {
   std::fill_n(to + sizeof(Input), table_bytes(), std::byte());
   starts[0] = sizeof(Input) + table_bytes();
   for (int segment = 0; segment < segments(); ++segment) {
-    const auto [data, count] = call_.in.at(segment);
+    const auto [data, count] = keeps_segment(segment) ? Segment() : call_.in.at(segment);
     starts[segment + 1] =
         std::copy_n(data, count * size_of(call_.signature.dtype), to + starts[segment]) - to;
   }
   std::fill(to + starts[segments()], to + bytes, std::byte());
 }
 
-NetBuffer CallSummarizer::merge(std::span<const std::byte* const> summaries) const {
+CallSummarizer::Head CallSummarizer::merged_head(std::span<const NetBuffer> summaries) const {
   Head all = head_of(summaries[0]);
   // The payloads are read with this rank's dtype and count, so its own call must agree too.
   all.differ |= !agree(all.call, {call_.signature, longest_segment(call_)}, loose_dtypes_);
-  for (const std::byte* summary : summaries.subspan(1)) {
+  for (const NetBuffer& summary : summaries.subspan(1)) {
     const Head& head = head_of(summary);
     all.balance += head.balance;
     all.differ |=
@@ -75,55 +77,78 @@ NetBuffer CallSummarizer::merge(std::span<const std::byte* const> summaries) con
   }
   if (all.differ) all.content = Content::kNothing;
   if (all.content == Content::kNothing) all.bytes = 0;
+  return all;
+}
+
+NetBuffer CallSummarizer::merge(std::span<const NetBuffer> summaries) const {
+  const Head all = merged_head(summaries);
   NetBuffer merged = pool_.allocate(sizeof all + all.bytes);
   merged.put(0, &all, sizeof all);
   std::byte* next = merged.data() + sizeof all;
-  std::vector<const std::byte*> parts;
-  for (const std::byte* summary : summaries) {
-    parts.push_back(summary + sizeof all);
-    if (all.content == Content::kInputs)
-      next = std::copy_n(parts.back(), head_of(summary).bytes, next);
-  }
-  if (all.content == Content::kPartialResult) {
-    StagedReduction(call_, size_)
-        .combine(next, parts, all.bytes / size_of(call_.signature.dtype), false);
+  if (all.content == Content::kInputs) {
+    for (const NetBuffer& summary : summaries) {
+      next = std::copy_n(content_of(summary).data(), content_of(summary).size(), next);
+    }
+  } else if (all.content == Content::kPartialResult) {
+    combine_partial_results(next, summaries, 0, all.bytes / size_of(call_.signature.dtype), false);
   }
   return merged;
 }
 
-CallSummarizer::Outcome CallSummarizer::conclude(const std::byte* summary) const {
-  const Head& all = head_of(summary);
+void CallSummarizer::combine_partial_results(std::byte* out, std::span<const NetBuffer> summaries,
+                                             std::size_t first, std::size_t count,
+                                             bool last) const {
+  std::vector<const std::byte*> parts;
+  parts.reserve(summaries.size());
+  for (const NetBuffer& summary : summaries) {
+    parts.push_back(content_of(summary).data() + first * size_of(call_.signature.dtype));
+  }
+  StagedReduction(call_, size_).combine(out, parts, count, last);
+}
+
+CallSummarizer::Outcome CallSummarizer::conclude(std::span<const NetBuffer> summaries) const {
+  const Head all = merged_head(summaries);
   if (all.differ || all.balance != 0) return Outcome::kDisagreed;
   if (all.content == Content::kNothing) return Outcome::kAgreed;
-  const std::byte* content = summary + sizeof all;
-  const std::size_t count = Route(call_, rank_).received_from(rank_).count;
   if (all.content == Content::kInputs) {
-    finish_from_inputs({content, all.bytes});
-  } else if (count > 0) {
-    const std::size_t item = size_of(call_.signature.dtype);
-    for (int segment = 0; segment < rank_ && segments() > 1; ++segment)
-      content += call_.in.at(segment).count * item;
-    const StagedReduction reduction_stages(call_, size_);
-    const NetBuffer result = pool_.allocate(count * item);
-    reduction_stages.combine(result.data(), {&content, 1}, count, true);
-    reduction_stages.deliver(result.data(), 0, count);
+    finish_from_inputs(summaries);
+  } else {
+    finish_from_partial_results(summaries);
   }
   return Outcome::kFinished;
 }
 
+void CallSummarizer::finish_from_partial_results(std::span<const NetBuffer> summaries) const {
+  const std::size_t count = Route(call_, rank_).received_from(rank_).count;
+  if (count == 0) return;
+  std::size_t first = 0;
+  for (int segment = 0; segment < rank_ && segments() > 1; ++segment) {
+    first += call_.in.at(segment).count;
+  }
+  if (call_.residual == nullptr) {
+    return combine_partial_results(call_.out.data, summaries, first, count, true);
+  }
+  const NetBuffer result = pool_.allocate(count * size_of(call_.signature.dtype));
+  combine_partial_results(result.data(), summaries, first, count, true);
+  StagedReduction(call_, size_).deliver(result.data(), 0, count);
+}
+
 // With all inputs at hand, a reduction has the bits that it has on one host.
-void CallSummarizer::finish_from_inputs(std::span<const std::byte> inputs) const {
+void CallSummarizer::finish_from_inputs(std::span<const NetBuffer> summaries) const {
   const Signature signature = call_.signature;
   const Route route(call_, rank_);
   std::vector<const std::byte*> sources(size_);
   std::vector<double> factors(size_);
-  while (!inputs.empty()) {
-    const auto& input = *reinterpret_cast<const Input*>(inputs.data());
-    const auto* const starts = reinterpret_cast<const std::uint32_t*>(inputs.data() + sizeof input);
-    sources[input.rank] = inputs.data() + starts[segments() > 1 ? rank_ : 0];
-    factors[input.rank] = input.factor;
-    inputs = inputs.subspan(input.bytes);
+  for (const NetBuffer& summary : summaries) {
+    for (std::span<const std::byte> rest = content_of(summary); !rest.empty();) {
+      const auto& input = *reinterpret_cast<const Input*>(rest.data());
+      const auto* const starts = reinterpret_cast<const std::uint32_t*>(rest.data() + sizeof input);
+      sources[input.rank] = rest.data() + starts[segments() > 1 ? rank_ : 0];
+      factors[input.rank] = input.factor;
+      rest = rest.subspan(input.bytes);
+    }
   }
+  if (has_input() && keeps_segment(rank_)) sources[rank_] = call_.in.at(rank_).data;
   if (reduces(signature.op)) {
     const ReduceArgs args = {call_.out.data, sources.data(), size_, factors.data(), call_.residual};
     return reduce_kernel(signature.dtype, signature.reduction)(args, 0,

@@ -17,22 +17,18 @@ using Phase = HierarchicalCollective::Phase;
 // Up to this many hosts, one step with all others is faster than recursive doubling.
 constexpr int kMaxHostsAtOnce = 4;
 
-// Sends `summary` to the first ranks of these hosts, and merges theirs with it.
-Coroutine exchange_summaries(HierarchicalCollective& self, const CallSummarizer& summarizer,
-                             std::span<const int> hosts, int step, NetBuffer& summary) {
+// Sends `own` to the first ranks of these hosts, and gets the summary of each of the hosts.
+Coroutine exchange_summaries(HierarchicalCollective& self, std::span<const int> hosts, int step,
+                             NetBuffer own, std::vector<NetBuffer>& summaries) {
   const MatchKey key = self.key(Phase::kHandshake, step);
   for (const int host : hosts) {
-    if (host != self.group().host())
-      self.send(self.group().topology().delegate(host, 0), key, summary);
+    if (host != self.group().host()) self.send(self.group().topology().delegate(host, 0), key, own);
   }
-  std::vector<NetBuffer> buffers(hosts.size(), summary);
-  std::vector<const std::byte*> summaries;
+  summaries.assign(hosts.size(), own);
   for (std::size_t i = 0; i < hosts.size(); ++i) {
     if (hosts[i] != self.group().host())
-      co_await self.receive(self.group().topology().delegate(hosts[i], 0), key, buffers[i]);
-    summaries.push_back(buffers[i].data());
+      co_await self.receive(self.group().topology().delegate(hosts[i], 0), key, summaries[i]);
   }
-  summary = summarizer.merge(summaries);
 }
 
 // Hosts beyond the largest power of two hand their summaries in first, and are told the result
@@ -42,8 +38,10 @@ Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& s
   const Topology& topology = self.group().topology();
   const int own = self.group().host();
   std::vector<int> hosts = iota(topology.hosts() <= kMaxHostsAtOnce ? topology.hosts() : 2);
+  std::vector<NetBuffer> summaries;
   if (topology.hosts() <= kMaxHostsAtOnce) {
-    co_await exchange_summaries(self, summarizer, hosts, 0, summary);
+    co_await exchange_summaries(self, hosts, 0, summary, summaries);
+    summary = summarizer.merge(summaries);
     co_return;
   }
   const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(topology.hosts())));
@@ -58,14 +56,47 @@ Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& s
   if (extra_partner >= 0) {
     NetBuffer theirs;
     co_await self.receive(extra_partner, extra_key, theirs);
-    summary = summarizer.merge({{summary.data(), theirs.data()}});
+    summary = summarizer.merge({{summary, theirs}});
   }
   for (int bit = 1; bit < power; bit *= 2) {
     hosts[0] = own & ~bit;
     hosts[1] = own | bit;
-    co_await exchange_summaries(self, summarizer, hosts, bit, summary);
+    co_await exchange_summaries(self, hosts, bit, summary, summaries);
+    summary = summarizer.merge(summaries);
   }
   if (extra_partner >= 0) self.send(extra_partner, extra_key, summary);
+}
+
+// Turns this rank's summary into the one of all ranks.
+Coroutine merge_over_ranks(HierarchicalCollective& self, const CallSummarizer& summarizer,
+                           NetBuffer& summary) {
+  const GroupState& group = self.group();
+  const std::size_t local_ranks = group.local_ranks().size();
+  if (local_ranks == 1) {
+    co_await merge_over_hosts(self, summarizer, summary);
+    co_return;
+  }
+  const bool leads = group.topology().local_rank_of(group.rank()) == 0;
+  // The ranks of a host may have made different calls, so every summary gets a slot of one size.
+  const std::size_t slot = summarizer.max_bytes();
+  const NetBuffer slots = self.allocate(slot * (leads ? 1 + local_ranks : 1));
+  const BufferList own_slot = BufferList::single(slots.data(), slot);
+  slots.put(0, summary.data(), summary.bytes());
+  const Call gather({Op::kGather}, own_slot,
+                    leads ? BufferList::strided(slots.data() + slot, slot, slot) : BufferList());
+  co_await self.on_host(gather);
+  if (leads) {
+    std::vector<NetBuffer> summaries;
+    for (std::size_t i = 1; i <= local_ranks; ++i) {
+      summaries.push_back(NetBuffer::borrowing(slots.data() + i * slot, slot));
+    }
+    summary = summarizer.merge(summaries);
+    co_await merge_over_hosts(self, summarizer, summary);
+    slots.put(0, summary.data(), summary.bytes());
+  }
+  const Call broadcast({Op::kBroadcast}, own_slot, own_slot);
+  co_await self.on_host(broadcast);
+  summary = slots;
 }
 
 // A rank's Counts for each peer follow it, and then the SignatureAndCount of each upcoming Call.
@@ -135,31 +166,15 @@ Coroutine report_mismatch(HierarchicalCollective& self) {
 Coroutine handshake(HierarchicalCollective& self, bool& finished) {
   const GroupState& group = self.group();
   const CallSummarizer summarizer = self.summarizer();
-  const std::size_t local_ranks = group.local_ranks().size();
-  const bool leads = group.topology().local_rank_of(group.rank()) == 0;
-  // The ranks of a host may have made different calls, so every summary gets a slot of one size.
-  const std::size_t slot = summarizer.max_bytes();
-  const NetBuffer slots = self.allocate(local_ranks > 1 ? slot * (leads ? 1 + local_ranks : 1) : 0);
-  const BufferList own_slot = BufferList::single(slots.data(), slot);
-  NetBuffer summary = summarizer.own();
-  if (local_ranks > 1) {
-    slots.put(0, summary.data(), summary.bytes());
-    const Call gather({Op::kGather}, own_slot,
-                      leads ? BufferList::strided(slots.data() + slot, slot, slot) : BufferList());
-    co_await self.on_host(gather);
-    std::vector<const std::byte*> summaries;
-    for (std::size_t i = 1; i <= local_ranks && leads; ++i)
-      summaries.push_back(slots.data() + i * slot);
-    if (leads) summary = summarizer.merge(summaries);
+  std::vector<NetBuffer> summaries = {summarizer.own()};
+  if (group.size() <= kMaxHostsAtOnce && group.size() == group.topology().hosts()) {
+    // Every rank gets every summary, so the copy that merges them can be saved.
+    const std::vector<int> hosts = iota(group.size());
+    co_await exchange_summaries(self, hosts, 0, summaries[0], summaries);
+  } else {
+    co_await merge_over_ranks(self, summarizer, summaries[0]);
   }
-  if (leads) co_await merge_over_hosts(self, summarizer, summary);
-  if (local_ranks > 1) {
-    if (leads) slots.put(0, summary.data(), summary.bytes());
-    const Call broadcast({Op::kBroadcast}, own_slot, own_slot);
-    co_await self.on_host(broadcast);
-    summary = slots;
-  }
-  const CallSummarizer::Outcome outcome = summarizer.conclude(summary.data());
+  const CallSummarizer::Outcome outcome = summarizer.conclude(summaries);
   if (outcome == CallSummarizer::Outcome::kDisagreed) co_await report_mismatch(self);
   finished = outcome == CallSummarizer::Outcome::kFinished;
 }

@@ -53,14 +53,11 @@ Coroutine HierarchicalCollective::run_call() {
   if (transfers_->unsent() > 0) co_await until_unsent(0);
 }
 
-// Two ranks that exchange their summaries send no more than any algorithm would, except that they
-// also send their own segments if the input has one for each rank.
+// Two ranks that exchange their summaries send no more than any algorithm would. A root's input
+// gets the room of one rank, because beyond that size it is faster to send it in chunks.
 CallSummarizer HierarchicalCollective::summarizer() const {
-  std::size_t room = tuning().summary;
-  if (group().size() == 2) {
-    room =
-        input_is_per_peer(call_->signature.op) ? tuning().pair_summary / 4 : tuning().pair_summary;
-  }
+  const std::size_t pair_room = tuning().pair_summary / (from_root(call_->signature.op) ? 2 : 1);
+  const std::size_t room = group().size() == 2 ? pair_room : tuning().summary;
   return {*call_, fused_ ? fused_->hash() : 0, group(), room, net_.network()->pool()};
 }
 
@@ -146,7 +143,7 @@ Coroutine HierarchicalCollective::send_chunk(int to, MatchKey key, NetBuffer buf
   if (!checked_ && buffer.is_borrowed()) {
     early_bytes_ += buffer.bytes();
     if (early_bytes_ <= tuning().early) {
-      buffer = net_.detached_from_program(buffer);
+      buffer = net_.copy_if_lent(buffer);
     } else {
       co_await ensure_checked();
     }

@@ -58,26 +58,27 @@ class Connector:
         self._source = ""
         self.address = _address_towards_store(store)
 
-    def open_device(self, addresses: list[str]) -> None:
+    def open_devices(self, addresses: list[str], count: int) -> None:
         """Takes the `address` of every rank."""
         self._source = own_address(self._store, next(filter(None, addresses), ""))
         try:
-            if _interface():
-                device = self._gloo.create_device(interface=self._source, lazy_init=False)
-            elif self._source:
-                device = self._gloo.create_device(hostname=self._source, lazy_init=False)
-            else:
-                device = self._gloo.create_default_device(lazy_init=False)
+            self._options._devices = [self._open_device() for _ in range(count)]
         except RuntimeError as error:
             raise self._failure(error) from None
-        self._options._devices = [device]
+
+    def _open_device(self) -> Any:
+        if _interface():
+            return self._gloo.create_device(interface=self._source, lazy_init=False)
+        if self._source:
+            return self._gloo.create_device(hostname=self._source, lazy_init=False)
+        return self._gloo.create_default_device(lazy_init=False)
 
     def connect(self, key: str, limit: timedelta) -> Any:
         self._options._timeout = limit
         try:
             return self._gloo(PrefixStore(key, self._store), self._rank, self._size, self._options)
         except RuntimeError as error:
-            # Closing the device keeps a late peer from connecting to what has been given up.
+            # Closing the devices keeps a late peer from connecting to what has been given up.
             self._options._devices = []
             raise self._failure(error) from None
 

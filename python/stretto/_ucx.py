@@ -1,11 +1,13 @@
 """Finds the UCX that `pip install stretto[ucx]` brings, and says which engine a rank would use."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
 from . import _core
 
 
+@functools.cache
 def bundled_library() -> str:
     """The path of its library, or "" if it is not installed."""
     package = importlib.util.find_spec("libucx")

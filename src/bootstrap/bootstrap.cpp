@@ -100,7 +100,12 @@ class Bootstrap {
       if (local()[rank].block->loose_dtypes) loose_dtypes = 1;
     }
     Tuning tuning = Tuning::derive(resources);
-    if (parts_.net) tuning.max_chunk = parts_.net->network()->traits().chunk_bytes;
+    if (parts_.net) {
+      const NetEngine::Traits& engine = parts_.net->network()->traits();
+      tuning.max_chunk = engine.chunk_bytes;
+      // What the engine copies in any case need not wait for the check.
+      tuning.early = std::clamp(engine.copied_bytes, tuning.early, engine.chunk_bytes);
+    }
     if (parts_.spec.adjust_tuning != nullptr) parts_.spec.adjust_tuning(tuning, group().size());
     parts_.shm = std::make_unique<ShmTransport>(*runtime_, group(), local(), tuning);
     parts_.shm->channel_of(nullptr);

@@ -40,19 +40,23 @@ class MpiEngine final : public TwoSided {
     thread_ = start_thread("stretto-mpi", [this] { poll(); });
   }
 
-  void send(int peer, std::span<const std::byte> bytes, Done done) override {
+  void send(int peer, Tag /*tag*/, std::span<const std::byte> bytes, Report /*report*/,
+            Done done) override {
     post({true, peer}, std::move(done), [&](MPI_Request* request) {
       return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, 0,
                        communicator_, request);
     });
   }
 
-  void receive(int peer, std::span<std::byte> bytes, Done done) override {
+  void receive(int peer, Tag /*tag*/, std::span<std::byte> bytes, Done done) override {
     post({false, peer}, std::move(done), [&](MPI_Request* request) {
       return MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, 0,
                        communicator_, request);
     });
   }
+
+  // MPI cannot cancel a transfer that has begun.
+  bool can_disconnect() const override { return false; }
 
   void stop() override {
     if (stopping_.load()) return;

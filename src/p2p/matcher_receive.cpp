@@ -174,9 +174,11 @@ void Matcher::match(P2pRequest& request, const Announcement& message) {
 bool Matcher::fill(P2pRequest& request, const std::byte* fragment, std::size_t bytes) {
   request.call->check_buffers();
   std::byte* const to = request.data + request.moved;
-  if (fragment != to && request.bytes >= tuning_.uncached) {
+  if (fragment == to) {
+    // The link has written it straight into the buffer.
+  } else if (request.bytes >= tuning_.uncached) {
     kernels_.copy(to, fragment, bytes, large_receives_);
-  } else if (fragment != to) {
+  } else {
     kernels_.copy(to, fragment, bytes);
   }
   request.moved += bytes;

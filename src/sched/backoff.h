@@ -22,13 +22,13 @@ struct SpinPolicy {
   Duration sleep;
 
   // A caller has nothing better to do, and waking it takes tens of microseconds. But with
-  // Gloo or MPI the bytes move on the engine's threads, which need its core.
+  // Gloo or MPI the bytes move on the engine's threads, which need its core, so it yields at once.
   static constexpr SpinPolicy of_caller(Oversubscription oversubscription,
                                         bool needs_engine_threads) {
     using namespace std::chrono_literals;
     if (oversubscription == Oversubscription::kQuota) return {5us, 5us};
-    return {oversubscription == Oversubscription::kNone ? 20us : 0us,
-            needs_engine_threads ? 20us : 2000us};
+    if (needs_engine_threads) return {0us, 500us};
+    return {oversubscription == Oversubscription::kNone ? 20us : 0us, 2000us};
   }
 
   // The progress thread spins on a core that the program wants, for about one chunk's time.

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -17,18 +18,21 @@
 namespace stretto::adapter {
 namespace {
 
-constexpr int kDataTag = 0;
-constexpr int kSentinelTag = 1;  // Nothing is ever sent with it.
+constexpr int kSentinelTag = 2;  // Nothing is ever sent with it. Those below are TwoSided::Tag.
 constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
 
+// Each pair of ranks has two connections, one for each direction. Gloo sends a message only when
+// the receiver has said that it is ready. On a single connection that notice would queue behind the
+// data that goes the other way, which halves the rate of a busy link.
+//
 // A wait of Gloo's cannot be polled, and one that times out fails every connection. So the sends to
-// each peer, and the receives from it, have a thread that waits for them in turn, with no limit
-// that could ever pass.
+// each peer, and the receives from it with each tag, have a thread that waits for them in turn,
+// with no limit that could ever pass.
 //
 // When a connection is lost, Gloo fails the transfers that are queued on it, but not one that it is
 // in the middle of, whose wait would never end. So a receive that never matches, the sentinel, is
-// posted to each peer. One more thread looks at the sentinels, and when one has failed, it aborts
-// the waits that stand still on that connection.
+// posted beside each of those queues. One more thread looks at the sentinels, and when one has
+// failed, it aborts the wait that stands still in its queue.
 class GlooEngine final : public detail::TwoSided {
  public:
   explicit GlooEngine(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
@@ -44,20 +48,36 @@ class GlooEngine final : public detail::TwoSided {
     for (int rank = 0; rank < gloo_->getSize(); ++rank) {
       if (rank == gloo_->getRank()) continue;
       Peer& peer = peers_[rank];
-      for (Queue* queue : {&peer.sends, &peer.receives}) {
-        queue->thread = detail::start_thread("stretto-gloo", [this, queue] { serve(*queue); });
+      for (Queue* queue : peer.queues()) {
+        queue->thread =
+            detail::start_thread("stretto-gloo", [this, &peer, queue] { serve(peer, *queue); });
+        const int tag = gloo_tag(kSentinelTag, rank, queue == &peer.sends);
+        queue->sentinel = start_transfer(false, rank, tag, {&sentinel_byte_, 1});
       }
-      peer.sentinel = start_transfer(false, rank, kSentinelTag, {&sentinel_byte_, 1});
     }
     watcher_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
   }
 
-  void send(int peer, std::span<const std::byte> bytes, Done done) override {
-    post(true, peer, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
+  void send(int peer, Tag tag, std::span<const std::byte> bytes, Report report,
+            Done done) override {
+    Queue& queue = peers_[peer].sends;
+    post(queue, peer, tag, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
+    if (report == Report::kPromptly) queue.changed.notify_one();
   }
 
-  void receive(int peer, std::span<std::byte> bytes, Done done) override {
-    post(false, peer, bytes, std::move(done));
+  void receive(int peer, Tag tag, std::span<std::byte> bytes, Done done) override {
+    Queue& queue = tag == Tag::kFrame ? peers_[peer].frame_receives : peers_[peer].payload_receives;
+    post(queue, peer, tag, bytes, std::move(done));
+    queue.changed.notify_one();
+  }
+
+  // Gloo lets go of a transfer's memory when its Work is destroyed, even in the middle of it. The
+  // connection is of no use afterwards, and if the peer goes on, Gloo's thread polls it in vain
+  // until this engine is destroyed.
+  bool can_disconnect() const override { return true; }
+  void disconnect(int peer) override {
+    peers_[peer].is_disconnected.store(true);
+    for (Queue* queue : peers_[peer].queues()) abort_wait(*queue);
   }
 
   void stop() override {
@@ -68,14 +88,20 @@ class GlooEngine final : public detail::TwoSided {
     stop_requested_.notify_one();
     if (watcher_.joinable()) watcher_.join();
     for (Peer& peer : peers_) {
-      for (Queue* queue : {&peer.sends, &peer.receives}) {
+      for (Queue* queue : peer.queues()) {
         abort_wait(*queue);
         if (queue->thread.joinable()) queue->thread.join();
       }
+      // These may be on the program's memory.
+      for (Queue* queue : {&peer.sends, &peer.payload_receives}) {
+        const std::scoped_lock lock(queue->mutex);
+        queue->posted.clear();
+      }
     }
+    stopped_.store(true);
   }
 
-  bool stopped() const override { return stopping_.load(); }
+  bool stopped() const override { return stopped_.load(); }
 
  private:
   using Work = c10::intrusive_ptr<c10d::Work>;
@@ -91,14 +117,24 @@ class GlooEngine final : public detail::TwoSided {
     std::deque<Posted> posted;
     std::atomic<std::uint64_t> waits = 0;  // Odd while the thread is inside a wait of Gloo's.
     std::uint64_t waits_at_last_look = 0;  // The watcher's own.
+    Work sentinel;  // The watcher's own. Null once the connection is known to be lost.
     std::thread thread;
   };
 
   struct Peer {
+    std::array<Queue*, 3> queues() { return {&sends, &frame_receives, &payload_receives}; }
+
     Queue sends;
-    Queue receives;
-    Work sentinel;  // Null once the connection is known to be lost.
+    Queue frame_receives;
+    Queue payload_receives;
+    std::atomic<bool> is_disconnected = false;
   };
+
+  // ProcessGroupGloo takes a tag modulo the number of its devices to choose the connection.
+  int gloo_tag(int tag, int peer, bool is_outgoing) const {
+    const bool leads_to_higher_rank = is_outgoing == (peer > gloo_->getRank());
+    return tag * kGlooDevices + (leads_to_higher_rank ? 1 : 0);
+  }
 
   Work start_transfer(bool sends, int peer, int tag, std::span<std::byte> bytes) {
     const BareDispatch bare;
@@ -111,34 +147,41 @@ class GlooEngine final : public detail::TwoSided {
     }
   }
 
-  void post(bool sends, int peer, std::span<std::byte> bytes, Done done) {
+  void post(Queue& queue, int rank, Tag tag, std::span<std::byte> bytes, Done done) {
     const std::scoped_lock lock(mutex_);  // Gloo counts its calls without a lock.
     if (stopping_.load()) return;
-    Posted posted = {std::move(done), start_transfer(sends, peer, kDataTag, bytes)};
-    Queue& queue = sends ? peers_[peer].sends : peers_[peer].receives;
-    {
-      const std::scoped_lock queue_lock(queue.mutex);
-      queue.posted.push_back(std::move(posted));
+    const Peer& peer = peers_[rank];
+    const bool sends = &queue == &peer.sends;
+    Posted posted = {std::move(done), nullptr};
+    if (!peer.is_disconnected.load()) {
+      posted.work =
+          start_transfer(sends, rank, gloo_tag(static_cast<int>(tag), rank, sends), bytes);
     }
-    queue.changed.notify_one();
+    const std::scoped_lock queue_lock(queue.mutex);
+    queue.posted.push_back(std::move(posted));
   }
 
   // Once a transfer has failed, the later ones are reported as failed without a wait.
-  void serve(Queue& queue) const {
+  void serve(const Peer& peer, Queue& queue) const {
     bool ok = true;
     for (std::unique_lock lock(queue.mutex);; queue.posted.pop_front()) {
       queue.changed.wait(lock, [&] { return stopping_.load() || !queue.posted.empty(); });
       if (stopping_.load()) return;
-      const Posted& first = queue.posted.front();
+      Posted& first = queue.posted.front();
       lock.unlock();
       ++queue.waits;
       try {
-        ok = ok && first.work && first.work->wait(std::chrono::years(20));
+        ok = ok && !peer.is_disconnected.load() && first.work &&
+             first.work->wait(std::chrono::years(20));
       } catch (const std::exception&) {
         ok = false;
       }
       ++queue.waits;
       if (stopping_.load()) return;
+      if (!ok) {
+        const std::scoped_lock against_abort_wait(queue.mutex);
+        first.work = nullptr;
+      }
       first.done(ok);
       lock.lock();
     }
@@ -169,9 +212,9 @@ class GlooEngine final : public detail::TwoSided {
         return;
       lock.unlock();
       for (Peer& peer : peers_) {
-        if (peer.sentinel && !has_failed(*peer.sentinel)) continue;
-        peer.sentinel = nullptr;
-        for (Queue* queue : {&peer.sends, &peer.receives}) {
+        for (Queue* queue : peer.queues()) {
+          if (queue->sentinel && !has_failed(*queue->sentinel)) continue;
+          queue->sentinel = nullptr;
           const std::uint64_t waits = queue->waits.load();
           const bool is_same = std::exchange(queue->waits_at_last_look, waits) == waits;
           if (is_same && waits % 2 == 1) abort_wait(*queue);
@@ -184,6 +227,7 @@ class GlooEngine final : public detail::TwoSided {
   detail::ParentsSockets sockets_;
   std::byte sentinel_byte_{};
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopped_ = false;
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   std::vector<Peer> peers_;

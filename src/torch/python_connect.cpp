@@ -17,14 +17,14 @@ namespace stretto::adapter {
 namespace {
 
 // Gloo aborts the process when it cannot accept a connection. Besides one descriptor for each peer,
-// it needs some for listening and polling, and Python some for finding an address.
+// a device needs some for listening and polling, and Python some for finding an address.
 constexpr int kSpareDescriptors = 8;
 
 constexpr auto kFirstAttempt = std::chrono::seconds(3);
 constexpr auto kFirstAttemptPerRank = std::chrono::milliseconds(20);
 
 void require_means_for_gloo(int size) {
-  detail::require_descriptors(size + kSpareDescriptors);
+  detail::require_descriptors(kGlooDevices * (size + kSpareDescriptors));
   detail::require_thread();
 }
 
@@ -50,7 +50,7 @@ c10::intrusive_ptr<c10d::Backend> connect_in_attempts(const pybind11::object& co
   detail::Duration limit = kFirstAttempt + size * kFirstAttemptPerRank;
   for (int attempt = 0;; ++attempt) {
     require_means_for_gloo(size);
-    connector.attr("open_device")(addresses);
+    connector.attr("open_devices")(addresses, kGlooDevices);
     // A rank that is late finds the ports of its peers closed, and fails immediately. No peer
     // starts before this moment, so only a failure at least `limit` later can have that cause.
     const auto start = detail::Clock::now();

@@ -16,16 +16,25 @@ class Wires::End final : public detail::TwoSided {
 
   void start() override {}
 
-  void send(int peer, std::span<const std::byte> bytes, Done done) override {
+  void send(int peer, Tag tag, std::span<const std::byte> bytes, Report /*report*/,
+            Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
-    wires_.wires_[{name_.first, name_.second, peer}].sends.push_back(
+    wires_.wires_[{name_.first, name_.second, peer, tag}].sends.push_back(
         {{const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done)});
     wires_.settle();
   }
 
-  void receive(int peer, std::span<std::byte> bytes, Done done) override {
+  void receive(int peer, Tag tag, std::span<std::byte> bytes, Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
-    wires_.wires_[{name_.first, peer, name_.second}].receives.push_back({bytes, std::move(done)});
+    wires_.wires_[{name_.first, peer, name_.second, tag}].receives.push_back(
+        {bytes, std::move(done)});
+    wires_.settle();
+  }
+
+  bool can_disconnect() const override { return true; }
+  void disconnect(int peer) override {
+    const std::scoped_lock lock(wires_.mutex_);
+    wires_.disconnected_.emplace(name_.second, peer);
     wires_.settle();
   }
 
@@ -68,12 +77,16 @@ std::unique_ptr<detail::TwoSided> Wires::connect(const std::string& key, int ran
 void Wires::settle() {
   for (auto& [name, wire] : wires_) {
     if (wire.sends.empty() && wire.receives.empty()) continue;
-    const auto& [key, from, to] = name;
-    if (cut_.contains(std::minmax(from, to))) continue;
+    const auto& [key, from, to, tag] = name;
     const auto finish = [&, &key = key](std::deque<Posted>& queue, int rank, bool ok) {
       reports_[{key, rank}].emplace_back([done = std::move(queue.front().done), ok] { done(ok); });
       queue.pop_front();
     };
+    while (disconnected_.contains({from, to}) && !wire.sends.empty())
+      finish(wire.sends, from, false);
+    while (disconnected_.contains({to, from}) && !wire.receives.empty())
+      finish(wire.receives, to, false);
+    if (cut_.contains(std::minmax(from, to))) continue;
     const bool lost = closed_.contains({key, from}) || closed_.contains({key, to}) ||
                       dropped_.contains(from) || dropped_.contains(to);
     while (lost && !wire.sends.empty()) finish(wire.sends, from, false);

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "transport/net/two_sided.h"
 
@@ -42,11 +43,13 @@ class Wires {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::tuple<std::string, int, int>, Wire> wires_;  // By key, sender and receiver.
+  // By key, sender, receiver and tag.
+  std::map<std::tuple<std::string, int, int, detail::TwoSided::Tag>, Wire> wires_;
   std::map<Name, std::deque<std::function<void()>>> reports_;
   std::set<Name> closed_;
   std::set<int> dropped_;
   std::set<std::pair<int, int>> cut_;
+  std::set<std::pair<int, int>> disconnected_;  // The first has given the second up.
 };
 
 }  // namespace stretto::test

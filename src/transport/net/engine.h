@@ -7,9 +7,9 @@
 
 namespace stretto::detail {
 
-// Active messages between the ranks of a world. When a header arrives,
-// the engine asks its Listener where the payload goes, and moves it there. Messages may overtake
-// each other. Any thread may call an engine.
+// Active messages between the ranks of a world. When a header arrives, the engine asks its Listener
+// where the payload goes, and moves it there. Messages may overtake each other. Any thread may call
+// an engine, but only one at a time may send to each peer.
 class NetEngine {
  public:
   // False means that the connection is lost. The engine does not touch the payload any more.
@@ -52,9 +52,9 @@ class NetEngine {
   // Throws if this process could not open one more connection.
   virtual void require_means_to_connect() {}
   // It does not wait. `done` runs when the message has left this process, or has failed to, which
-  // may be before `send` returns.
+  // may be before `send` returns. For a small message, it may run as soon as a copy is on its way.
   virtual void send(int peer, const NetHeader& header, const NetBuffer& payload, Done done) = 0;
-  // Makes all transfers with the peer that use borrowed memory end soon, and refuses later ones.
+  // Gives the peer up as lost, and makes all transfers with it that use borrowed memory end soon.
   virtual void disconnect(int peer) = 0;
 
   // Moves what can be moved without waiting.

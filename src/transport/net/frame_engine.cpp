@@ -15,25 +15,25 @@ namespace {
 
 // Receives for a few frames of one fixed size are always posted to each peer, so a frame leaves at
 // once, a lost connection shows at once, and no mistake of the program's can give the library a
-// wrong size. A frame starts with a NetHeader, and a payload is copied into one frame, or several
-// in a row. A transfer between the program's own buffers would save those copies, but MPI could not
-// cancel it, and Gloo's clear to send would queue behind the data that goes the other way, which
-// halves the rate of a busy link.
+// wrong size. A frame starts with a NetHeader, and a small payload is copied in behind it.
+//
+// A large payload goes by rendezvous, in a transfer of its own from the sender's buffer to the
+// receiver's. The receiver posts that transfer when it has read the header, so both ends post them
+// in the order of the frames. A library that cannot disconnect could never give such a buffer back,
+// so there a large payload is copied too, into several frames in a row.
 class FrameEngine final : public NetEngine {
  public:
   FrameEngine(std::unique_ptr<TwoSided> library, int rank, int size)
       : rank_(rank),
-        // The news that a receive has been posted queues behind whatever else its rank is sending,
-        // so a link stays busy only if enough are posted ahead.
-        frames_posted_(std::clamp(256 / size, 4, 32)),
+        frames_posted_(std::clamp(256 / size, 4, 16)),
         frame_bytes_(std::clamp(kAllFramesBytes / frames_posted_ / std::max(size - 1, 1), kKiB,
                                 kLargestFrameBytes)),
         peers_(size),
         library_(std::move(library)) {}
 
   Traits traits() const override {
-    return {.chunk_bytes = kLargestFrameBytes,
-            .copied_bytes = std::numeric_limits<std::size_t>::max()};
+    if (library_->can_disconnect()) return {.chunk_bytes = kMiB, .copied_bytes = frame_bytes_};
+    return {.chunk_bytes = 256 * kKiB, .copied_bytes = std::numeric_limits<std::size_t>::max()};
   }
 
   void start(Listener& listener) override {
@@ -48,32 +48,26 @@ class FrameEngine final : public NetEngine {
 
   void send(int peer, const NetHeader& header, const NetBuffer& payload, Done done) override {
     // All frames are made first, so that running out of memory cannot leave half a message sent.
-    std::vector<NetBuffer> frames;
-    for (std::size_t at = 0; frames.empty() || at < payload.bytes(); at += frame_bytes_) {
-      const std::size_t bytes = std::min(payload.bytes() - at, frame_bytes_);
-      const NetBuffer& frame = frames.emplace_back(pool_.allocate(sizeof header + bytes));
-      frame.put(0, &header, sizeof header);
-      frame.put(sizeof header, payload.data() + at, bytes);
-    }
-
-    Peer& receiver = peers_[peer];
-    const std::scoped_lock lock(receiver.sending);
+    const bool is_rendezvous = goes_by_rendezvous(header);
+    const std::vector<NetBuffer> frames =
+        make_frames(header, is_rendezvous ? NetBuffer() : payload);
     // A small frame whose receive is posted is written at once. Waiting for the library's thread to
     // say so would cost the caller two context switches.
-    const bool leaves_at_once = frames.size() == 1 && header.bytes <= kSmallBytes &&
-                                receiver.unfinished_sends.load() < frames_posted_ / 2;
+    const bool leaves_at_once = !is_rendezvous && frames.size() == 1 &&
+                                header.bytes <= kSmallBytes &&
+                                peers_[peer].unfinished_sends.load() < frames_posted_ / 2;
     for (const NetBuffer& frame : frames) {
-      const Done report = &frame == &frames.back() && !leaves_at_once ? done : nullptr;
-      ++receiver.unfinished_sends;
-      library_->send(peer, {frame.data(), frame.bytes()}, [&receiver, frame, report](bool ok) {
-        if (ok) --receiver.unfinished_sends;
-        if (report) report(ok);
-      });
+      const bool ends_message = !is_rendezvous && &frame == &frames.back();
+      post_send(peer, Tag::kFrame, frame, ends_message && !leaves_at_once ? done : nullptr);
     }
+    if (is_rendezvous) post_send(peer, Tag::kPayload, payload, done);
     if (leaves_at_once && done) done(true);
   }
 
-  void disconnect(int peer) override { lose(peer); }
+  void disconnect(int peer) override {
+    library_->disconnect(peer);
+    lose(peer);
+  }
 
   void stop() override { library_->stop(); }
   bool stopped() const override { return library_->stopped(); }
@@ -82,28 +76,69 @@ class FrameEngine final : public NetEngine {
   }
 
  private:
+  using Tag = TwoSided::Tag;
+  using Report = TwoSided::Report;
+
   static constexpr std::size_t kSmallBytes = 20 * kKiB;
-  static constexpr std::size_t kAllFramesBytes = 16 * kMiB;
-  static constexpr std::size_t kLargestFrameBytes = 256 * kKiB;
+  static constexpr std::size_t kAllFramesBytes = 8 * kMiB;
+  static constexpr std::size_t kLargestFrameBytes = 512 * kKiB;
 
   struct Peer {
     std::atomic<int> unfinished_sends = 0;  // A failed one counts for ever.
-    std::mutex sending;                     // Keeps the frames of one message together.
+    std::vector<NetBuffer> read_frames;     // Only the thread that reports frames uses them.
     std::mutex receiving;                   // Guards the rest.
     bool is_lost = false;
     Listener::Destination partial;  // For the message whose frames are arriving.
     std::size_t partial_bytes = 0;
   };
 
+  bool goes_by_rendezvous(const NetHeader& header) const {
+    return header.bytes > traits().copied_bytes;
+  }
+  // So many frames share one context switch, when they are reported as sent or are posted again.
+  int batch_size() const { return frames_posted_ / 4; }
+
+  std::vector<NetBuffer> make_frames(const NetHeader& header, const NetBuffer& payload) const {
+    std::vector<NetBuffer> frames;
+    for (std::size_t at = 0; frames.empty() || at < payload.bytes(); at += frame_bytes_) {
+      const std::size_t bytes = std::min(payload.bytes() - at, frame_bytes_);
+      const NetBuffer& frame = frames.emplace_back(pool_.allocate(sizeof header + bytes));
+      frame.put(0, &header, sizeof header);
+      frame.put(sizeof header, payload.data() + at, bytes);
+    }
+    return frames;
+  }
+
+  void post_send(int to, Tag tag, const NetBuffer& buffer, const Done& done) {
+    std::atomic<int>& unfinished = peers_[to].unfinished_sends;
+    const bool completes_batch = ++unfinished >= batch_size();
+    library_->send(to, tag, {buffer.data(), buffer.bytes()},
+                   done || completes_batch ? Report::kPromptly : Report::kWithNextPromptOne,
+                   [&unfinished, buffer, done](bool ok) {
+                     if (ok) --unfinished;
+                     if (done) done(ok);
+                   });
+  }
+
   void post_frame(int from, const NetBuffer& frame) {
-    library_->receive(from, {frame.data(), frame.bytes()}, [this, from, frame](bool ok) {
+    const auto on_received = [this, from, frame](bool ok) {
       try {
-        if (ok && on_frame(from, frame)) return post_frame(from, frame);
+        if (ok && on_frame(from, frame)) return recycle(from, frame);
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
         // Without the memory for a message, the connection is as good as lost.
       }
       lose(from);
-    });
+    };
+    library_->receive(from, Tag::kFrame, {frame.data(), frame.bytes()}, on_received);
+  }
+
+  // Gloo tells the sender about each posted receive, which wakes a thread there.
+  void recycle(int from, const NetBuffer& frame) {
+    std::vector<NetBuffer>& frames = peers_[from].read_frames;
+    frames.push_back(frame);
+    if (std::ssize(frames) < batch_size()) return;
+    for (const NetBuffer& read : frames) post_frame(from, read);
+    frames.clear();
   }
 
   // Returns false if the peer has been given up.
@@ -114,6 +149,12 @@ class FrameEngine final : public NetEngine {
     if (peer.is_lost) return false;
     if (peer.partial_bytes == 0) peer.partial = listener_->on_header(header);
     const NetBuffer buffer = peer.partial.buffer;
+    if (goes_by_rendezvous(header)) {
+      library_->receive(from, Tag::kPayload, {buffer.data(), buffer.bytes()},
+                        [buffer, done = peer.partial.done](bool ok) { done(ok); });
+      peer.partial = {};
+      return true;
+    }
     const std::size_t bytes = std::min(buffer.bytes() - peer.partial_bytes, frame_bytes_);
     buffer.put(peer.partial_bytes, frame.data() + sizeof header, bytes);
     peer.partial_bytes += bytes;

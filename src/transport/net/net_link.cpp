@@ -17,13 +17,17 @@ struct PackedHeader {
   std::int32_t tag;
 };
 
+// With few peers, the memory for unexpected messages allows larger ones to save the rendezvous.
+std::size_t largest_eager_message(const Tuning& tuning, int ranks) {
+  constexpr std::size_t kMessagesForEachRank = 32;
+  return std::clamp(tuning.unexpected / kMessagesForEachRank / ranks, tuning.min_chunk,
+                    tuning.max_chunk);
+}
+
 }  // namespace
 
-// With few peers, the memory for unexpected messages allows larger ones to save the rendezvous.
 NetLink::NetLink(NetTransport& transport, int peer, const Tuning& tuning)
-    : Link(
-          std::clamp(tuning.unexpected / 32 / transport.size(), tuning.min_chunk, tuning.max_chunk),
-          /*sends_at_once=*/false),
+    : Link(largest_eager_message(tuning, transport.size()), /*sends_at_once=*/false),
       transport_(transport),
       peer_(peer),
       chunk_bytes_(tuning.max_chunk) {
@@ -37,7 +41,7 @@ bool NetLink::try_send(const PacketHeader& header, const void* payload) {
   if (header.kind != PacketHeader::Kind::kData) {
     const PackedHeader packed = {header.kind, header.dtype, 0, header.tag};
     const MatchKey key = {0, MatchKey::kPacket, header.count, std::bit_cast<std::uint64_t>(packed)};
-    transport_.send(peer_, key, transport_.detached_from_program(borrowed), transfers_);
+    transport_.send(peer_, key, transport_.copy_if_lent(borrowed), transfers_);
     return true;
   }
   transport_.send(peer_, {0, MatchKey::kDataPacket, messages_sent_}, borrowed, transfers_,

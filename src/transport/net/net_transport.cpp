@@ -60,7 +60,7 @@ void NetTransport::send(int to, MatchKey key, const NetBuffer& buffer,
   }
 }
 
-NetBuffer NetTransport::detached_from_program(const NetBuffer& buffer) const {
+NetBuffer NetTransport::copy_if_lent(const NetBuffer& buffer) const {
   if (!buffer.is_borrowed() || buffer.bytes() <= network_->traits().copied_bytes) return buffer;
   return network_->pool().copy_of(buffer.data(), buffer.bytes());
 }

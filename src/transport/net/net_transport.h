@@ -42,7 +42,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   void send(int to, MatchKey key, const NetBuffer& buffer,
             const std::shared_ptr<Transfers>& transfers, std::size_t offset = 0);
   // The same bytes, in a buffer that `send` does not borrow beyond its return.
-  NetBuffer detached_from_program(const NetBuffer& buffer) const;
+  NetBuffer copy_if_lent(const NetBuffer& buffer) const;
 
   // See Network::post.
   void post(int from, MatchKey key, Network::PostedBuffer buffer);

@@ -162,8 +162,8 @@ void Network::on_payload(NetMessage message, std::uint64_t number, bool ok) {
         }
       }
     } catch (const std::exception&) {
-      peer.is_broken =
-          true;  // Without the memory for a message, the connection is as good as lost.
+      // Without the memory for a message, the connection is as good as lost.
+      peer.is_broken = true;
     }
     settle_loss(from);
   }
@@ -191,7 +191,7 @@ void Network::deliver(NetMessage message) {
     case MatchKey::kExitNews:
       return spread_exit(static_cast<int>(message.key.sequence), message.buffer.head<Farewell>());
     case MatchKey::kFailureNews:
-      if (!is_new_failure(message.key.group, message.buffer)) return;
+      if (!pass_on_failure(message.key.group, message.buffer)) return;
       [[fallthrough]];
     default:
       deliver_to_group(std::move(message));

@@ -157,11 +157,17 @@ class Network final : public ExitHook, private NetEngine::Listener {
   // These take `news_mutex_`.
   void greet(int to);
   void spread_exit(int address, Farewell farewell);
-  bool is_new_failure(std::uint64_t group, const NetBuffer& failure);
+  // Returns false if a failure of this group has been passed on before.
+  bool pass_on_failure(std::uint64_t group, const NetBuffer& failure);
 
   // These need it.
   void greet_locked(int to);
+  void mend_ring();
   void tell_neighbours(const MatchKey& key, const NetBuffer& news);
+
+  enum class Side : std::uint8_t { kSuccessor, kPredecessor };
+  // The nearest rank on that side that is still there, which may be this one.
+  int neighbour(Side side) const;
 
   std::optional<Pong> await_pong(int from, std::uint64_t sequence, Clock::time_point deadline);
   void ping_connected(Farewell farewell, Clock::time_point deadline);

@@ -65,19 +65,30 @@ void Network::greet_locked(int to) {
   peers_[to].is_greeted.store(true);
 }
 
-// This also mends the ring, so it is called after each loss, even with no news. It is enough that
-// each rank connects to its successor.
-void Network::tell_neighbours(const MatchKey& key, const NetBuffer& news) {
+int Network::neighbour(Side side) const {
   const int size = static_cast<int>(peers_.size());
-  for (const int step : {1, size - 1}) {
-    int to = (address_ + step) % size;
-    while (to != address_ && !connection_to(to).is_open) to = (to + step) % size;
-    if (to == address_) return;
+  const int step = side == Side::kSuccessor ? 1 : size - 1;
+  int rank = (address_ + step) % size;
+  while (rank != address_ && !connection_to(rank).is_open) rank = (rank + step) % size;
+  return rank;
+}
+
+// It is enough that each rank connects to its successor.
+void Network::mend_ring() {
+  const int successor = neighbour(Side::kSuccessor);
+  try {
+    if (successor != address_ && !said_last_.load()) greet_locked(successor);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Without descriptors or memory, news goes round the ring in the other direction.
+  }
+}
+
+void Network::tell_neighbours(const MatchKey& key, const NetBuffer& news) {
+  mend_ring();
+  for (const int to : {neighbour(Side::kSuccessor), neighbour(Side::kPredecessor)}) {
     try {
-      if (step == 1 && !said_last_.load()) greet_locked(to);
-      if (has_connected_to(to) && news.bytes() > 0) send_now(to, key, news);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // Without descriptors or memory, the news goes round the ring in the other direction.
+      if (to != address_ && has_connected_to(to)) send_now(to, key, news);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as in mend_ring.
     }
   }
 }
@@ -94,7 +105,7 @@ void Network::spread_exit(int address, Farewell farewell) {
                   NetBuffer::of(farewell));
 }
 
-bool Network::is_new_failure(std::uint64_t group, const NetBuffer& failure) {
+bool Network::pass_on_failure(std::uint64_t group, const NetBuffer& failure) {
   const std::scoped_lock lock(news_mutex_);
   if (!failures_.emplace(group, failure).second) return false;
   tell_neighbours({group, MatchKey::kFailureNews}, failure);
@@ -102,7 +113,7 @@ bool Network::is_new_failure(std::uint64_t group, const NetBuffer& failure) {
 }
 
 void Network::spread_failure(std::uint64_t group, const std::string& failure) {
-  is_new_failure(group, {failure.data(), failure.size()});
+  pass_on_failure(group, {failure.data(), failure.size()});
 }
 
 void Network::settle_loss(int from) {
@@ -112,7 +123,7 @@ void Network::settle_loss(int from) {
   if (peer.is_heard.load() && !peer.was_cut.load())
     spread_exit(from, {connection_to(from).exit_state, true});
   const std::scoped_lock lock(news_mutex_);
-  tell_neighbours({}, {});
+  mend_ring();
 }
 
 void Network::on_ping(const NetMessage& ping) {

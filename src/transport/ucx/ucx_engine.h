@@ -105,8 +105,8 @@ class UcxEngine final : public NetEngine {
 
   std::mutex mutex_;  // Guards the worker, and the members up to the next mutex.
   std::vector<Peer> peers_;
-  std::map<int, std::vector<std::unique_ptr<Request>>>
-      held_sends_;  // For each peer that is knocking.
+  // For each peer that is knocking.
+  std::map<int, std::vector<std::unique_ptr<Request>>> held_sends_;
   std::vector<ucp::Endpoint*> lost_endpoints_;
   std::vector<std::function<void()>> reports_;
   bool is_waiting_for_event_ = false;

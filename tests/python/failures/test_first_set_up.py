@@ -51,7 +51,7 @@ def test_a_rank_that_dies_while_another_is_still_absent_is_named():
 
 @pytest.mark.layouts(*ACROSS_HOSTS)
 @pytest.mark.engines("gloo")
-@pytest.mark.parametrize("step", ["__init__", "open_device", "connect"])
+@pytest.mark.parametrize("step", ["__init__", "open_devices", "connect"])
 @on_world(leavers={LAST: KILLED}, joined=False)
 def test_a_rank_that_dies_while_the_hosts_connect_is_named(step):
     if rank() == LAST:

@@ -1,6 +1,7 @@
 """Stretto on each engine beside plain Gloo, on hosts that are network namespaces."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -24,14 +25,18 @@ ENGINES = ("ucx", "gloo")
 Groups = dict[str, Any]
 
 
-def make_groups() -> Groups:
+def new_group(name: str) -> Any:
     """Under a world of Gloo's, each of Stretto's groups has an engine of its own."""
-    _timing.join("gloo")
-    groups = {"plain": dist.new_group()}
-    for engine in ENGINES:
-        os.environ["STRETTO_NETWORK"] = engine
-        groups[engine] = dist.new_group(backend="stretto")
-    return groups
+    if name == "plain":
+        return dist.new_group()
+    os.environ["STRETTO_NETWORK"] = name
+    return dist.new_group(backend="stretto")
+
+
+def use_a_new_group(name: str) -> None:
+    group = new_group(name)
+    dist.all_reduce(torch.zeros(256), group=group)
+    dist.destroy_process_group(group)
 
 
 def show(label: str, contenders: dict[str, _timing.Contender], rounds: int) -> None:
@@ -54,7 +59,10 @@ def everyday(groups: Groups, options: argparse.Namespace) -> None:
     def contender(call: Callable[[], object]) -> _timing.Contender:
         return _timing.Contender(lambda _turn: call())
 
-    calls = {name: everyday_calls(group) for name, group in groups.items()}
+    calls = {
+        name: everyday_calls(group) | {"new group": functools.partial(use_a_new_group, name)}
+        for name, group in groups.items()
+    }
     for label in calls["plain"]:
         show(label, {name: contender(calls[name][label]) for name in groups}, options.rounds)
 
@@ -94,7 +102,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if "MEETING_FILE" in os.environ:
-        groups = make_groups()
+        _timing.join("gloo")
+        groups = {name: new_group(name) for name in ("plain", *ENGINES)}
         for part in options.parts:
             PARTS[part](groups, options)
         return

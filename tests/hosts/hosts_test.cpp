@@ -89,6 +89,38 @@ TEST(Hosts, AMessageLongerThanAChunkArrivesWhole) {
   });
 }
 
+// A rank's segment for itself does not travel with the check, so only the others need be small.
+TEST(Hosts, ARankKeepsALargeSegmentOfASmallAllToAll) {
+  constexpr std::size_t kKept = 100'000;
+  for (const char* hosts : {"a,b,c", "a,a,b"}) {
+    run_ranks({.size = 3, .hosts = hosts}, [](Rank& rank) {
+      std::vector<std::size_t> counts(3, 2);
+      counts[rank.rank] = kKept;
+      std::vector<int> in;
+      std::vector<int> expected;
+      for (int peer = 0; peer < 3; ++peer) {
+        in.insert(in.end(), counts[peer], 10 * rank.rank + peer);
+        expected.insert(expected.end(), counts[peer], 10 * peer + rank.rank);
+      }
+      std::vector<int> out(in.size(), -1);
+      rank.group.all_to_all(in, counts, out, counts);
+      EXPECT_TRUE(out == expected);
+    });
+  }
+}
+
+TEST(Hosts, ASmallReduceScatterMayOverwriteItsOwnSegment) {
+  for (const char* hosts : {"a,b,c", "a,a,b"}) {
+    run_ranks({.size = 3, .hosts = hosts}, [](Rank& rank) {
+      std::vector<int> data = detail::iota(6);
+      for (int& value : data) value += 100 * rank.rank;
+      const std::span<int> own = std::span(data).subspan(2 * rank.rank, 2);
+      rank.group.reduce_scatter(data, own);
+      EXPECT_THAT(own, ElementsAre(300 + 6 * rank.rank, 303 + 6 * rank.rank));
+    });
+  }
+}
+
 TEST(Hosts, AnAbsentRankIsNamedByThoseWhoOnlyWaitForItsHost) {
   run_ranks({.size = 4, .timeout = 600ms, .hosts = "a,a,b,b"}, [](Rank& rank) {
     count_ranks(rank.group);

@@ -40,7 +40,7 @@ class MpiEngine final : public TwoSided {
     thread_ = start_thread("stretto-mpi", [this] { poll(); });
   }
 
-  void send(int peer, Tag /*tag*/, std::span<const std::byte> bytes, Report /*report*/,
+  void send(int peer, Tag /*tag*/, std::span<const std::byte> bytes, Completion /*completion*/,
             Done done) override {
     post({true, peer}, std::move(done), [&](MPI_Request* request) {
       return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, 0,
@@ -65,7 +65,7 @@ class MpiEngine final : public TwoSided {
     MPI_Comm_free_keyval(&key_);
   }
 
-  bool stopped() const override { return stopping_.load(); }
+  bool stopped() const override { return stopped_.load(); }
   void before_finalize(const std::function<void()>& callback) override {
     before_finalize_ = callback;
   }
@@ -134,11 +134,13 @@ class MpiEngine final : public TwoSided {
       }
     }
     queues_.clear();
+    stopped_.store(true);
   }
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
   int key_ = MPI_KEYVAL_INVALID;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopped_ = false;
   std::mutex mutex_;
   std::condition_variable posted_;
   std::map<Direction, std::deque<Posted>> queues_;

@@ -171,9 +171,7 @@ P2pRequest Matcher::read(const P2pRequest& request) {
 void Matcher::stop() {
   const std::scoped_lock lock(mutex_);
   stopped_ = true;
-  for (const auto& peer : peers_) {
-    if (peer && peer->pending > 0) peer->link->reclaim_buffers();
-  }
+  for (Transport* transport : transports_) transport->reclaim_buffers();
 }
 
 }  // namespace stretto::detail

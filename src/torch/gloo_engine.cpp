@@ -20,6 +20,8 @@ namespace {
 
 constexpr int kSentinelTag = 2;  // Nothing is ever sent with it. Those below are TwoSided::Tag.
 constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
+// How many such intervals a peer's second connection may stay silent once its first is lost.
+constexpr int kSilentLooks = 20;
 
 // Each pair of ranks has two connections, one for each direction. Gloo sends a message only when
 // the receiver has said that it is ready. On a single connection that notice would queue behind the
@@ -32,7 +34,8 @@ constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
 // When a connection is lost, Gloo fails the transfers that are queued on it, but not one that it is
 // in the middle of, whose wait would never end. So a receive that never matches, the sentinel, is
 // posted beside each of those queues. One more thread looks at the sentinels, and when one has
-// failed, it aborts the wait that stands still in its queue.
+// failed, it aborts the wait that stands still in its queue. A peer with one lost connection is
+// given up as soon as nothing more arrives from it.
 class GlooEngine final : public detail::TwoSided {
  public:
   explicit GlooEngine(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {
@@ -58,11 +61,11 @@ class GlooEngine final : public detail::TwoSided {
     watcher_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
   }
 
-  void send(int peer, Tag tag, std::span<const std::byte> bytes, Report report,
+  void send(int peer, Tag tag, std::span<const std::byte> bytes, Completion completion,
             Done done) override {
     Queue& queue = peers_[peer].sends;
     post(queue, peer, tag, {const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(done));
-    if (report == Report::kPromptly) queue.changed.notify_one();
+    if (completion == Completion::kImmediate) queue.changed.notify_one();
   }
 
   void receive(int peer, Tag tag, std::span<std::byte> bytes, Done done) override {
@@ -117,7 +120,10 @@ class GlooEngine final : public detail::TwoSided {
     std::deque<Posted> posted;
     std::atomic<std::uint64_t> waits = 0;  // Odd while the thread is inside a wait of Gloo's.
     std::uint64_t waits_at_last_look = 0;  // The watcher's own.
-    Work sentinel;  // The watcher's own. Null once the connection is known to be lost.
+    Work sentinel;                         // The watcher's own.
+    // Its sentinel has failed, or Gloo has refused a transfer. No later one is given to Gloo, which
+    // would match it in the place of the missing one.
+    std::atomic<bool> is_broken = false;
     std::thread thread;
   };
 
@@ -128,6 +134,7 @@ class GlooEngine final : public detail::TwoSided {
     Queue frame_receives;
     Queue payload_receives;
     std::atomic<bool> is_disconnected = false;
+    int silent_looks = 0;  // The watcher's own.
   };
 
   // ProcessGroupGloo takes a tag modulo the number of its devices to choose the connection.
@@ -153,10 +160,11 @@ class GlooEngine final : public detail::TwoSided {
     const Peer& peer = peers_[rank];
     const bool sends = &queue == &peer.sends;
     Posted posted = {std::move(done), nullptr};
-    if (!peer.is_disconnected.load()) {
+    if (!peer.is_disconnected.load() && !queue.is_broken.load()) {
       posted.work =
           start_transfer(sends, rank, gloo_tag(static_cast<int>(tag), rank, sends), bytes);
     }
+    if (!posted.work) queue.is_broken.store(true);
     const std::scoped_lock queue_lock(queue.mutex);
     queue.posted.push_back(std::move(posted));
   }
@@ -204,23 +212,38 @@ class GlooEngine final : public detail::TwoSided {
     }
   }
 
-  // Aborting a wait would also hide a transfer that has finished. So only a wait that has lasted
-  // from one look to the next, on a lost connection, is aborted.
   void watch_sentinels() {
     for (std::unique_lock lock(mutex_);; lock.lock()) {
       if (stop_requested_.wait_for(lock, kSentinelInterval, [&] { return stopping_.load(); }))
         return;
       lock.unlock();
-      for (Peer& peer : peers_) {
-        for (Queue* queue : peer.queues()) {
-          if (queue->sentinel && !has_failed(*queue->sentinel)) continue;
-          queue->sentinel = nullptr;
-          const std::uint64_t waits = queue->waits.load();
-          const bool is_same = std::exchange(queue->waits_at_last_look, waits) == waits;
-          if (is_same && waits % 2 == 1) abort_wait(*queue);
-        }
+      for (int rank = 0; rank < gloo_->getSize(); ++rank) {
+        if (rank != gloo_->getRank()) look_at(rank);
       }
     }
+  }
+
+  // Aborting a wait would also hide a transfer that has finished. So only a wait that has lasted
+  // from one look to the next, in a broken queue, is aborted.
+  void look_at(int rank) {
+    Peer& peer = peers_[rank];
+    bool has_broken_queue = false;
+    bool has_received = false;
+    for (Queue* queue : peer.queues()) {
+      if (!queue->sentinel || has_failed(*queue->sentinel)) {
+        queue->sentinel = nullptr;
+        queue->is_broken.store(true);
+      }
+      const std::uint64_t waits = queue->waits.load();
+      const bool has_moved = std::exchange(queue->waits_at_last_look, waits) != waits;
+      if (has_moved && queue != &peer.sends) has_received = true;
+      if (!queue->is_broken.load()) continue;
+      has_broken_queue = true;
+      if (!has_moved && waits % 2 == 1) abort_wait(*queue);
+    }
+    if (has_received) peer.silent_looks = 0;
+    if (has_broken_queue && peer.silent_looks < kSilentLooks) ++peer.silent_looks;
+    if (peer.silent_looks == kSilentLooks) disconnect(rank);
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;

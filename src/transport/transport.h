@@ -41,8 +41,8 @@ struct Packet {
   const std::byte* payload = nullptr;
 };
 
-// A reliable, ordered stream of packets to one peer, and another from it. No method but
-// reclaim_buffers waits. One thread at a time uses it.
+// A reliable, ordered stream of packets to one peer, and another from it. No method waits.
+// One thread at a time uses it.
 class Link {
  public:
   Link(std::size_t eager_bytes, bool sends_at_once)
@@ -69,9 +69,6 @@ class Link {
   virtual Packet peek() = 0;
   virtual void pop() = 0;
 
-  // For when the group has failed: once this returns, the link touches no buffer of the program's.
-  virtual void reclaim_buffers() {}
-
   // A handle with which the peer can read these bytes directly, if that is possible and worth it.
   virtual std::optional<std::uint64_t> expose(const std::byte* /*data*/, std::size_t /*bytes*/) {
     return std::nullopt;
@@ -96,6 +93,8 @@ class Transport {
   // Asks that these sleepers be woken when a link has a new packet, or has room again, and then
   // fences.
   virtual void wake_on_packet(Sleepers who) = 0;
+  // For when the group has failed: once this returns, no link touches a buffer of the program's.
+  virtual void reclaim_buffers() {}
 };
 
 }  // namespace stretto::detail

@@ -46,8 +46,10 @@ struct Tuning {
   std::size_t min_chunk = 64 * kKiB;
   std::size_t max_chunk = 256 * kKiB;  // The largest chunk. The set-up asks the engine for it.
   std::size_t in_flight = 16 * kMiB;   // With many hosts, chunks shrink to keep within this.
-  std::size_t early = 128 * kKiB;      // What a call may copy, to send it before its check.
-  std::size_t fused = 4 * kMiB;        // The most that coalesced calls pack into one.
+  // What a call or a link may have queued in the engine. A failed call must wait until it has left.
+  std::size_t unsent = 4 * kMiB;
+  std::size_t early = 128 * kKiB;  // What a call may copy, to send it before its check.
+  std::size_t fused = 4 * kMiB;    // The most that coalesced calls pack into one.
   int direct_hosts = 8;  // Up to this many hosts, an all-reduce sends from each to every other.
 
   // Takes the resources of the group's ranks on this host.

@@ -25,11 +25,12 @@ class Observed final : public TwoSided {
       : can_disconnect_(can_disconnect), wire_(std::move(wire)) {}
 
   void start() override { wire_->start(); }
-  void send(int peer, Tag tag, std::span<const std::byte> bytes, Report report,
+  void send(int peer, Tag tag, std::span<const std::byte> bytes, Completion completion,
             Done done) override {
+    if (tag == Tag::kPayload && std::exchange(refuses_next_payload, false)) throw std::bad_alloc();
     note(bytes.data());
-    last_report = report;
-    wire_->send(peer, tag, bytes, report, std::move(done));
+    last_completion = completion;
+    wire_->send(peer, tag, bytes, completion, std::move(done));
   }
   void receive(int peer, Tag tag, std::span<std::byte> bytes, Done done) override {
     note(bytes.data());
@@ -45,7 +46,8 @@ class Observed final : public TwoSided {
     return addresses_.contains(memory.data());
   }
 
-  Report last_report = Report::kWithNextPromptOne;
+  Completion last_completion = Completion::kDeferred;
+  bool refuses_next_payload = false;
 
  private:
   void note(const std::byte* address) {
@@ -72,8 +74,7 @@ class End final : public NetEngine::Listener {
 
   Destination on_header(const NetHeader& header) override {
     return {NetBuffer::borrowing(received.data() + header.offset, header.bytes), [this](bool ok) {
-              EXPECT_TRUE(ok);
-              arrivals.count_down();
+              if (ok) arrivals.count_down();
             }};
   }
   void on_lost(int /*peer*/) override {}
@@ -144,10 +145,21 @@ TEST(FrameEngine, DisconnectingGivesBackAPayloadThatCannotLeave) {
   const End receiver(wires, 1, true);
   wires.cut(0, 1);
   std::future<bool> sent = sender.send(data, 0, data.size());
-  EXPECT_EQ(sender.library->last_report, TwoSided::Report::kPromptly);
+  EXPECT_EQ(sender.library->last_completion, TwoSided::Completion::kImmediate);
   EXPECT_EQ(sent.wait_for(20ms), std::future_status::timeout);
   sender.engine->disconnect(1);
   EXPECT_FALSE(sent.get());
+}
+
+TEST(FrameEngine, APayloadThatCouldNotBePostedIsNotReplacedByTheNext) {
+  const Bytes data = pattern(2 * kLargerThanAFrame);
+  Wires wires;
+  const End sender(wires, 0, true);
+  const End receiver(wires, 1, true, data.size(), 1);
+  sender.library->refuses_next_payload = true;
+  EXPECT_THROW(sender.send(data, 0, kLargerThanAFrame), std::bad_alloc);
+  EXPECT_FALSE(sender.send(data, kLargerThanAFrame, kLargerThanAFrame).get());
+  EXPECT_TRUE(receiver.received == Bytes(data.size()));
 }
 
 }  // namespace

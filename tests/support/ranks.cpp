@@ -47,6 +47,7 @@ void shrink_limits(detail::Tuning& limits, int size) {
   limits.summary = 512;
   limits.pair_summary = 1024;
   limits.bundled = limits.min_chunk = 64;
+  limits.unsent = 1000;
   limits.unexpected = 8000;
   limits.early = 150;
   limits.fused = 2000;

@@ -16,7 +16,7 @@ class Wires::End final : public detail::TwoSided {
 
   void start() override {}
 
-  void send(int peer, Tag tag, std::span<const std::byte> bytes, Report /*report*/,
+  void send(int peer, Tag tag, std::span<const std::byte> bytes, Completion /*completion*/,
             Done done) override {
     const std::scoped_lock lock(wires_.mutex_);
     wires_.wires_[{name_.first, name_.second, peer, tag}].sends.push_back(

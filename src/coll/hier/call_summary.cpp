@@ -22,10 +22,10 @@ CallSummarizer::Head CallSummarizer::own_head() const {
                .balance = balance_of(call_, rank_, size_),
                .details = hash_of(device_stream_of(call_)) + fused_};
   if (!signature.moves_data()) return head;
-  if (as_input <= (from_root(signature.op) ? room_ : room_ / size_)) {
+  if (as_input <= (from_root(signature.op) ? capacity_ : capacity_ / size_)) {
     head.content = Content::kInputs;
     head.bytes = as_input;
-  } else if (reduces(signature.op) && count * item <= room_ &&
+  } else if (reduces(signature.op) && count * item <= capacity_ &&
              !StagedReduction(call_, size_).needs_all_inputs()) {
     head.content = Content::kPartialResult;
     head.bytes = count * item;
@@ -70,8 +70,8 @@ CallSummarizer::Head CallSummarizer::merged_head(std::span<const NetBuffer> summ
     all.balance += head.balance;
     all.differ |=
         head.differ || head.details != all.details || !agree(all.call, head.call, loose_dtypes_);
-    const bool fits =
-        all.content == Content::kInputs ? all.bytes + head.bytes <= room_ : all.bytes == head.bytes;
+    const bool fits = all.content == Content::kInputs ? all.bytes + head.bytes <= capacity_
+                                                      : all.bytes == head.bytes;
     if (head.content != all.content || !fits) all.content = Content::kNothing;
     if (all.content == Content::kInputs) all.bytes += head.bytes;
   }

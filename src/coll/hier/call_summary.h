@@ -14,18 +14,18 @@ namespace stretto::detail {
 class CallSummarizer {
  public:
   // `fused` is FusedCalls::hash, or zero for a call that stands alone.
-  CallSummarizer(const Call& call, std::uint64_t fused, const GroupState& group, std::size_t room,
-                 const BufferPool& pool)
+  CallSummarizer(const Call& call, std::uint64_t fused, const GroupState& group,
+                 std::size_t capacity, const BufferPool& pool)
       : call_(call),
         fused_(fused),
         rank_(group.rank()),
         size_(group.size()),
-        room_(room),
+        capacity_(capacity),
         loose_dtypes_(group.loose_dtypes()),
         pool_(pool) {}
 
   // The largest size of a summary.
-  std::size_t max_bytes() const { return sizeof(Head) + room_; }
+  std::size_t max_bytes() const { return sizeof(Head) + capacity_; }
 
   // False if this rank's input is too large for the summaries to finish the call.
   bool may_finish() const { return own_head().content != Content::kNothing; }
@@ -34,7 +34,7 @@ class CallSummarizer {
 
   enum class Outcome : std::uint8_t { kDisagreed, kAgreed, kFinished };
   // Takes summaries that cover all ranks, and writes the call's output if they are enough for it.
-  // All ranks must pass the same ones, because merging them first would round differently.
+  // Every rank must pass the same list: merging some entries first would add a rounding step.
   Outcome conclude(std::span<const NetBuffer> summaries) const;
 
  private:
@@ -82,7 +82,7 @@ class CallSummarizer {
   std::uint64_t fused_;
   int rank_;
   int size_;
-  std::size_t room_;
+  std::size_t capacity_;
   bool loose_dtypes_;
   const BufferPool& pool_;
 };

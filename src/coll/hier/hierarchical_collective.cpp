@@ -53,12 +53,13 @@ Coroutine HierarchicalCollective::run_call() {
   if (transfers_->unsent() > 0) co_await until_unsent(0);
 }
 
-// Two ranks that exchange their summaries send no more than any algorithm would. A root's input
-// gets the room of one rank, because beyond that size it is faster to send it in chunks.
+// Two ranks that exchange their whole inputs send no more than any algorithm would, so their
+// summaries may be larger. A broadcast or scatter gets half of that, beyond which chunks are
+// faster.
 CallSummarizer HierarchicalCollective::summarizer() const {
-  const std::size_t pair_room = tuning().pair_summary / (from_root(call_->signature.op) ? 2 : 1);
-  const std::size_t room = group().size() == 2 ? pair_room : tuning().summary;
-  return {*call_, fused_ ? fused_->hash() : 0, group(), room, net_.network()->pool()};
+  const std::size_t for_pair = tuning().pair_summary / (from_root(call_->signature.op) ? 2 : 1);
+  const std::size_t capacity = group().size() == 2 ? for_pair : tuning().summary;
+  return {*call_, fused_ ? fused_->hash() : 0, group(), capacity, net_.network()->pool()};
 }
 
 Coroutine HierarchicalCollective::run_algorithm() {
@@ -97,7 +98,7 @@ Progress HierarchicalCollective::advance() {
 // The peers hear of the failure first, so that they stop sending.
 Error HierarchicalCollective::give_up(const Error& cause) {
   Error error = SupervisedCall::give_up(cause);
-  net_.network()->reclaim(*transfers_);
+  net_.network()->reclaim({&transfers_, 1});
   return error;
 }
 
@@ -137,8 +138,17 @@ Coroutine HierarchicalCollective::await_credits(int from, std::size_t credits) {
   }
 }
 
-// Before the check, the receiver may not have made the call yet. The engine could then hold the
-// program's memory for any length of time, and so it is given none.
+Coroutine HierarchicalCollective::await_shorter_queue() {
+  awaits_receivers_ = true;
+  Suspend shorter = until([this] {
+    return transfers_->unsent_bytes() < tuning().unsent ? Progress::kDone : Progress::kBlocked;
+  });
+  co_await shorter;
+  awaits_receivers_ = false;
+}
+
+// Before the check, the receiver may be stopped or absent. A chunk is then copied, so that a
+// failure need not wait to take the program's memory back from the engine.
 Coroutine HierarchicalCollective::send_chunk(int to, MatchKey key, NetBuffer buffer) {
   if (!checked_ && buffer.is_borrowed()) {
     early_bytes_ += buffer.bytes();
@@ -150,6 +160,8 @@ Coroutine HierarchicalCollective::send_chunk(int to, MatchKey key, NetBuffer buf
   }
   const std::size_t windows = flows_[to].sent++ / credit_window_;
   if (windows > 1) co_await await_credits(to, windows - 1);
+  if (net_.would_lend(buffer) && transfers_->unsent_bytes() >= tuning().unsent)
+    co_await await_shorter_queue();
   net_.send(to, key, buffer, transfers_);
 }
 
@@ -198,6 +210,9 @@ Awaiting HierarchicalCollective::awaiting() {
   now.participants = Awaiting::Participants::kOwnPace;
   if (local_collective_) now.ranks = local_collective_->awaiting().ranks;
   if (awaited_sender_) now.ranks = {*awaited_sender_};
+  if (awaits_receivers_) {
+    for (const int address : transfers_->borrowers()) now.ranks.push_back(net_.rank_at(address));
+  }
   now.progress = steps_;
   now.stream = channel_.stream();
   now.number = channel_.calls;

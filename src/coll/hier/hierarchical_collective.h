@@ -108,6 +108,7 @@ class HierarchicalCollective final : public SupervisedCall {
   Coroutine run_call();
   Coroutine run_algorithm();
   Coroutine await_credits(int from, std::size_t credits);
+  Coroutine await_shorter_queue();
   // Suspends the running coroutine until `poll` returns kDone.
   Suspend until(std::function<Progress()> poll);
   Awaiting awaiting() override;
@@ -133,6 +134,7 @@ class HierarchicalCollective final : public SupervisedCall {
   std::coroutine_handle<> suspended_;
   std::function<Progress()> poll_;
   std::optional<int> awaited_sender_;
+  bool awaits_receivers_ = false;
   std::optional<SingleCall> local_call_;
   std::optional<Collective> local_collective_;
   std::uint64_t steps_ = 0;

@@ -39,7 +39,8 @@ class NetEngine {
     bool is_polled = false;
     // The size of message beyond which its fixed cost no longer matters.
     std::size_t chunk_bytes = 0;
-    // A payload up to this size is copied before `send` returns.
+    // A payload up to this size is copied before `send` returns. A larger one is read from the
+    // caller's buffer until `done` runs.
     std::size_t copied_bytes = 0;
   };
 

@@ -46,22 +46,30 @@ class FrameEngine final : public NetEngine {
     }
   }
 
-  void send(int peer, const NetHeader& header, const NetBuffer& payload, Done done) override {
-    // All frames are made first, so that running out of memory cannot leave half a message sent.
+  void send(int to, const NetHeader& header, const NetBuffer& payload, Done done) override {
+    Peer& peer = peers_[to];
+    if (peer.has_partial_send) return done ? done(false) : void();
     const bool is_rendezvous = goes_by_rendezvous(header);
     const std::vector<NetBuffer> frames =
         make_frames(header, is_rendezvous ? NetBuffer() : payload);
-    // A small frame whose receive is posted is written at once. Waiting for the library's thread to
-    // say so would cost the caller two context switches.
-    const bool leaves_at_once = !is_rendezvous && frames.size() == 1 &&
-                                header.bytes <= kSmallBytes &&
-                                peers_[peer].unfinished_sends.load() < frames_posted_ / 2;
-    for (const NetBuffer& frame : frames) {
-      const bool ends_message = !is_rendezvous && &frame == &frames.back();
-      post_send(peer, Tag::kFrame, frame, ends_message && !leaves_at_once ? done : nullptr);
+    // With few sends outstanding, the peer very likely has a receive posted, and the library then
+    // writes a small frame at once. Waiting for it to say so would cost two context switches.
+    const bool completes_early = !is_rendezvous && frames.size() == 1 &&
+                                 header.bytes <= kSmallBytes &&
+                                 peer.unfinished_sends.load() < frames_posted_ / 2;
+    try {
+      for (const NetBuffer& frame : frames) {
+        const bool ends_message = !is_rendezvous && &frame == &frames.back();
+        post_send(to, Tag::kFrame, frame, ends_message && !completes_early ? done : nullptr);
+      }
+      if (is_rendezvous) post_send(to, Tag::kPayload, payload, done);
+    } catch (const std::exception&) {
+      // The peer would take the next message for the rest of this one.
+      peer.has_partial_send = true;
+      library_->disconnect(to);
+      throw;
     }
-    if (is_rendezvous) post_send(peer, Tag::kPayload, payload, done);
-    if (leaves_at_once && done) done(true);
+    if (completes_early && done) done(true);
   }
 
   void disconnect(int peer) override {
@@ -77,7 +85,7 @@ class FrameEngine final : public NetEngine {
 
  private:
   using Tag = TwoSided::Tag;
-  using Report = TwoSided::Report;
+  using Completion = TwoSided::Completion;
 
   static constexpr std::size_t kSmallBytes = 20 * kKiB;
   static constexpr std::size_t kAllFramesBytes = 8 * kMiB;
@@ -85,6 +93,7 @@ class FrameEngine final : public NetEngine {
 
   struct Peer {
     std::atomic<int> unfinished_sends = 0;  // A failed one counts for ever.
+    bool has_partial_send = false;          // Only the thread that sends uses it.
     std::vector<NetBuffer> read_frames;     // Only the thread that reports frames uses them.
     std::mutex receiving;                   // Guards the rest.
     bool is_lost = false;
@@ -95,7 +104,7 @@ class FrameEngine final : public NetEngine {
   bool goes_by_rendezvous(const NetHeader& header) const {
     return header.bytes > traits().copied_bytes;
   }
-  // So many frames share one context switch, when they are reported as sent or are posted again.
+  // How many completions of sends, or reposted receives, share one wake-up of a thread.
   int batch_size() const { return frames_posted_ / 4; }
 
   std::vector<NetBuffer> make_frames(const NetHeader& header, const NetBuffer& payload) const {
@@ -113,7 +122,7 @@ class FrameEngine final : public NetEngine {
     std::atomic<int>& unfinished = peers_[to].unfinished_sends;
     const bool completes_batch = ++unfinished >= batch_size();
     library_->send(to, tag, {buffer.data(), buffer.bytes()},
-                   done || completes_batch ? Report::kPromptly : Report::kWithNextPromptOne,
+                   done || completes_batch ? Completion::kImmediate : Completion::kDeferred,
                    [&unfinished, buffer, done](bool ok) {
                      if (ok) --unfinished;
                      if (done) done(ok);
@@ -132,7 +141,8 @@ class FrameEngine final : public NetEngine {
     library_->receive(from, Tag::kFrame, {frame.data(), frame.bytes()}, on_received);
   }
 
-  // Gloo tells the sender about each posted receive, which wakes a thread there.
+  // Receives are reposted in batches, because Gloo tells the sender about each one, which wakes a
+  // thread there.
   void recycle(int from, const NetBuffer& frame) {
     std::vector<NetBuffer>& frames = peers_[from].read_frames;
     frames.push_back(frame);

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace stretto::detail {
 namespace {
-
-// How much may wait to leave the process, in chunks.
-constexpr std::size_t kChunksAhead = 8;
 
 // The part of a PacketHeader that travels as MatchKey::step. Its count is MatchKey::sequence.
 struct PackedHeader {
@@ -17,7 +15,8 @@ struct PackedHeader {
   std::int32_t tag;
 };
 
-// With few peers, the memory for unexpected messages allows larger ones to save the rendezvous.
+// With few peers, each has a larger share of the memory for unexpected messages, so larger messages
+// can do without a rendezvous.
 std::size_t largest_eager_message(const Tuning& tuning, int ranks) {
   constexpr std::size_t kMessagesForEachRank = 32;
   return std::clamp(tuning.unexpected / kMessagesForEachRank / ranks, tuning.min_chunk,
@@ -26,16 +25,19 @@ std::size_t largest_eager_message(const Tuning& tuning, int ranks) {
 
 }  // namespace
 
-NetLink::NetLink(NetTransport& transport, int peer, const Tuning& tuning)
+NetLink::NetLink(NetTransport& transport, int peer, const Tuning& tuning,
+                 std::shared_ptr<Transfers> transfers)
     : Link(largest_eager_message(tuning, transport.size()), /*sends_at_once=*/false),
       transport_(transport),
       peer_(peer),
-      chunk_bytes_(tuning.max_chunk) {
+      chunk_bytes_(tuning.max_chunk),
+      max_unsent_bytes_(tuning.unsent),
+      transfers_(std::move(transfers)) {
   transport.watch(peer);
 }
 
 bool NetLink::try_send(const PacketHeader& header, const void* payload) {
-  if (transfers_->unsent_bytes() > kChunksAhead * chunk_bytes_) return false;
+  if (transfers_->unsent_bytes() >= max_unsent_bytes_) return false;
   const NetBuffer borrowed =
       NetBuffer::borrowing(static_cast<const std::byte*>(payload), header.bytes);
   if (header.kind != PacketHeader::Kind::kData) {

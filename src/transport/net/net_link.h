@@ -14,7 +14,8 @@ namespace stretto::detail {
 // a rendezvous message go from the sender's buffer to the receiver's, and other packets are copied.
 class NetLink final : public Link {
  public:
-  NetLink(NetTransport& transport, int peer, const Tuning& tuning);
+  NetLink(NetTransport& transport, int peer, const Tuning& tuning,
+          std::shared_ptr<Transfers> transfers);
 
   bool peer_is_active() override { return transport_.is_active(peer_); }
 
@@ -25,13 +26,13 @@ class NetLink final : public Link {
   void expect_data(std::span<std::byte> buffer, const BufferGuard* guard) override;
   Packet peek() override;
   void pop() override;
-  void reclaim_buffers() override { transport_.network()->reclaim(*transfers_); }
 
  private:
   NetTransport& transport_;
   int peer_;
   std::size_t chunk_bytes_;
-  std::shared_ptr<Transfers> transfers_ = std::make_shared<Transfers>();
+  std::size_t max_unsent_bytes_;
+  std::shared_ptr<Transfers> transfers_;
 
   // Both ends number the rendezvous messages in the order in which they are cleared to send.
   std::uint64_t messages_sent_ = 0;

@@ -43,7 +43,7 @@ void NetTransport::send(int to, MatchKey key, const NetBuffer& buffer,
   key.group = group_key_;
   const int address = addresses_[to];
   const std::size_t bytes = buffer.bytes();
-  const bool lends = buffer.is_borrowed() && bytes > network_->traits().copied_bytes;
+  const bool lends = would_lend(buffer);
   const std::uint64_t number = transfers->begin_send(bytes);
   const auto done = [peers = peers_, to, address, transfers, number, bytes, lends](bool ok) {
     if (lends) transfers->take_back(address);
@@ -61,8 +61,7 @@ void NetTransport::send(int to, MatchKey key, const NetBuffer& buffer,
 }
 
 NetBuffer NetTransport::copy_if_lent(const NetBuffer& buffer) const {
-  if (!buffer.is_borrowed() || buffer.bytes() <= network_->traits().copied_bytes) return buffer;
-  return network_->pool().copy_of(buffer.data(), buffer.bytes());
+  return would_lend(buffer) ? network_->pool().copy_of(buffer.data(), buffer.bytes()) : buffer;
 }
 
 void NetTransport::post(int from, MatchKey key, Network::PostedBuffer buffer) {
@@ -100,7 +99,8 @@ std::optional<NetMessage> NetTransport::take_packet(int from) {
 }
 
 std::unique_ptr<Link> NetTransport::open_link(int rank, const Tuning& tuning) {
-  return std::make_unique<NetLink>(*this, rank, tuning);
+  links_transfers_.push_back(std::make_shared<Transfers>());
+  return std::make_unique<NetLink>(*this, rank, tuning, links_transfers_.back());
 }
 
 PeerState NetTransport::reported_state(int rank) const {
@@ -167,11 +167,11 @@ void NetTransport::receive(NetMessage message) {
     group_.set_remote_failure(Failure::decode(message.buffer.text()));
     // News may come from a rank that is not in the group.
     if (channel == MatchKey::kFailure) {
-      (*peers_)[ranks_by_address_.at(message.from)].state.store(PeerState::kFailed);
+      (*peers_)[rank_at(message.from)].state.store(PeerState::kFailed);
     }
     return runtime_.scheduler().on_failure();
   }
-  const int from = ranks_by_address_.at(message.from);
+  const int from = rank_at(message.from);
   if (channel == MatchKey::kWatch) {
     if (has_announced_close_.load()) send_control(from, MatchKey::kClose, "");
     return;

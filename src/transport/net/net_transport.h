@@ -35,13 +35,18 @@ class NetTransport final : public Transport, public PeerMonitor {
   bool needs_engine_threads() const { return !network_->traits().is_polled; }
   int size() const { return group_.size(); }
   int address_of(int rank) const { return addresses_[rank]; }
+  int rank_at(int address) const { return ranks_by_address_.at(address); }
 
   // The key of the next Call among a stream's collectives. Its `step` is the caller's to fill in.
   MatchKey next_collective(StreamId stream);
   // A borrowed buffer must stay as it is until the message has left, or `transfers` is reclaimed.
   void send(int to, MatchKey key, const NetBuffer& buffer,
             const std::shared_ptr<Transfers>& transfers, std::size_t offset = 0);
-  // The same bytes, in a buffer that `send` does not borrow beyond its return.
+  // Whether `send` would keep a pointer into the program's memory after it has returned.
+  bool would_lend(const NetBuffer& buffer) const {
+    return buffer.is_borrowed() && buffer.bytes() > network_->traits().copied_bytes;
+  }
+  // Returns a copy if it would, and else the buffer itself.
   NetBuffer copy_if_lent(const NetBuffer& buffer) const;
 
   // See Network::post.
@@ -57,6 +62,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   bool reaches(int rank) const override { return !group_.is_local(rank); }
   std::unique_ptr<Link> open_link(int rank, const Tuning& tuning) override;
   void wake_on_packet(Sleepers who) override { network_->wake_on_change(who); }
+  void reclaim_buffers() override { network_->reclaim(links_transfers_); }
 
   // Whether the rank has neither left the group nor lost its connection.
   bool is_active(int rank) const { return reported_state(rank) == PeerState::kActive; }
@@ -88,6 +94,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   std::uint64_t group_key_;
   std::shared_ptr<std::vector<Peer>> peers_;  // A send may be reported after this object is gone.
 
+  std::vector<std::shared_ptr<Transfers>> links_transfers_;  // The Matcher's mutex guards it.
   std::atomic<bool> has_announced_close_ = false;
 
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include "transport/net/network.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "base/numbers.h"
@@ -11,7 +12,7 @@
 namespace stretto::detail {
 namespace {
 
-// How long the transfers of a failed call may stand still before their peer is disconnected.
+// How long the transfers of a failed call may go on before their peers are disconnected.
 constexpr Duration kReclaimGrace = std::chrono::seconds(2);
 
 bool is_intact(const BufferGuard* guard) {
@@ -98,20 +99,21 @@ void Network::unpost(int from, const MatchKey& key) {
   posted_.erase({key, from});
 }
 
-// A loan starts under `posted_mutex_`, so none starts after the buffers have been taken out here.
-// Every peer receives whatever arrives, so a loan ends soon unless the peer or its link has
-// stopped.
-void Network::reclaim(const Transfers& transfers) {
+// A receive into the program's memory starts under `posted_mutex_`, so none starts after the
+// buffers have been taken out here. A peer accepts every message without waiting for a matching
+// call, so the transfers that have started end soon, unless the peer or its link has stopped.
+void Network::reclaim(std::span<const std::shared_ptr<Transfers>> all) {
   {
     const std::scoped_lock lock(posted_mutex_);
-    std::erase_if(posted_, [&](auto& entry) { return entry.second.transfers.get() == &transfers; });
+    std::erase_if(posted_, [&](const auto& entry) {
+      return std::ranges::find(all, entry.second.transfers) != all.end();
+    });
   }
-  std::size_t loans = 0;
-  for (Stopwatch standstill; !engine_->stopped(); engine_->poll()) {
-    const std::vector<int> borrowers = transfers.borrowers();
+  for (Stopwatch waited; !engine_->stopped(); engine_->poll()) {
+    std::set<int> borrowers;
+    for (const auto& transfers : all) borrowers.merge(transfers->borrowers());
     if (borrowers.empty()) return;
-    if (std::exchange(loans, borrowers.size()) != borrowers.size()) standstill = Stopwatch();
-    if (standstill.elapsed() > kReclaimGrace) {
+    if (waited.elapsed() > kReclaimGrace) {
       for (const int address : borrowers) {
         if (!peers_[address].is_lost.load()) peers_[address].was_cut.store(true);
         engine_->disconnect(address);
@@ -154,6 +156,9 @@ void Network::on_payload(NetMessage message, std::uint64_t number, bool ok) {
       if (!ok || peer.is_lost.load()) {
         peer.is_broken = true;
       } else if (number != peer.messages_delivered) {
+        // The payload in front of it may never arrive, if the failure has made its sender
+        // disconnect. News that is delivered a second time is dropped.
+        if (message.key.channel == MatchKey::kFailureNews) deliver(message);
         peer.out_of_order[number] = std::move(message);
       } else {
         deliver(std::move(message));

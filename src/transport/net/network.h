@@ -27,8 +27,8 @@ namespace stretto::detail {
 // Messages between the ranks of a world, over one NetEngine that all the world's groups share. A
 // rank's number in the world is its address. Every message is received as soon as it arrives: into
 // a buffer that has been posted for it, or else into one of the network's own. The messages from
-// one peer are delivered in order, and that peer counts as disconnected only after the last of
-// them.
+// one peer are delivered in order, except for news of a failure, and that peer counts as
+// disconnected only after the last of them.
 //
 // An engine may connect on first use, so a rank need not be connected to one that dies. Each rank
 // therefore keeps connections to its two neighbours in the ring of the ranks that are still there.
@@ -67,8 +67,8 @@ class Network final : public ExitHook, private NetEngine::Listener {
   void post(int from, const MatchKey& key, PostedBuffer buffer);
   void unpost(int from, const MatchKey& key);
   // For a call that has failed: when this returns, the engine no longer touches any memory that was
-  // lent to it for these transfers. A peer that keeps them from finishing is disconnected.
-  void reclaim(const Transfers& transfers);
+  // lent to it for these transfers. A peer with which they do not finish soon is disconnected.
+  void reclaim(std::span<const std::shared_ptr<Transfers>> all);
 
   // A thread that waits for the network calls this in its loop.
   void poll() { engine_->poll(); }
@@ -91,7 +91,7 @@ class Network final : public ExitHook, private NetEngine::Listener {
   struct Connection {
     ExitState exit_state = ExitState::kRunning;
     bool is_open = true;   // It is also true while no connection has been needed.
-    bool was_cut = false;  // By this rank, in `reclaim`.
+    bool was_cut = false;  // This rank has disconnected it, in `reclaim`.
   };
   Connection connection_to(int address) const;
   // Whether this rank has opened a connection to that one, or has accepted one from it.
@@ -129,12 +129,12 @@ class Network final : public ExitHook, private NetEngine::Listener {
     // `delivery_mutex_` guards these three.
     std::uint64_t messages_delivered = 0;
     std::map<std::uint64_t, NetMessage> out_of_order;
-    bool is_broken = false;
+    bool is_broken = false;  // The engine has reported an error.
 
     std::atomic<bool> is_greeted = false;
     std::atomic<bool> is_heard = false;
     std::atomic<bool> was_cut = false;
-    std::atomic<bool> is_lost = false;  // It is broken, and all that has arrived is delivered.
+    std::atomic<bool> is_lost = false;  // It is broken, and no receive is in flight.
     std::atomic<Farewell> own_farewell = Farewell();
     std::atomic<Farewell> news = Farewell();  // What has been passed on about it.
   };

@@ -73,7 +73,8 @@ int Network::neighbour(Side side) const {
   return rank;
 }
 
-// It is enough that each rank connects to its successor.
+// Connects to the next rank that is still there. Every rank does so, which closes the gap that a
+// dead rank leaves.
 void Network::mend_ring() {
   const int successor = neighbour(Side::kSuccessor);
   try {

@@ -6,7 +6,6 @@
 #include <map>
 #include <mutex>
 #include <set>
-#include <vector>
 
 namespace stretto::detail {
 
@@ -47,11 +46,13 @@ class Transfers {
     --loans_[address];
   }
 
-  // The address of the peer of each such transfer, in ascending order.
-  std::vector<int> borrowers() const {
+  // The addresses of the peers with which such a transfer is in flight.
+  std::set<int> borrowers() const {
     const std::scoped_lock lock(mutex_);
-    std::vector<int> addresses;
-    for (const auto& [address, loans] : loans_) addresses.insert(addresses.end(), loans, address);
+    std::set<int> addresses;
+    for (const auto& [address, loans] : loans_) {
+      if (loans > 0) addresses.insert(address);
+    }
     return addresses;
   }
 

@@ -26,15 +26,16 @@ class STRETTO_API TwoSided {
   using Done = std::function<void(bool ok)>;
 
   enum class Tag : std::uint8_t { kFrame, kPayload };
-  // A report costs the library a context switch, which several sends can share.
-  enum class Report : std::uint8_t { kPromptly, kWithNextPromptOne };
+  // Calling a send's `Done` costs the library a context switch, which several sends can share. A
+  // deferred one may wait for the next immediate send to that peer, which may never come.
+  enum class Completion : std::uint8_t { kImmediate, kDeferred };
 
   virtual ~TwoSided() = default;
 
   // Starts the threads, before the first transfer. If it throws, the connections stay open until
   // this object is destroyed, so the cause can reach the peers before they see them close.
   virtual void start() = 0;
-  virtual void send(int peer, Tag tag, std::span<const std::byte> bytes, Report report,
+  virtual void send(int peer, Tag tag, std::span<const std::byte> bytes, Completion completion,
                     Done done) = 0;
   virtual void receive(int peer, Tag tag, std::span<std::byte> bytes, Done done) = 0;
 

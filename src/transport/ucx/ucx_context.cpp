@@ -43,7 +43,7 @@ std::vector<std::pair<std::string, std::string>> own_settings(const UcxLibrary& 
                                         : std::pair("IB_REG_METHODS", "direct")};
   // Nothing else tells an idle RDMA connection that its peer has died.
   if (has_rdma) settings.emplace_back("KEEPALIVE_INTERVAL", "1s");
-  if (ucx.needs_knocks()) settings.emplace_back("RESOLVE_REMOTE_EP_ID", "n");
+  if (ucx.needs_probes()) settings.emplace_back("RESOLVE_REMOTE_EP_ID", "n");
   // The two sizes must fit each other. The default of 8 KiB makes large messages 3 times as slow.
   if (users_setting("TCP_TX_SEG_SIZE") == nullptr && users_setting("TCP_RX_SEG_SIZE") == nullptr) {
     settings.emplace_back("TCP_TX_SEG_SIZE", cat(kSegmentBytes));

@@ -57,7 +57,7 @@ UcxEngine::UcxEngine(const UcxLibrary& ucx, const std::string& interface)
   const auto on_message = [](void* self, const void* header_bytes, std::size_t size, void* data,
                              std::size_t /*bytes*/, const ucp::Arrival* arrival) {
     UcxEngine& engine = *static_cast<UcxEngine*>(self);
-    if (int rank = 0; size == sizeof rank) {  // A knock.
+    if (int rank = 0; size == sizeof rank) {  // A probe.
       std::memcpy(&rank, header_bytes, sizeof rank);
       engine.note_arrival(engine.peers_[rank]);
       return ucp::Status::kOk;
@@ -86,9 +86,9 @@ std::string UcxEngine::own_address() const {
 
 void UcxEngine::set_addresses(int rank, std::vector<std::string> addresses) {
   rank_ = rank;
-  const bool knocks = ucx_.needs_knocks();
+  const bool probes = ucx_.needs_probes();
   for (std::string& address : addresses) {
-    peers_.push_back({this, static_cast<int>(peers_.size()), std::move(address), knocks, knocks});
+    peers_.push_back({this, static_cast<int>(peers_.size()), std::move(address), probes, probes});
   }
 }
 
@@ -144,9 +144,9 @@ void UcxEngine::send(int peer, const NetHeader& header, const NetBuffer& payload
     const std::scoped_lock lock(mutex_);
     if (stopping_.load()) return;
     Peer& receiver = peers_[peer];
-    if (receiver.must_send_knock || receiver.must_receive_knock || held_sends_.contains(peer)) {
+    if (receiver.must_send_probe || receiver.must_receive_probe || held_sends_.contains(peer)) {
       held_sends_[peer].push_back(std::move(request));
-      knock_and_release_sends();
+      probe_and_release_sends();
       return interrupt_wait();
     }
     ok = post_send(receiver, request);
@@ -170,18 +170,18 @@ bool UcxEngine::post_send(Peer& peer, std::unique_ptr<Request>& request) {
   return !peer.is_lost;
 }
 
-// A knock fails until the connection has been made, and is tried again after each poll.
-void UcxEngine::knock_and_release_sends() {
+// A probe fails until the connection has been made, and is tried again after each poll.
+void UcxEngine::probe_and_release_sends() {
   for (auto next = held_sends_.begin(); next != held_sends_.end();) {
     const auto held = next++;
     Peer& peer = peers_[held->first];
     if (ucp::Endpoint* const endpoint = endpoint_to(peer);
-        endpoint != nullptr && peer.must_send_knock) {
+        endpoint != nullptr && peer.must_send_probe) {
       const ucp::RequestParams params = {.op_attr_mask = ucp::RequestParams::kOnlyAtOnce};
-      peer.must_send_knock =
+      peer.must_send_probe =
           ucx_.api.am_send_nbx(endpoint, 0, &rank_, sizeof rank_, nullptr, 0, &params) != nullptr;
     }
-    if ((peer.must_send_knock || peer.must_receive_knock) && !peer.is_lost) continue;
+    if ((peer.must_send_probe || peer.must_receive_probe) && !peer.is_lost) continue;
     for (std::unique_ptr<Request>& request : held->second) {
       const bool ok = post_send(peer, request);
       if (request && request->done) reports_.emplace_back([done = request->done, ok] { done(ok); });
@@ -192,9 +192,9 @@ void UcxEngine::knock_and_release_sends() {
 
 void UcxEngine::note_arrival(Peer& peer) {
   if (std::exchange(peer.is_heard, true)) return;
-  peer.must_receive_knock = false;
+  peer.must_receive_probe = false;
   try {
-    if (peer.must_send_knock) held_sends_.try_emplace(peer.rank);
+    if (peer.must_send_probe) held_sends_.try_emplace(peer.rank);
     sockets_.add_polled_by(event_descriptor_);
   } catch (const std::exception&) {
     lose(peer);
@@ -276,7 +276,7 @@ bool UcxEngine::progress_and_report() {
     has_moved = !lost_endpoints_.empty();
     if (has_moved) close_lost_endpoints();
     has_moved |= ucx_.api.worker_progress(worker_.get()) > 0;
-    if (!held_sends_.empty()) knock_and_release_sends();
+    if (!held_sends_.empty()) probe_and_release_sends();
     // The worker must be armed again after it has been polled with success.
     if (has_moved) interrupt_wait();
     due_reports_.swap(reports_);

@@ -28,8 +28,8 @@ namespace stretto::detail {
 //
 // The first ordinary message on an endpoint makes UCX exchange identifiers with the peer. UCX 1.13
 // aborts if an endpoint is closed or fails while its reply in that exchange waits for the TCP
-// connection. So on 1.13 both ends first send a short knock, which needs no identifiers, and hold
-// their messages back until they have the other's.
+// connection. So on 1.13 both ends first send a probe of 4 bytes, which needs no identifiers, and
+// hold their messages back until they have the other's.
 class UcxEngine final : public NetEngine {
  public:
   // Throws kSystem if UCX cannot start. See make_ucx_context for `interface`.
@@ -67,8 +67,8 @@ class UcxEngine final : public NetEngine {
     UcxEngine* engine = nullptr;
     int rank = 0;
     std::string address = {};
-    bool must_send_knock = false;
-    bool must_receive_knock = false;
+    bool must_send_probe = false;
+    bool must_receive_probe = false;
     ucp::Endpoint* endpoint = nullptr;
     bool is_heard = false;
     bool is_lost = false;
@@ -82,7 +82,7 @@ class UcxEngine final : public NetEngine {
   // These need `mutex_`.
   ucp::Endpoint* endpoint_to(Peer& peer);
   bool post_send(Peer& peer, std::unique_ptr<Request>& request);
-  void knock_and_release_sends();
+  void probe_and_release_sends();
   void note_arrival(Peer& peer);
   void lose(Peer& peer);
   void close_lost_endpoints();
@@ -105,7 +105,7 @@ class UcxEngine final : public NetEngine {
 
   std::mutex mutex_;  // Guards the worker, and the members up to the next mutex.
   std::vector<Peer> peers_;
-  // For each peer that is knocking.
+  // By peer, until the probes have been exchanged.
   std::map<int, std::vector<std::unique_ptr<Request>>> held_sends_;
   std::vector<ucp::Endpoint*> lost_endpoints_;
   std::vector<std::function<void()>> reports_;

@@ -18,7 +18,7 @@ struct UcxLibrary {
   void check(ucp::Status status, const char* action) const;
 
   // See UcxEngine.
-  bool needs_knocks() const { return version < std::pair(1U, 14U); }
+  bool needs_probes() const { return version < std::pair(1U, 14U); }
 
   ucp::Api api{};
   const char* (*status_string)(ucp::Status status) = nullptr;

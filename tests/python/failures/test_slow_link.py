@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -150,8 +151,50 @@ def test_a_cut_link_names_the_hosts(hosts):
     run_world(body, hosts=hosts)
 
 
+def connections_to(host):
+    for descriptor in sorted(map(int, os.listdir("/proc/self/fd"))):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            connection = socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM)
+            with connection:
+                if connection.getpeername()[:1] == (host.address,):
+                    yield connection.dup()
+
+
+@pytest.mark.engines("gloo")
+@pytest.mark.layouts("a rank a host")
+@pytest.mark.parametrize("which", [0, 1])
+def test_the_loss_of_the_connection_in_either_direction_is_noticed(hosts, which):
+    def body():
+        if rank() == LAST:
+            both = list(connections_to(hosts[FIRST]))
+            assert len(both) == 2
+            both[which].shutdown(socket.SHUT_RDWR)
+            for connection in both:
+                connection.close()
+        elif rank() == FIRST:
+            with fails("rank 3 died"):
+                dist.recv(torch.ones(1), LAST)
+
+    run_world(body, hosts=hosts)
+
+
 def broadcast(x):
     dist.broadcast(x, FIRST)
+
+
+@pytest.mark.layouts("3+1")
+def test_a_receiver_that_stops_in_mid_broadcast_is_named(hosts):
+    def body():
+        if rank() == LAST:
+            in_mid_transfer(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+        if rank() == FIRST:
+            set_timeout(3)
+        with fails("rank 0 timed out .* waiting for rank 3" if rank() == FIRST else None):
+            broadcast(torch.ones(COUNT))
+        if rank() == FIRST:
+            os.kill(int(wait_for(f"started {LAST}")), signal.SIGCONT)
+
+    run_world(body, hosts=hosts)
 
 
 def message(x):

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
+#include <future>
 #include <limits>
 #include <string>
 #include <system_error>
@@ -69,8 +70,12 @@ void require_descriptors(int count) {
   }
 }
 
-void require_thread() {
-  start_thread("stretto-probe", [] {}).join();
+// Each thread starts the next, so that all of them exist at the same time.
+void require_threads(int count) {
+  if (count == 0) return;
+  std::packaged_task<void()> start_the_rest([count] { require_threads(count - 1); });
+  start_thread("stretto-probe", [&] { start_the_rest(); }).join();
+  start_the_rest.get_future().get();
 }
 
 void count_library_threads(int change) { own_threads += change; }

@@ -47,10 +47,10 @@ class BlockedSignals {
 // Starts a thread of Stretto's own, which leaves signals to the program's threads.
 STRETTO_API std::thread start_thread(const char* name, std::function<void()> body);
 
-// These throw kSystem unless this many more descriptors can be opened, or a thread can be started.
+// These throw kSystem unless this many more descriptors can be opened, or threads can be started.
 // They are for use before calling a library that would abort, or hide the cause, if they could not.
 STRETTO_API void require_descriptors(int count);
-STRETTO_API void require_thread();
+STRETTO_API void require_threads(int count);
 
 // Counts the threads of this process that neither start_thread nor a library of Stretto's started.
 int program_threads();

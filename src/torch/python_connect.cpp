@@ -25,7 +25,7 @@ constexpr auto kFirstAttemptPerRank = std::chrono::milliseconds(20);
 
 void require_means_for_gloo(int size) {
   detail::require_descriptors(kGlooDevices * (size + kSpareDescriptors));
-  detail::require_thread();
+  detail::require_threads(kGlooDevices);
 }
 
 // Lets other threads have the GIL while this rank waits for its peers.

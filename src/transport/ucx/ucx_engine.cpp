@@ -35,7 +35,7 @@ void require_ucxs_thread() {
     throw Error(ErrorKind::kSystem, "its process was forked from one that was using UCX");
   }
   process_of_workers.store(getpid());
-  require_thread();
+  require_threads(1);
 }
 
 }  // namespace

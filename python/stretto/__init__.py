@@ -7,11 +7,12 @@ from ._lazy import exports as _exports
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import embedding, pipeline
+    from ._groups import serves
     from ._stream import Stream
     from ._tensors import all_reduce, empty
 del TYPE_CHECKING
 
-__all__ = ["Stream", "all_reduce", "embedding", "empty", "pipeline"]
+__all__ = ["Stream", "all_reduce", "embedding", "empty", "pipeline", "serves"]
 
 __getattr__, __dir__ = _exports(
     globals(),
@@ -21,4 +22,5 @@ __getattr__, __dir__ = _exports(
     embedding="embedding",
     empty="_tensors",
     pipeline="pipeline",
+    serves="_groups",
 )

@@ -1,7 +1,7 @@
 """Shares this machine's cores among ranks.
 
-As a program, it binds itself to its rank's NUMA node and then becomes the given command. It runs
-before every rank, so it must not import PyTorch.
+As a program, it takes a local rank and a command. It binds itself to that rank's NUMA node, and then
+becomes the command. It runs before every rank, so it must not import PyTorch.
 """
 
 import os
@@ -24,10 +24,10 @@ def threads_per_rank(ranks: int, cores: int, quota: float) -> int:
 
 
 def main() -> None:
-    rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    rank, ranks = int(sys.argv[1]), int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = _core.numa_nodes(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus_of_rank(rank, ranks, nodes))
-    os.execvp(sys.argv[1], sys.argv[1:])
+    os.execvp(sys.argv[2], sys.argv[2:])
 
 
 if __name__ == "__main__":

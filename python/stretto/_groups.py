@@ -2,7 +2,32 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+
+
+def unwrapped(backend: Any) -> Any:
+    """Under TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch wraps each backend in one that checks calls."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def backend_of(group: dist.ProcessGroup) -> Any | None:
+    """The Stretto backend that serves the group's CPU tensors."""
+    if _CPU not in group._device_types:
+        return None
+    backend = unwrapped(group._get_backend(_CPU))
+    return backend if type(backend).__module__ == "_stretto_adapter" else None
+
+
+def serves(group: dist.ProcessGroup | None = None) -> bool:
+    """Whether Stretto carries the CPU tensors of the group, or of the world, under any name.
+
+    It is false before `init_process_group`, and for a group that this rank is not in.
+    """
+    group = dist.group.WORLD if group is None else group
+    return isinstance(group, dist.ProcessGroup) and backend_of(group) is not None
 
 
 def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:

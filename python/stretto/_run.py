@@ -35,8 +35,22 @@ def _bind_first(arguments: argparse.Namespace) -> None:
     if not arguments.no_python:
         python = os.environ.get("PYTHON_EXEC", sys.executable)
         command = [python, "-u", *(["-m"] if arguments.module else []), *command]
-    arguments.training_script, arguments.training_script_args = _cpus.__name__, command
+    # torchrun fills in the macro. Under --virtual-local-rank, the variable LOCAL_RANK is always 0.
+    arguments.training_script = _cpus.__name__
+    arguments.training_script_args = ["${local_rank}", *command]
     arguments.module, arguments.no_python = True, False
+
+
+def _describe_replacement(arguments: argparse.Namespace) -> str:
+    if arguments.run_path and arguments.start_method == "fork":
+        from . import _replace_gloo
+
+        _replace_gloo.install()  # These ranks inherit this process's `import torch`.
+    elif os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return '"gloo" stays real Gloo, since TORCH_DEVICE_BACKEND_AUTOLOAD keeps Stretto out'
+    if arguments.no_python or "PYTHON_EXEC" in os.environ:
+        return '"gloo" means Stretto in any Python that has it installed, and real Gloo in others'
+    return '"gloo" means Stretto'
 
 
 def run(words: list[str], *, bind_numa: bool) -> int:
@@ -58,6 +72,7 @@ def run(words: list[str], *, bind_numa: bool) -> int:
         _wrong_call(f"--max-restarts is {arguments.max_restarts}, but must be at least 0")
     if ranks < 1:
         _wrong_call(f"--nproc-per-node is {ranks}, but must be at least 1")
+    replacement = _describe_replacement(arguments)
     if bind_numa:
         _bind_first(arguments)
     _adapter.load()  # Compiles once, here, and not while some rank's timeout runs.
@@ -66,6 +81,12 @@ def run(words: list[str], *, bind_numa: bool) -> int:
         cores = _core.count_cores(os.sched_getaffinity(0))
         share = _cpus.threads_per_rank(ranks, cores, _core.cpu_quota())
         os.environ["OMP_NUM_THREADS"] = os.environ.get("MKL_NUM_THREADS") or str(share)
+    print(
+        f"stretto {_core.__version__}: {replacement} "
+        f"(ranks on this host: {ranks}, threads for each: {os.environ['OMP_NUM_THREADS']})",
+        file=sys.stderr,
+        flush=True,
+    )
     try:
         torchrun.run(arguments)
     except ChildFailedError as error:

@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
 from . import _backend
+from ._groups import backend_of
 from ._stream import Stream
 
 _world = c10d._world
@@ -67,7 +68,7 @@ def empty(*shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Te
 def _require_backend(group: object) -> Any:
     if not isinstance(group, ProcessGroup):
         raise ValueError(f"all_reduce: {group!r} is not a process group that this rank is in")
-    backend = _backend.backend_of(group)
+    backend = backend_of(group)
     if backend is None:
         raise ValueError(
             f"all_reduce: the group's backend is {c10d.get_backend(group)}, not stretto"

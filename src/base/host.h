@@ -9,7 +9,8 @@ namespace stretto::detail {
 
 struct HostIdentity {
   // Equal for processes that can reach each other's abstract sockets: one kernel, and one network
-  // namespace. Names and addresses play no part.
+  // namespace. Names and addresses play no part. Machines that were cloned from one snapshot have
+  // equal keys too, so the bootstrap also tries those sockets.
   std::uint64_t key = 0;
   std::string name;
 };

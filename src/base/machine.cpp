@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <fstream>
@@ -85,6 +86,9 @@ Machine Machine::read(const fs::path& root) {
     const double quota = quota_in(folder);
     if (quota > 0 && (machine.quota_cpus == 0 || quota < machine.quota_cpus)) {
       machine.quota_cpus = quota;
+      // Each container sees its cgroup at the same path, but under the kernel's own inode number.
+      struct stat status = {};
+      if (stat(folder.c_str(), &status) == 0) machine.quota_cgroup = status.st_ino;
     }
   }
   // sysconf(_SC_LEVEL2_CACHE_SIZE) is of no use here, because it reports nothing on Arm.
@@ -123,20 +127,32 @@ int count_cores(const std::set<int>& cpus, const fs::path& root) {
 
 std::size_t obtainable_bytes(const fs::path& root) {
   const fs::path meminfo = root / "proc/meminfo";
-  const double swap = number_in(meminfo, "SwapFree:").value_or(0) * kKiB;
-  double bytes = number_in(meminfo, "MemAvailable:").value_or(1e15) * kKiB;
+  double swap = number_in(meminfo, "SwapFree:").value_or(0) * kKiB;
+  double memory = number_in(meminfo, "MemAvailable:").value_or(1e15) * kKiB;
+  double both = memory + swap;
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
-    const auto stat = [&](const char* key) {
+    const auto used = [&](const char* key) {
       return number_in(folder / "memory.stat", key).value_or(0);
     };
     // The file cache can be reclaimed, so it does not count as used.
     if (const auto limit = number_in(folder / "memory.max")) {
-      bytes = std::min(bytes, *limit - stat("anon") - stat("shmem"));
-    } else if (const auto v1_limit = number_in(folder / "memory.limit_in_bytes")) {
-      bytes = std::min(bytes, *v1_limit - stat("total_rss") - stat("total_shmem"));
+      memory = std::min(memory, *limit - used("anon") - used("shmem"));
+    }
+    if (const auto limit = number_in(folder / "memory.swap.max")) {
+      swap = std::min(swap, *limit - number_in(folder / "memory.swap.current").value_or(0));
+    }
+    // Version 1 has one limit for memory, and one for memory and swap together.
+    const double resident = used("total_rss") + used("total_shmem");
+    if (const auto limit = number_in(folder / "memory.limit_in_bytes")) {
+      memory = std::min(memory, *limit - resident);
+      if (number_in(folder / "memory.swappiness") == 0) swap = 0;
+    }
+    if (const auto limit = number_in(folder / "memory.memsw.limit_in_bytes")) {
+      both = std::min(both, *limit - resident - used("total_swap"));
     }
   }
-  return static_cast<std::size_t>(std::max(bytes, 0.0) + swap);
+  both = std::min(both, std::max(memory, 0.0) + std::max(swap, 0.0));
+  return static_cast<std::size_t>(std::max(both, 0.0));
 }
 
 }  // namespace stretto::detail

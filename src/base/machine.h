@@ -6,6 +6,7 @@
 
 #include <bitset>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <set>
 #include <vector>
@@ -16,8 +17,9 @@ namespace stretto::detail {
 
 // The CPUs that this process may use. It is plain data, so peers can read it in shared memory.
 struct STRETTO_API Machine {
-  std::bitset<1024> cpus;  // The affinity mask.
-  double quota_cpus = 0;   // The tightest cgroup CPU quota; 0 when there is none.
+  std::bitset<1024> cpus;          // The affinity mask.
+  double quota_cpus = 0;           // The tightest cgroup CPU quota; 0 when there is none.
+  std::uint64_t quota_cgroup = 0;  // Equal for the processes that share that quota.
   std::size_t l2_bytes = 0;
   // True if reading another core's cache is no faster than reading memory, as on Intel's server
   // processors.

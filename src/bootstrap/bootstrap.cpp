@@ -62,7 +62,8 @@ class Bootstrap {
     runtime_ = &parts_.spec.runtime();
     runtime_->check_not_forked();
     runtime_->release_retired();
-    parts_.shm_peers = std::make_unique<ShmPeers>(*runtime_, group(), settings_.loose_dtypes);
+    parts_.shm_peers = std::make_unique<ShmPeers>(*runtime_, group(), settings_.loose_dtypes,
+                                                  parts_.spec.takes_cuda);
     return {.block = local().address(),
             .process = runtime_->endpoint().address(),
             .group_size = group().size(),
@@ -95,9 +96,11 @@ class Bootstrap {
   void finish() {
     std::vector<RankResources> resources;
     std::uint64_t loose_dtypes = 0;
+    std::uint64_t refuses_cuda = 0;
     for (const int rank : group().local_ranks()) {
       resources.push_back(local()[rank].block->resources);
       if (local()[rank].block->loose_dtypes) loose_dtypes = 1;
+      if (!local()[rank].block->takes_cuda) refuses_cuda = 1;
     }
     Tuning tuning = Tuning::derive(resources);
     if (parts_.net) {
@@ -111,10 +114,11 @@ class Bootstrap {
     parts_.shm->channel_of(nullptr);
 
     const std::uint64_t id = group().is_local(0) ? local()[0].block->proposed_id : 0;
-    std::vector<std::uint64_t> agreed = {id, loose_dtypes};
+    std::vector<std::uint64_t> agreed = {id, loose_dtypes, refuses_cuda};
     if (parts_.net) max_over_all_ranks(agreed);
     if (new_network_) compare_clocks();
     group().finish_set_up(agreed[0], agreed[1] != 0);
+    parts_.all_ranks_take_cuda = agreed[2] == 0;
   }
 
   GroupParts take_parts() { return std::move(parts_); }
@@ -189,15 +193,18 @@ void adopt_known_processes(const Bootstrap& bootstrap, const GroupParts& related
   }
 }
 
-Topology topology_of(GroupState& group, const std::vector<PeerAddress>& addresses) {
-  std::vector<HostIdentity> hosts;
+// Returns the lowest rank on this rank's host. The addresses must be current.
+int find_first_local_rank(GroupState& group, const std::vector<PeerAddress>& addresses) {
   for (int rank = 0; rank < group.size(); ++rank) {
     if (const auto conflict = addresses[rank].conflict_with(group, rank)) {
       throw fail_set_up(group, ErrorKind::kMismatch, rank, *conflict);
     }
-    hosts.push_back(addresses[rank].host);
   }
-  return Topology(hosts);
+  for (int rank = 0; rank < group.rank(); ++rank) {
+    const bool has_same_key = addresses[rank].host.key == addresses[group.rank()].host.key;
+    if (has_same_key && is_served_here(addresses[rank].process)) return rank;
+  }
+  return group.rank();
 }
 
 // The addresses must be current.
@@ -216,7 +223,7 @@ void attach_local_processes(const Bootstrap& bootstrap, const std::vector<PeerAd
 }
 
 GroupSpec spec_of_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
-                           GroupOptions options) {
+                           GroupOptions options, bool takes_cuda) {
   const GroupState& whole = *parent.state;
   std::vector<bool> listed(whole.size());
   for (const int rank : ranks) {
@@ -232,6 +239,7 @@ GroupSpec spec_of_subgroup(const GroupParts& parent, const std::vector<int>& ran
           .size = static_cast<int>(ranks.size()),
           .options = std::move(options),
           .global_ranks = whole.global(ranks),
+          .takes_cuda = takes_cuda,
           .runtime = [&runtime = parent.shm->runtime()]() -> Runtime& { return runtime; },
           .adjust_tuning = parent.spec.adjust_tuning};
 }
@@ -296,8 +304,13 @@ GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gat
   for (const auto& encoded : on_all_ranks([&] { return bootstrap.make_own_address().encode(); })) {
     addresses.push_back(PeerAddress::decode(encoded));
   }
+  std::vector<HostIdentity> hosts;
+  for (const auto& first :
+       on_all_ranks([&] { return cat(find_first_local_rank(group, addresses)); })) {
+    hosts.push_back({std::stoull(first), addresses[hosts.size()].host.name});
+  }
   on_all_ranks([&] {
-    group.set_topology(topology_of(group, addresses));
+    group.set_topology(Topology(hosts));
     attach_local_processes(bootstrap, addresses);
     return "";
   });
@@ -317,9 +330,9 @@ GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gat
 }
 
 GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
-                              GroupOptions options) {
+                              GroupOptions options, bool takes_cuda) {
   parent.shm->runtime().check_not_forked();
-  Bootstrap bootstrap(spec_of_subgroup(parent, ranks, std::move(options)));
+  Bootstrap bootstrap(spec_of_subgroup(parent, ranks, std::move(options), takes_cuda));
   GroupState& group = bootstrap.group();
   group.set_topology(parent.state->topology().subset(ranks));
   bootstrap.run([&] { bootstrap.make_own_address(); });

@@ -18,6 +18,7 @@ struct GroupParts {
   std::unique_ptr<ShmPeers> shm_peers;
   std::unique_ptr<ShmTransport> shm;
   std::unique_ptr<NetTransport> net;  // Null if all ranks are on one host.
+  bool all_ranks_take_cuda = false;
 };
 
 // The three ways to set a group up differ only in where the ranks' addresses come from. Each
@@ -36,6 +37,6 @@ GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gat
 
 // The group of these ranks of `parent`, in this order. Only they call it.
 GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
-                              GroupOptions options);
+                              GroupOptions options, bool takes_cuda);
 
 }  // namespace stretto::detail

@@ -11,7 +11,7 @@ std::string PeerAddress::encode() const {
   return cat(protocol, " ", block.nonce, " ", process.id, " ", process.secret, " ", block.offset,
              " ", group_size, " ", host.key, " ", confirms, " ", std::quoted(host.name), " ",
              std::quoted(probe.host), " ", std::quoted(probe.port), " ", has_tried_to_listen, " ",
-             failed_attempts);
+             failed_attempts, " ", first_local_rank);
 }
 
 PeerAddress PeerAddress::decode(const std::string& encoded) {
@@ -21,7 +21,8 @@ PeerAddress PeerAddress::decode(const std::string& encoded) {
   in >> address.protocol >> address.block.nonce >> address.process.id >> address.process.secret >>
       address.block.offset >> address.group_size >> address.host.key >> address.confirms >>
       std::quoted(address.host.name) >> std::quoted(address.probe.host) >>
-      std::quoted(address.probe.port) >> address.has_tried_to_listen >> address.failed_attempts;
+      std::quoted(address.probe.port) >> address.has_tried_to_listen >> address.failed_attempts >>
+      address.first_local_rank;
   return address;
 }
 

@@ -14,7 +14,7 @@
 namespace stretto::detail {
 
 // Raise the last part whenever the layout or the meaning of anything shared or sent changes.
-inline constexpr std::string_view kProtocol = STRETTO_VERSION "/4";
+inline constexpr std::string_view kProtocol = STRETTO_VERSION "/5";
 
 // All that the other ranks need in order to reach a rank of a new group.
 struct PeerAddress {
@@ -32,6 +32,7 @@ struct PeerAddress {
   int group_size = 0;
   HostIdentity host = {};
   std::uint64_t confirms = 0;  // See StoreExchange.
+  int first_local_rank = 0;    // The lowest rank on its host. It is known once `confirms` is.
   SocketAddress probe = {};
   bool has_tried_to_listen = false;  // For `probe`. A rank does so once it has seen another host.
   int failed_attempts = 0;  // The earlier set-ups of this name that have failed in its process.

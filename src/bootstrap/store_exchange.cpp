@@ -82,7 +82,10 @@ Topology StoreExchange::exchange(Runtime& runtime, ShmPeers& local, PeerAddress 
   });
   std::vector<HostIdentity> hosts;
   hosts.reserve(peers_.size());
-  for (const Peer& peer : peers_) hosts.push_back(peer.address.value_or(own_).host);
+  for (const Peer& peer : peers_) {
+    const PeerAddress address = peer.is_remote ? peer.address.value_or(own_) : own_;
+    hosts.push_back({static_cast<std::uint64_t>(address.first_local_rank), address.host.name});
+  }
   return Topology(hosts);
 }
 
@@ -136,6 +139,8 @@ std::vector<int> StoreExchange::poll_confirmations(Runtime& runtime, ShmPeers& l
   if (std::ranges::none_of(peers_, &Peer::is_remote)) return {};
   std::uint64_t hash = 0;
   for (const Peer& peer : peers_) hash = mix64(hash + peer.address.value_or(own_).block.nonce);
+  own_.first_local_rank =
+      static_cast<int>(std::ranges::find(peers_, false, &Peer::is_remote) - peers_.begin());
   if (std::exchange(own_.confirms, hash) != hash) publish();
   std::vector<int> unconfirmed;
   for (int rank = 0; rank < group_.size(); ++rank) {
@@ -163,8 +168,10 @@ void StoreExchange::read_address(Runtime& runtime, ShmPeers& local, int rank) {
   const auto process = runtime.endpoint().attach(address.process);
   if (!process) return;  // It has not answered yet.
   if (*process) return local.try_pair(rank, *process, address.block);
-  peer.unreachable = true;
-  if (peer_is_also_stuck(address.block.nonce)) throw fail_to_share_memory(group_, rank);
+  peer.unreachable = !peer_is_also_stuck(address.block.nonce);
+  if (peer.unreachable) return;
+  if (is_served_here(address.process)) throw fail_to_share_memory(group_, rank);
+  peer.is_remote = true;  // It is alive, on a clone of this machine.
 }
 
 // An address that is of no use may be an earlier run's. Only a live rank answers through the store.

@@ -41,8 +41,8 @@ std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, const AllGather
 }
 
 std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
-                                                     GroupOptions options) const {
-  return make(bootstrap_subgroup(*parts_, ranks, std::move(options)));
+                                                     GroupOptions options, bool takes_cuda) const {
+  return make(bootstrap_subgroup(*parts_, ranks, std::move(options), takes_cuda));
 }
 
 std::shared_ptr<Communicator> Communicator::make(GroupParts parts) {
@@ -72,6 +72,8 @@ Communicator::~Communicator() { close(kClosingGrace); }
 const std::vector<int>& Communicator::global_ranks() const { return parts_->state->global_ranks(); }
 
 std::uint64_t Communicator::id() const { return parts_->state->id(); }
+
+bool Communicator::all_ranks_take_cuda() const { return parts_->all_ranks_take_cuda; }
 
 const GroupOptions& Communicator::options() const { return parts_->state->options(); }
 

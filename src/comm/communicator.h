@@ -32,7 +32,8 @@ class STRETTO_API Communicator final : public ExitHook {
                                             const std::vector<const Communicator*>& related = {});
   static std::shared_ptr<Communicator> join(GroupSpec spec, const AllGather& all_gather,
                                             const Connect& connect);
-  std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks, GroupOptions options) const;
+  std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks, GroupOptions options,
+                                         bool takes_cuda = false) const;
 
   ~Communicator() override;
   Communicator(const Communicator&) = delete;
@@ -46,6 +47,8 @@ class STRETTO_API Communicator final : public ExitHook {
   // The options that the group was made with.
   const GroupOptions& options() const;
   bool spans_hosts() const { return spans_hosts_; }
+  // Whether every rank said so when it joined. Ranks may differ in whether they see a GPU.
+  bool all_ranks_take_cuda() const;
   Runtime& runtime() const { return runtime_; }
   // Whether STRETTO_TRACE is on, so that its calls' Annotations are read.
   bool recorded() const { return recorder_ != nullptr; }

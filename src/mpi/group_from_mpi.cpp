@@ -85,6 +85,9 @@ void watch_for_finalize() {
 }  // namespace
 
 Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
+  int is_finalized = 0;
+  MPI_Finalized(&is_finalized);
+  if (is_finalized != 0) detail::reject("group_from_mpi: MPI_Finalize has been called");
   int level = 0;
   MPI_Initialized(&level);
   if (level != 0) MPI_Query_thread(&level);
@@ -93,6 +96,11 @@ Group group_from_mpi(MPI_Comm communicator, const GroupOptions& options) {
   }
   if (communicator == MPI_COMM_NULL) {
     detail::reject("group_from_mpi: the communicator is MPI_COMM_NULL");
+  }
+  int is_inter = 0;
+  MPI_Comm_test_inter(communicator, &is_inter);
+  if (is_inter != 0) {
+    detail::reject("group_from_mpi: an intercommunicator is not a group; use MPI_Intercomm_merge");
   }
   static std::once_flag watching;
   std::call_once(watching, watch_for_finalize);

@@ -8,7 +8,7 @@ namespace stretto::detail {
 
 // Why a task is blocked. With neither member set, it only waits for another task.
 struct BlockedOn {
-  bool computing = false;                 // It waits for local work, which will end by itself.
+  bool computing = false;  // Its wait will end by itself, as one for local work does.
   std::optional<BlockedCall> peers = {};  // It waits for other ranks.
 };
 

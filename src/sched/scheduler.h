@@ -98,6 +98,7 @@ class Scheduler {
 
   // For Task.
   bool set_callback(Task& task, std::function<void()> callback, bool keeps_order);
+  bool add_observer(Task& task, std::function<void()> callback);
   static void add_interest(Task& task, int change) { task.interest_ += change; }
   void add_waiter(Task& task, int change);
   void park(Task& task);

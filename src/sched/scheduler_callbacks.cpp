@@ -111,6 +111,13 @@ bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool ke
   return true;
 }
 
+bool Scheduler::add_observer(Task& task, std::function<void()> callback) {
+  const std::scoped_lock lock(mutex_);
+  if (task.done()) return false;
+  task.callbacks_.push_back(std::move(callback));
+  return true;
+}
+
 void Scheduler::run_callback(CallbackSlot& slot, StreamId stream,
                              const std::function<void()>& callback) {
   const bool has_turn = slot.queue->outer_queue_ != nullptr;

@@ -75,6 +75,9 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   // task's queue are ordered as if it issued them now, which makes the order the same on every
   // rank.
   bool on_done(std::function<void()> callback, bool keeps_order = false);
+  // The same for a callback that only takes note: the task does not count as awaited for it, so an
+  // idle receive still has no timeout.
+  bool observe(std::function<void()> callback);
 
   // Drivers skip a parked task. See StateMachine::offer_parking.
   void park();

@@ -164,4 +164,9 @@ bool Task::on_done(std::function<void()> callback, bool keeps_order) {
   return runtime_.scheduler().set_callback(*this, std::move(callback), keeps_order);
 }
 
+bool Task::observe(std::function<void()> callback) {
+  runtime_.check_not_forked();
+  return runtime_.scheduler().add_observer(*this, std::move(callback));
+}
+
 }  // namespace stretto::detail

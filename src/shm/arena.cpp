@@ -8,11 +8,29 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/machine.h"
 
 namespace stretto::detail {
+
+namespace {
+
+// Reading a hole through the descriptor commits no memory, so only the pages in use are written.
+bool overwrite_with_zeros(int file, Range range) {
+  const std::vector<std::byte> zeros(page_bytes());
+  std::vector<std::byte> page(page_bytes());
+  const auto whole_page = static_cast<ssize_t>(page_bytes());
+  for (Offset offset = range.offset; offset < range.offset + range.bytes; offset += page_bytes()) {
+    const auto at = static_cast<off_t>(offset);
+    if (pread(file, page.data(), page.size(), at) != whole_page) return false;
+    if (page != zeros && pwrite(file, zeros.data(), zeros.size(), at) != whole_page) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 Arena::Arena() {
   Descriptor file(memfd_create("stretto", MFD_CLOEXEC | MFD_ALLOW_SEALING));
@@ -67,10 +85,12 @@ void Arena::add_extent() {
 }
 
 void Arena::release(Range range) {
-  if (fallocate(mapping_->descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                static_cast<off_t>(range.offset), static_cast<off_t>(range.bytes)) != 0) {
-    return;  // The range would not read as zeros, so it is not used again.
-  }
+  const int file = mapping_->descriptor();
+  const bool is_hole =
+      fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(range.offset),
+                static_cast<off_t>(range.bytes)) == 0;
+  // A range that does not read as zeros cannot be used again.
+  if (!is_hole && !overwrite_with_zeros(file, range)) return;
   const std::scoped_lock lock(mutex_);
   const auto join_next = [&](auto first) {
     const auto next = std::next(first);

@@ -24,7 +24,8 @@ class Arena {
 
   // The range reads as zeros. Only its first `committed_bytes` are backed by memory.
   Range allocate(std::size_t bytes, std::size_t committed_bytes);
-  // Returns the memory to the system. No peer may touch the range any more.
+  // Returns the memory to the system. Where holes cannot be punched, as on gVisor, it is kept for
+  // later allocations. No peer may touch the range any more.
   void release(Range range);
 
  private:

@@ -132,6 +132,11 @@ void DescriptorServer::serve(int descriptor) {
 
 void DescriptorServer::stop() { shutdown(listener_.get(), SHUT_RDWR); }
 
+bool is_served_here(ShmAddress address) {
+  const Descriptor server = open_socket();
+  return with_name(connect, server, address) || errno != ECONNREFUSED;
+}
+
 std::optional<Descriptor> fetch_descriptor(ShmAddress address) {
   const Descriptor server = open_socket();
   if (!with_name(connect, server, address)) {

@@ -32,4 +32,7 @@ class DescriptorServer {
 // been no answer yet: the process is slow or stopped, or is dead and its child holds the socket.
 std::optional<Descriptor> fetch_descriptor(ShmAddress address);
 
+// False if no socket has this address here: the process has ended, or is on another machine.
+bool is_served_here(ShmAddress address);
+
 }  // namespace stretto::detail

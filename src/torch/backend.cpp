@@ -6,21 +6,42 @@
 #include "base/errors.h"
 #include "torch/errors.h"
 #include "torch/memory.h"
+#include "torch/python_connect.h"
 
 namespace stretto::adapter {
 namespace {
 
+// Gloo never calls `check`, so a store that is written in Python may lack it. There, a counter
+// beside each key tells whether that has been set.
 class TorchStore final : public Store {
  public:
   explicit TorchStore(c10d::Store& store) : store_(store) {}
 
-  void set(const std::string& key, const std::string& value) override { store_.set(key, value); }
+  void set(const std::string& key, const std::string& value) override {
+    store_.set(key, value);
+    if (!can_check()) store_.add(counter_of(key), 1);
+  }
   std::optional<std::string> get(const std::string& key) override {
-    return store_.check({key}) ? std::optional(store_.get_to_str(key)) : std::nullopt;
+    const bool is_set = can_check() ? store_.check({key}) : store_.add(counter_of(key), 0) > 0;
+    return is_set ? std::optional(store_.get_to_str(key)) : std::nullopt;
   }
 
  private:
+  static std::string counter_of(const std::string& key) { return key + "/times set"; }
+
+  bool can_check() {
+    if (can_check_) return *can_check_;
+    try {
+      store_.check({"stretto"});
+      return can_check_.emplace(true);
+    } catch (const std::runtime_error& error) {
+      if (std::string_view(error.what()).find("pure virtual") == std::string_view::npos) throw;
+      return can_check_.emplace(false);
+    }
+  }
+
   c10d::Store& store_;
+  std::optional<bool> can_check_;
 };
 
 // PyTorch's own intra-op threads. Its C entrance needs no OpenMP on our side.
@@ -41,36 +62,49 @@ Parallel intra_op_threads() {
 }  // namespace
 
 Backend::Backend(const Request& request)
-    : Backend(guarded([&] { return join(request); }), request.takes_cuda) {
-  is_world_ = request.global_ranks.empty();
-  asked_as_ = request.asked_as;
-}
+    : Backend(guarded([&] { return join(request); }), request.traits,
+              !request.global_ranks.empty()) {}
 
-Backend::Backend(std::shared_ptr<detail::Communicator> communicator, bool takes_cuda)
-    : c10d::Backend(communicator->rank(), communicator->size()),
+Backend::Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits,
+                 bool is_part_of_default)
+    : BackendOfRelease(communicator->rank(), communicator->size()),
       communicator_(std::move(communicator)),
       global_ranks_(communicator_->global_ranks()),
+      traits_(std::move(traits)),
+      is_part_of_default_(is_part_of_default),
       options_(c10::make_intrusive<Options>("stretto", communicator_->options().timeout)) {
   options_->group_name = communicator_->options().name;
   options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
-  if (takes_cuda) cuda_ = guarded([&] { return std::make_unique<CudaCalls>(*communicator_); });
+  if (communicator_->all_ranks_take_cuda()) {
+    cuda_ = guarded([&] { return std::make_unique<CudaCalls>(*communicator_); });
+  }
   init();
 }
 
 std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
   const GroupOptions options = {
       .name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()};
+  const bool takes_cuda = request.traits.takes_cuda;
+  // Only the world is sure to be alive on every rank, so that all of them do without the store.
+  if (request.world) {
+    return request.world->communicator_->subgroup(request.global_ranks, options, takes_cuda);
+  }
   std::vector<const detail::Communicator*> related;
   for (const auto& other : request.others) {
-    // Only the world is sure to be alive on every rank, so that all of them do without the store.
-    if (other->is_world_) return other->communicator_->subgroup(request.global_ranks, options);
-    related.push_back(other->communicator_.get());
+    if (other->is_part_of_default_) related.push_back(other->communicator_.get());
   }
   TorchStore store(*request.store);
   return detail::Communicator::join(
-      {request.rank, request.size, options, request.global_ranks, request.own_network_address,
-       /*prefers_ucx=*/true, request.bundled_ucx},
-      store, request.connect, related);
+      {.rank = request.rank,
+       .size = request.size,
+       .options = options,
+       .global_ranks = request.global_ranks,
+       .own_network_address =
+           [&](const std::string& peer) { return own_network_address(request.store, peer); },
+       .bundled_ucx = request.traits.bundled_ucx,
+       .takes_cuda = takes_cuda},
+      store, connect_through_gloo(request.store, request.rank, request.size, request.timeout),
+      related);
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
@@ -80,10 +114,21 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   GroupOptions part_options = communicator_->options();
   part_options.name = options->group_name;
   part_options.timeout = options->timeout;
-  auto part = c10::make_intrusive<Backend>(
-      guarded([&] { return communicator_->subgroup(ranks, part_options); }), cuda_ != nullptr);
-  part->asked_as_ = asked_as_;
-  return part;
+  return c10::make_intrusive<Backend>(
+      guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
+      traits_, is_part_of_default_);
+}
+
+// The merged group is a world of its own, whose ranks meet through the store.
+c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const c10::intrusive_ptr<Options>& options,
+                                                 const int& rank, const int& size) {
+  return c10::make_intrusive<Backend>(Request{.store = store,
+                                              .rank = rank,
+                                              .size = size,
+                                              .name = options->group_name,
+                                              .timeout = options->timeout,
+                                              .traits = traits_});
 }
 
 void Backend::abort() {

@@ -11,16 +11,25 @@
 #include "comm/communicator.h"
 #include "torch/cuda_calls.h"
 #include "torch/plan.h"
+#include "torch/releases.h"
 #include "torch/work.h"
 
 namespace stretto::adapter {
 
 // Where PyTorch has an old and a new name for a method, the old one works in every release.
-class Backend final : public c10d::Backend {
+class Backend final : public BackendOfRelease {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
+
+  // What a group passes on to those that are split from it, or merged with it.
+  struct Traits {
+    std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
+    std::string bundled_ucx;
+    bool takes_cuda = false;  // It counts only if all ranks say so.
+    bool has_flight_recorder = false;
+  };
 
   struct Request {
     c10::intrusive_ptr<c10d::Store> store;
@@ -28,19 +37,18 @@ class Backend final : public c10d::Backend {
     int size = 0;
     std::string name;
     std::chrono::milliseconds timeout{};
-    std::vector<int> global_ranks;  // Empty for the world.
+    std::vector<int> global_ranks = {};  // Empty for a world.
+    // The default group's backend, if the new group is a part of that.
+    c10::intrusive_ptr<Backend> world = {};
     // Live groups, through which some ranks may have met already.
-    std::vector<c10::intrusive_ptr<Backend>> others;
-    detail::Connect connect;  // For ranks that turn out to be on several hosts.
-    std::function<std::string(const std::string& peer)> own_network_address;
-    std::string bundled_ucx;
-    bool takes_cuda = false;  // It must be the same on all ranks.
-    std::string asked_as;     // "gloo" under STRETTO_REPLACE_GLOO.
+    std::vector<c10::intrusive_ptr<Backend>> others = {};
+    Traits traits = {};
   };
 
-  // Blocks until all ranks have met.
+  // Blocks until all ranks have met. The caller must not hold the GIL.
   explicit Backend(const Request& request);
-  Backend(std::shared_ptr<detail::Communicator> communicator, bool takes_cuda);
+  Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits,
+          bool is_part_of_default);
 
   // backend.cpp: the group.
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
@@ -56,9 +64,14 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override;
+  void enableCollectivesTiming() override { is_timed_.store(true); }
   void startCoalescing() override;
   Handle endCoalescing() override;
-  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
+  // PyTorch gives only the device's index, and the CPU has none.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   std::shared_ptr<c10::Allocator> getMemAllocator() override;
 
@@ -117,13 +130,18 @@ class Backend final : public c10d::Backend {
   // Has `build` fill in a plan, and launches it.
   template <class Build>
   Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
+  // An error's message ends with what `addition` makes of the group's failure.
+  Handle run_barrier(const c10d::BarrierOptions& options,
+                     const std::function<std::string(const detail::Failure&)>& addition);
   // launch.cpp.
   Handle launch(Plan& plan, c10d::OpType type, Mode mode);
-  Handle dispatch(Plan& plan, c10d::OpType type, bool async);
+  Handle dispatch(Plan& plan, c10d::OpType type, Mode mode);
   Handle submit(detail::TaskKind kind, std::unique_ptr<detail::CallSequence> call_sequence,
-                Tensors results, c10d::OpType type, bool async);
-  // Adds the work to the coalescing block, if there is one, and returns it.
-  Handle add_to_coalesced(c10::intrusive_ptr<TaskWork> work);
+                Tensors results, c10d::OpType type, Mode mode);
+  // A blocking call usually returns no Work, which saves time. Some of PyTorch's tools need one.
+  bool needs_work(Mode mode) const;
+  // Readies a new work for the program, and waits for it if its call is a blocking one.
+  Handle hand_out(c10::intrusive_ptr<TaskWork> work, Mode mode);
   // Shows the call that `start` makes to the profiler.
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   detail::Communicator& communicator();
@@ -131,12 +149,13 @@ class Backend final : public c10d::Backend {
 
   std::shared_ptr<detail::Communicator> communicator_;
   std::vector<int> global_ranks_;
-  bool is_world_ = false;
+  Traits traits_;
+  bool is_part_of_default_;  // Only then are its global ranks those of the default group.
   c10::intrusive_ptr<Options> options_;
   std::atomic<bool> named_ = false;
   std::atomic<std::uint64_t> sequence_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
-  std::string asked_as_ = "stretto";
+  std::atomic<bool> is_timed_ = false;
   std::unique_ptr<CudaCalls> cuda_;
   bool recorded_ = communicator_->recorded();
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 #include "base/errors.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
+#include "torch/gloo_phrases.h"
 #include "torch/releases.h"
 #include "torch/sparse.h"
 
@@ -109,7 +110,7 @@ Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOption
       constexpr OpType kType = OpType::_ALLREDUCE_SPARSE;
       const auto start = [&] {
         return submit(detail::TaskKind::kCollective, std::move(call_sequence), tensors, kType,
-                      options.asyncOp);
+                      options);
       };
       if (!at::hasCallbacks()) return start();
       const detail::Call shown({Op::kAllReduce});
@@ -281,15 +282,31 @@ Backend::Handle Backend::recvAnysource(Tensors& tensors, int tag) {
 }
 
 Backend::Handle Backend::barrier(const c10d::BarrierOptions& options) {
-  return issue(Op::kBarrier, OpType::BARRIER, options, [](Plan& plan) { plan.add_barrier(); });
+  return run_barrier(options, gloo_on_barrier);
 }
 
 // Every timeout names all the ranks that are missing, on every rank that is there.
-void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
   c10d::BarrierOptions blocking = options;
   blocking.asyncOp = false;
   if (options.timeout.count() == 0) blocking.timeout = std::chrono::milliseconds(1);
-  barrier(blocking);
+  const auto limit = options.timeout.count() < 0 ? options_->timeout : options.timeout;
+  run_barrier(blocking, [&](const detail::Failure& failure) {
+    return gloo_on_monitored_barrier(failure, rank_, wait_all_ranks, limit);
+  });
+}
+
+Backend::Handle Backend::run_barrier(
+    const c10d::BarrierOptions& options,
+    const std::function<std::string(const detail::Failure&)>& addition) {
+  try {
+    Plan plan(Op::kBarrier);
+    plan.add_barrier();
+    return launch(plan, OpType::BARRIER, options);
+  } catch (const Error& error) {
+    const std::optional<detail::Failure> failure = communicator_->failure();
+    throw_to_torch({error.kind(), error.what() + (failure ? addition(*failure) : "")});
+  }
 }
 
 void Backend::fused_all_reduce(const at::Tensor& input, const at::Tensor* residual,

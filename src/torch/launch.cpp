@@ -1,5 +1,7 @@
 // How a planned call is started, profiled and coalesced.
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "base/errors.h"
 #include "record/annotation.h"
 #include "torch/backend.h"
@@ -9,12 +11,12 @@ namespace stretto::adapter {
 Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
   plan.validate(rank_, size_);
   if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
-  if (!recorded_ && !at::hasCallbacks()) return dispatch(plan, type, mode.async);
+  if (!recorded_ && !at::hasCallbacks()) return dispatch(plan, type, mode);
   using enum Plan::Use;
   const detail::Annotated annotated({{}, plan.first_shape(kRead), plan.first_shape(kWrite)});
-  if (!at::hasCallbacks() || plan.calls().empty()) return dispatch(plan, type, mode.async);
+  if (!at::hasCallbacks() || plan.calls().empty()) return dispatch(plan, type, mode);
   return profiled({type, mode.async, plan.calls(), plan.tensors(kRead), plan.tensors(kWrite)},
-                  [&] { return dispatch(plan, type, mode.async); });
+                  [&] { return dispatch(plan, type, mode); });
 }
 
 Backend::Handle Backend::profiled(const Parameters& parameters,
@@ -22,11 +24,11 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
   const bool transfer = is_transfer(parameters.calls[0].signature.op);
   const std::string name = getGroupUid().empty() ? options_->group_name : getGroupUid();
   const auto profile = std::make_shared<Profile>(
-      ProfiledGroup{asked_as_, name, getGroupDesc(), global_ranks_, rank_},
+      ProfiledGroup{traits_.asked_as, name, getGroupDesc(), global_ranks_, rank_},
       (transfer ? transfers_ : sequence_).load() + 1, transfer);
   Handle work;
   profile->around_issue(parameters, [&] { work = start(); });
-  if (work) {
+  if (parameters.async) {
     static_cast<TaskWork&>(*work).set_profile(profile);
   } else {
     profile->end_span();
@@ -35,40 +37,54 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
   return work;
 }
 
-Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, bool async) {
+bool Backend::needs_work(Mode mode) const {
+  return mode.async || traits_.has_flight_recorder ||
+         c10d::allow_inflight_collective_as_graph_input();
+}
+
+Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, Mode mode) {
   if (plan.device().is_cuda()) {
-    if (!cuda_)
+    if (!cuda_) {
       detail::reject(name_of(plan.op()), ": this group takes only tensors on the CPU, not on ",
-                     plan.device());
+                     plan.device(), traits_.takes_cuda ? "; some of its ranks see no GPU" : "");
+    }
     communicator();
-    return add_to_coalesced(
-        cuda_->run(plan, type, ++(is_transfer(plan.op()) ? transfers_ : sequence_), async));
+    const std::uint64_t sequence = ++(is_transfer(plan.op()) ? transfers_ : sequence_);
+    auto work = cuda_->run(plan, type, sequence, needs_work(mode));
+    return work ? hand_out(std::move(work), mode) : nullptr;
   }
-  if (const detail::Call* call = plan.plain_call(); call != nullptr && !async) {
+  if (const detail::Call* call = plan.plain_call(); call != nullptr && !needs_work(mode)) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
     communicator().run(*call);
     return nullptr;
   }
   const detail::Op op = plan.op();
   Tensors results = plan.results();
-  return submit(kind_of(op), std::move(plan).into_call_sequence(), std::move(results), type, async);
+  return submit(kind_of(op), std::move(plan).into_call_sequence(), std::move(results), type, mode);
 }
 
 Backend::Handle Backend::submit(detail::TaskKind kind,
                                 std::unique_ptr<detail::CallSequence> call_sequence,
-                                Tensors results, c10d::OpType type, bool async) {
+                                Tensors results, c10d::OpType type, Mode mode) {
   const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
   auto task = communicator().submit(kind, std::move(call_sequence));
-  if (!async) {
-    task->wait();
-    return nullptr;
-  }
-  return add_to_coalesced(c10::make_intrusive<TaskWork>(
-      rank_, type, sequence, TaskWork::Tasks{std::move(task)}, std::move(results)));
+  if (!mode.async) task->wait();
+  if (!needs_work(mode)) return nullptr;
+  return hand_out(c10::make_intrusive<TaskWork>(
+                      rank_, type, sequence, TaskWork::Tasks{std::move(task)}, std::move(results)),
+                  mode);
 }
 
-Backend::Handle Backend::add_to_coalesced(c10::intrusive_ptr<TaskWork> work) {
-  if (work && coalescing_.load()) {
+Backend::Handle Backend::hand_out(c10::intrusive_ptr<TaskWork> work, Mode mode) {
+  work->set_timeout(mode.timeout.count() > 0 ? mode.timeout : options_->timeout);
+  if (is_timed_.load() && mode.async) work->start_timing();
+  if (traits_.has_flight_recorder) {
+    if (auto report = completion_report(work->getCompletionKey()))
+      work->on_success(std::move(report));
+  }
+  if (!mode.async) {
+    work->wait(kNoTimeout);
+  } else if (coalescing_.load()) {
     const std::scoped_lock lock(mutex_);
     coalesced_.push_back(work);
   }
@@ -93,8 +109,10 @@ Backend::Handle Backend::endCoalescing() {
     std::ranges::copy(work->tasks(), std::back_inserter(tasks));
     std::ranges::copy(work->result(), std::back_inserter(results));
   }
-  return c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
-                                       std::move(tasks), std::move(results), std::move(on_device));
+  return hand_out(
+      c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
+                                    std::move(tasks), std::move(results), std::move(on_device)),
+      true);
 }
 
 }  // namespace stretto::adapter

@@ -15,7 +15,6 @@
 #include "torch/errors.h"
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
-#include "torch/python_connect.h"
 #include "torch/python_hooks.h"
 #include "torch/split_backward.h"
 
@@ -76,23 +75,27 @@ std::array<PyMethodDef, 2> fast_functions = {
 
 BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                             std::string name, std::chrono::milliseconds timeout,
-                            std::vector<int> global_ranks, std::vector<BackendPointer> others,
-                            std::string bundled_ucx, bool takes_cuda, std::string asked_as) {
-  const Backend::Request request = {
-      store,
-      rank,
-      size,
-      std::move(name),
-      timeout,
-      std::move(global_ranks),
-      std::move(others),
-      connect_through_gloo(store, rank, size, timeout),
-      [&](const std::string& peer) { return own_network_address(store, peer); },
-      std::move(bundled_ucx),
-      takes_cuda,
-      std::move(asked_as)};
+                            std::vector<int> global_ranks,
+                            const std::optional<BackendPointer>& world,
+                            std::vector<BackendPointer> others, Backend::Traits traits) {
+  const Backend::Request request = {store,
+                                    rank,
+                                    size,
+                                    std::move(name),
+                                    timeout,
+                                    std::move(global_ranks),
+                                    world.value_or(nullptr),
+                                    std::move(others),
+                                    std::move(traits)};
   const py::gil_scoped_release released;
   return c10::make_intrusive<Backend>(request);
+}
+
+auto static_method_of_gloo(const char* name) {
+  return [name](const py::args& arguments, const py::kwargs& keywords) {
+    const py::object gloo = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
+    return gloo.attr(name)(*arguments, **keywords);
+  };
 }
 
 // Autograd carries a Python hook's exception in a type that only PyTorch's own bindings know.
@@ -114,6 +117,10 @@ PYBIND11_MODULE(_stretto_adapter, module) {
   if (PyModule_AddFunctions(module.ptr(), fast_functions.data()) != 0)
     throw py::error_already_set();
 
+  py::class_<Backend::Traits>(module, "Traits")
+      .def(py::init<std::string, std::string, bool, bool>(), py::arg("asked_as"),
+           py::arg("bundled_ucx"), py::arg("takes_cuda") = false,
+           py::arg("has_flight_recorder") = false);
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("_set_default_timeout", &Backend::setTimeout)
@@ -124,6 +131,9 @@ PYBIND11_MODULE(_stretto_adapter, module) {
              return py::capsule(new Pointer(self.shared_communicator()),
                                 [](void* pointer) { delete static_cast<Pointer*>(pointer); });
            })
+      // Programs reach these through a group's backend, to make a ProcessGroupGloo of their own.
+      .def_static("create_device", static_method_of_gloo("create_device"))
+      .def_static("create_default_device", static_method_of_gloo("create_default_device"))
       // Ranks outside a new group have nothing to do.
       .def("perform_nocolor_split", [](Backend&, const py::object& /*device*/) {})
       .def(

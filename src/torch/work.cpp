@@ -33,7 +33,88 @@ struct Countdown {
   std::atomic<std::size_t> left = 0;
 };
 
+c10d::WorkResult result_of(const TaskWork::Tasks& tasks) {
+  for (const auto& task : tasks) {
+    if (const auto& error = task->error()) {
+      return error->kind() == ErrorKind::kTimeout ? c10d::WorkResult::TIMEOUT
+                                                  : c10d::WorkResult::COMM_ERROR;
+    }
+  }
+  return c10d::WorkResult::SUCCESS;
+}
+
 }  // namespace
+
+// How and when the work has ended. A thread of the pool notes it, or a waiter that gets there
+// first.
+struct TaskWork::Outcome {
+  void count() {
+    if (--left == 0) settle();
+  }
+  // All tasks must be done.
+  void settle() {
+    if (is_settled.exchange(true)) return;
+    ended = detail::Clock::now();
+    future->markCompleted(static_cast<int64_t>(result_of(tasks)));
+  }
+
+  Tasks tasks;
+  std::atomic<std::size_t> left = 0;
+  std::atomic<bool> is_settled = false;
+  detail::Clock::time_point ended;  // It may be read once the future is complete.
+  c10::intrusive_ptr<c10::ivalue::Future> future =
+      c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+};
+
+std::uint64_t TaskWork::next_key() {
+  static std::atomic<std::uint64_t> works = 0;
+  return works.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
+// Nothing observes a call on a GPU, so its outcome is settled by its wait.
+std::shared_ptr<TaskWork::Outcome> TaskWork::outcome() {
+  const auto made = std::make_shared<Outcome>();
+  made->tasks = tasks_;
+  made->left = tasks_.size() + 1;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (outcome_) return outcome_;
+    outcome_ = made;
+  }
+  guarded([&] {
+    for (const auto& task : tasks_) {
+      if (!task->observe([made] { made->count(); })) made->count();
+    }
+  });
+  if (on_device_.empty()) made->count();
+  return made;
+}
+
+void TaskWork::start_timing() {
+  if (!on_device_.empty()) return;
+  issued_ = detail::Clock::now();
+  outcome();
+}
+
+void TaskWork::on_success(std::function<void()> callback) {
+  outcome()->future->addCallback([callback = std::move(callback)](c10::ivalue::Future& result) {
+    if (result.value().toInt() == static_cast<int64_t>(c10d::WorkResult::SUCCESS)) callback();
+  });
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFutureResult() {
+  TORCH_CHECK(hasFutureResult(), "a call on a GPU has no future result");
+  return outcome()->future;
+}
+
+float TaskWork::getDuration() const {
+  TORCH_CHECK(issued_, "only calls on the CPU are timed, after _enable_collectives_timing");
+  const auto is_done = [](const auto& task) { return task->done(); };
+  TORCH_CHECK(std::ranges::all_of(tasks_, is_done), "a call has a duration only once it has ended");
+  outcome_->settle();
+  outcome_->future->wait();
+  return std::chrono::duration<float, std::milli>(outcome_->ended - *issued_).count();
+}
 
 // A callback would make a receive count as awaited, so the span of a transfer ends with its wait.
 void TaskWork::set_profile(std::shared_ptr<Profile> profile) {
@@ -74,7 +155,9 @@ bool TaskWork::wait(std::chrono::milliseconds timeout) {
   });
   std::unique_lock lock(mutex_);
   const auto future = future_;
+  const auto observed = outcome_;
   lock.unlock();
+  if (observed) observed->settle();
   if (future && on_device_.empty()) future->wait();
   synchronize();
   return true;

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -27,8 +28,11 @@ class TaskWork final : public c10d::Work {
 
   const Tasks& tasks() const { return tasks_; }
   const std::vector<OnDevice>& on_device() const { return on_device_; }
-  // It must be called before the work is handed to the program.
+  // These must be called before the work is handed to the program.
   void set_profile(std::shared_ptr<Profile> profile);
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  void start_timing();
+  void on_success(std::function<void()> callback);
 
   bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
@@ -37,15 +41,32 @@ class TaskWork final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
   bool wait(std::chrono::milliseconds timeout) override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+  float getDuration() const override;
   uint64_t getSequencenumber() const override { return sequence_; }
+  // NOLINTBEGIN: older releases have nothing to override.
+  std::chrono::milliseconds getTimeout() const { return timeout_; }
+  uint64_t getCompletionKey() const { return key_; }
+  bool hasFutureResult() const { return on_device_.empty(); }
+  // NOLINTEND
 
  private:
+  struct Outcome;
+
+  static std::uint64_t next_key();
+  // Starts to observe the tasks, the first time.
+  std::shared_ptr<Outcome> outcome();
+
   std::uint64_t sequence_;
   Tasks tasks_;
   std::vector<at::Tensor> outputs_;
   std::vector<OnDevice> on_device_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::shared_ptr<Profile> profile_;
+  std::shared_ptr<Outcome> outcome_;
+  std::chrono::milliseconds timeout_{};
+  std::optional<detail::Clock::time_point> issued_;
+  std::uint64_t key_ = next_key();
 };
 
 }  // namespace stretto::adapter

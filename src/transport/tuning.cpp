@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <limits>
+#include <map>
 
 namespace stretto::detail {
 namespace {
@@ -17,16 +18,22 @@ struct CpuBudget {
 
 CpuBudget cpu_budget_of(std::span<const RankResources> ranks) {
   decltype(Machine::cpus) mask;
-  double quota = std::numeric_limits<double>::infinity();
+  std::map<std::uint64_t, int> ranks_in_cgroup;
   for (const RankResources& rank : ranks) {
     mask |= rank.machine.cpus;
-    if (rank.machine.quota_cpus > 0) quota = std::min(quota, rank.machine.quota_cpus);
+    if (rank.machine.quota_cpus > 0) ++ranks_in_cgroup[rank.machine.quota_cgroup];
   }
   const auto size = static_cast<double>(ranks.size());
   const auto cpus = static_cast<double>(mask.count());
-  if (quota < std::min(size, cpus)) return {Oversubscription::kQuota, 1};
+  double share = cpus / size;
+  for (const RankResources& rank : ranks) {
+    if (rank.machine.quota_cpus == 0) continue;
+    const double sharers = ranks_in_cgroup[rank.machine.quota_cgroup];
+    if (rank.machine.quota_cpus < std::min(sharers, cpus)) return {Oversubscription::kQuota, 1};
+    share = std::min(share, rank.machine.quota_cpus / sharers);
+  }
   if (cpus < size) return {Oversubscription::kCpus, 1};
-  return {Oversubscription::kNone, static_cast<int>(std::min(cpus, quota) / size)};
+  return {Oversubscription::kNone, static_cast<int>(share)};
 }
 
 }  // namespace

@@ -52,6 +52,17 @@ TEST_F(FakeRoot, TheTightestQuotaOfACgroupAndItsAncestorsCounts) {
   EXPECT_EQ(detail::Machine::read(root.path()).quota_cpus, 1.5);
 }
 
+TEST_F(FakeRoot, ProcessesShareAQuotaOnlyIfOneCgroupSetsIt) {
+  const auto cgroup_of = [&](const std::string& container) {
+    write("proc/self/cgroup", "0::/pod/" + container + "\n");
+    write("sys/fs/cgroup/pod/" + container + "/cpu.max", "200000 100000\n");
+    return detail::Machine::read(root.path()).quota_cgroup;
+  };
+  EXPECT_NE(cgroup_of("a"), cgroup_of("b"));
+  write("sys/fs/cgroup/pod/cpu.max", "100000 100000\n");
+  EXPECT_EQ(cgroup_of("a"), cgroup_of("b"));
+}
+
 TEST_F(FakeRoot, AVersionOneQuotaIsFoundAtTheContainersTop) {
   write("proc/self/cgroup", "3:cpuset:/x\n2:cpu,cpuacct:/docker/abc\n");
   write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
@@ -90,6 +101,25 @@ TEST_F(FakeRoot, ObtainableMemoryRespectsTheCgroupButNotItsFileCache) {
   write("sys/fs/cgroup/memory.max", "1000\n");
   write("sys/fs/cgroup/memory.stat", "anon 300\nfile 600\nshmem 100\n");
   EXPECT_EQ(detail::obtainable_bytes(root.path()), 600);
+}
+
+TEST_F(FakeRoot, SwapCountsOnlyAsFarAsTheCgroupMayUseIt) {
+  write("proc/meminfo", "MemAvailable: 8000 kB\nSwapFree: 5 kB\n");
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "1000\n");
+  write("sys/fs/cgroup/memory.swap.max", "max\n");
+  EXPECT_EQ(detail::obtainable_bytes(root.path()), 1000 + 5 * 1024);
+  write("sys/fs/cgroup/memory.swap.max", "300\n");
+  write("sys/fs/cgroup/memory.swap.current", "100\n");
+  EXPECT_EQ(detail::obtainable_bytes(root.path()), 1200);
+
+  write("proc/self/cgroup", "4:memory:/\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
+  write("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "1500\n");
+  write("sys/fs/cgroup/memory/memory.stat", "total_rss 200\ntotal_swap 50\n");
+  EXPECT_EQ(detail::obtainable_bytes(root.path()), 1250);
+  write("sys/fs/cgroup/memory/memory.swappiness", "0\n");
+  EXPECT_EQ(detail::obtainable_bytes(root.path()), 800);
 }
 
 TEST(FileStore, KeepsAnyKeyApartAndInsideItsFolder) {

@@ -37,6 +37,7 @@ std::string name_of(stretto::ErrorKind kind) {
   if (kind == stretto::ErrorKind::kRankLost) return "rank lost";
   if (kind == stretto::ErrorKind::kTimeout) return "timeout";
   if (kind == stretto::ErrorKind::kAborted) return "aborted";
+  if (kind == stretto::ErrorKind::kInvalidArgument) return "invalid argument";
   return "another kind";
 }
 
@@ -79,6 +80,25 @@ void set_up_without_the_last_rank() {
   MPI_Finalize();
 }
 
+void give_unusable_communicators() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  const auto try_with = [rank](MPI_Comm communicator) {
+    try {
+      stretto::group_from_mpi(communicator);
+    } catch (const stretto::Error& error) {
+      print_error(rank, error);
+    }
+  };
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm between_halves = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
+  MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - rank % 2, 0, &between_halves);
+  try_with(between_halves);
+  MPI_Finalize();
+  try_with(MPI_COMM_WORLD);
+}
+
 void report_a_failure(const std::string& scenario) {
   stretto::GroupOptions options;
   if (scenario == "timeout") options.timeout = std::chrono::seconds(2);
@@ -107,6 +127,8 @@ int main(int count, char** arguments) {
     make_groups_in_turn();
   } else if (std::string(arguments[1]) == "absent from set-up") {
     set_up_without_the_last_rank();
+  } else if (std::string(arguments[1]) == "unusable") {
+    give_unusable_communicators();
   } else {
     report_a_failure(arguments[1]);
   }

@@ -36,6 +36,19 @@ def test_run_gives_an_unedited_program_stretto_and_its_share_of_threads(tmp_path
     assert given == threads if threads else 1 <= int(given) <= max(1, os.cpu_count() // 2)
 
 
+@pytest.mark.parametrize(
+    ("options", "autoload", "is_replaced"),
+    [(["--start-method=fork", "--run-path"], None, True), ([], "0", False)],
+)
+def test_run_says_whether_gloo_is_replaced(tmp_path, options, autoload, is_replaced):
+    (script := tmp_path / "script.py").write_text(UNEDITED)
+    settings = {"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
+    done = run(*STRETTO, "run", *options, *LOOPBACK, script, "word", "gloo", env=settings)
+    assert ("_stretto_adapter" in done.stdout, done.returncode) == (is_replaced, 0), done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if line.startswith("stretto ")]
+    assert ("means Stretto" if is_replaced else "stays real Gloo") in line
+
+
 def test_run_fails_when_a_rank_does(tmp_path):
     (script := tmp_path / "bad.py").write_text("raise SystemExit(3)")
     assert run(*STRETTO, "run", *LOOPBACK, script).returncode == 1
@@ -60,9 +73,7 @@ def test_ranks_get_neighbouring_nodes_and_a_share_of_the_cores():
 def test_a_rank_binds_itself_to_its_node_without_importing_pytorch():
     code = "import os; print(sorted(os.sched_getaffinity(0)))"
     binder = [sys.executable, "-X", "importtime", "-m", _cpus.__name__]
-    done = run(
-        *binder, sys.executable, "-c", code, env={"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}
-    )
+    done = run(*binder, 0, sys.executable, "-c", code, env={"LOCAL_WORLD_SIZE": "99"})
     assert json.loads(done.stdout) == sorted(_core.numa_nodes(os.sched_getaffinity(0))[0])
     assert "stretto._core" in done.stderr and "torch" not in done.stderr
 

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -16,10 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from manual import commands, shell_settings
-from ranks import ROOT, finish, run, run_ranks
+from ranks import ROOT, finish, run, run_forked, run_ranks
 from test_trace import counts_for, json_of
-
-from stretto import _launchers
 
 TORCHRUN, MPIRUN, SRUN = commands("hosts")
 BUILT = ROOT / "build/core/tests"
@@ -141,32 +138,22 @@ def test_ranks_meet_through_slurms_variables_alone(cluster):
         assert status == 0 and "of 4 is right" in output, output
 
 
-def test_a_program_that_gives_its_own_ranks_gets_none_from_slurm():
-    code = (
-        "import os, torch.distributed as dist\n"
-        "dist.init_process_group('gloo', rank=0, world_size=1)\n"
-        "print(sorted({'RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'MASTER_ADDR'} & {*os.environ}))"
-    )
-    step = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "3"}
-    place = {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    done = run(sys.executable, "-c", code, env=step | place)
-    assert done.stdout.splitlines()[-1] == "['MASTER_ADDR']", done.stderr
+@pytest.mark.parametrize("engine", ["ucx", "gloo"])
+def test_machines_cloned_from_one_snapshot_are_different_hosts(cluster, tmp_path, engine):
+    """Clones share the kernel's boot id, and the inode number of their network namespace."""
+    hosts = cluster[0](2)
+    (tmp_path / "net").touch()
 
+    def body(rank):
+        hosts[rank % 2].move_in()
+        own = Path("/proc/thread-self/ns").resolve()
+        assert run("mount", "--bind", tmp_path, own).returncode == 0
+        os.environ.update(GLOO_SOCKET_IFNAME="eth0", STRETTO_NETWORK=engine)
+        dist.init_process_group("stretto", f"file://{tmp_path}/store", rank=rank, world_size=4)
+        dist.all_reduce(x := torch.full((100_000,), 10.0**rank))
+        assert x.eq(1111).all()
 
-def test_slurms_variables_are_understood():
-    given = {
-        "SLURM_PROCID": "5",
-        "SLURM_STEP_NUM_TASKS": "8",
-        "SLURM_LOCALID": "1",
-        "SLURM_JOB_ID": "10007",
-    }
-    assert _launchers.translate(given | {"SLURM_STEP_NODELIST": "r[1-2]gpu[07,09-12],login"}) == {
-        "RANK": "5",
-        "WORLD_SIZE": "8",
-        "LOCAL_RANK": "1",
-        "MASTER_ADDR": "r1gpu07",
-        "MASTER_PORT": "29493",
-    }
+    run_forked(body, [0] * 4, 60)
 
 
 def test_a_group_on_one_host_opens_no_connection(monkeypatch, tmp_path):

@@ -1,9 +1,15 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstring>
+#include <thread>
 
 #include "shm/endpoint.h"
 #include "shm/published.h"
@@ -29,6 +35,35 @@ TEST(Arena, CommitsOnlyWhatIsAskedForAndGivesItBackZeroed) {
   EXPECT_EQ(resident_bytes(arena), 0);
   EXPECT_EQ(arena.allocate(100 * kMiB, kMiB).offset, range.offset);
   EXPECT_EQ(*arena.mapping()->at<int>(range.offset), 0);
+}
+
+// Makes fallocate fail on the calling thread. Returns false if the kernel does not allow that.
+bool refuse_fallocate() {
+  std::array<sock_filter, 4> filter = {{
+      {BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+      {BPF_JMP | BPF_JEQ | BPF_K, 0, 1, SYS_fallocate},
+      {BPF_RET | BPF_K, 0, 0, SECCOMP_RET_ERRNO | ENOTSUP},
+      {BPF_RET | BPF_K, 0, 0, SECCOMP_RET_ALLOW},
+  }};
+  const sock_fprog program = {filter.size(), filter.data()};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+}
+
+TEST(Arena, ReusesMemoryInWhichNoHoleCanBePunched) {
+  detail::Arena arena;
+  const auto range = arena.allocate(8 * kMiB, kMiB);
+  int& last = *arena.mapping()->at<int>(range.offset + kMiB - sizeof(int));
+  last = 7;
+  bool was_refused = false;
+  std::thread([&] {
+    was_refused = refuse_fallocate();
+    arena.release(range);
+  }).join();
+  if (!was_refused) GTEST_SKIP() << "seccomp is not available";
+  EXPECT_EQ(resident_bytes(arena), kMiB);
+  EXPECT_EQ(arena.allocate(8 * kMiB, kMiB).offset, range.offset);
+  EXPECT_EQ(last, 0);
 }
 
 TEST(Arena, JoinsFreedNeighboursButNeverAcrossSegments) {

@@ -24,6 +24,18 @@ TEST(Tuning, CountsTheCpusOfAllRanksAndTheQuota) {
   EXPECT_EQ(tuning_for(4, 64, 4).oversubscription, Oversubscription::kNone);
 }
 
+TEST(Tuning, ContainersOfOnePodEachHaveTheirOwnQuota) {
+  std::vector<detail::RankResources> ranks(4);
+  for (std::uint64_t container = 0; detail::RankResources& rank : ranks) {
+    rank.machine = {
+        .cpus = 0xffff, .quota_cpus = 2, .quota_cgroup = ++container, .l2_bytes = detail::kMiB};
+  }
+  EXPECT_EQ(Tuning::derive(ranks).oversubscription, Oversubscription::kNone);
+  EXPECT_EQ(Tuning::derive(ranks).cores, 2);
+  ranks[1].machine.quota_cgroup = ranks[2].machine.quota_cgroup = ranks[0].machine.quota_cgroup;
+  EXPECT_EQ(Tuning::derive(ranks).oversubscription, Oversubscription::kQuota);
+}
+
 TEST(Tuning, LendsARankNoMoreThreadsThanItsShareOfTheCores) {
   EXPECT_EQ(tuning_for(2, 64, 0, 64).cores, 32);
   EXPECT_EQ(tuning_for(2, 64, 9, 64).cores, 4);

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 
 from .. import _backend, _core, _ucx
-from .._groups import first_report, gathered, group_or_world
+from .._groups import backend_of, first_report, gathered, group_or_world
 from ._features import Features, Pooled, tensor_of
 from ._initial import initialise, seed_of
 from ._optimizer import FusedOptimizer
@@ -54,15 +54,15 @@ class _Lookup(torch.autograd.Function):
 def _communicator(group: dist.ProcessGroup, name: str) -> object:
     """The group's communicator if the group is Stretto's, or else a new one for the same ranks."""
     adapter = _backend.load_adapter()
-    backend = _backend.backend_of(group)
+    backend = backend_of(group)
     if backend is None:
         store = PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
         ranks = dist.get_process_group_ranks(group)
         theirs: Any = group._get_backend(group._device_types[0])
         timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
-        ucx = _ucx.bundled_library()
+        traits = adapter.Traits(asked_as="stretto", bundled_ucx=_ucx.bundled_library())
         backend = adapter.make_backend(
-            store, group.rank(), group.size(), name, timeout, ranks, [], ucx, False, "stretto"
+            store, group.rank(), group.size(), name, timeout, ranks, None, [], traits
         )
     return backend.communicator()
 

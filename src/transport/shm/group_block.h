@@ -33,6 +33,7 @@ struct GroupBlock {
   std::uint64_t proposed_id = 0;  // The group takes its first rank's.
   RankResources resources;
   bool loose_dtypes = false;
+  bool takes_cuda = false;
   std::atomic<Offset> channels = 0;  // The newest ChannelBlock, which leads to the others.
 
   // See GroupState::share_error_flag.

@@ -10,7 +10,7 @@
 
 namespace stretto::detail {
 
-ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes)
+ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool takes_cuda)
     : runtime_(runtime), group_(group), peers_(group.size()) {
   const std::size_t bytes = GroupBlock::bytes_for(group.size());
   address_ = {random_id(), allocate(bytes, bytes)};
@@ -21,6 +21,7 @@ ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes)
   block->resources = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1};
   block->proposed_id = static_cast<std::uint64_t>(std::time(nullptr)) << 32 | random_id() >> 32;
   block->loose_dtypes = loose_dtypes;
+  block->takes_cuda = takes_cuda;
   block->slot(group.rank()).nonce.store(address_.nonce);
   block->nonce.store(address_.nonce);
   peers_[group.rank()] = {self, block};

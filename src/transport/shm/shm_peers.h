@@ -26,7 +26,7 @@ namespace stretto::detail {
 class ShmPeers final : public PeerMonitor {
  public:
   // Allocates this rank's block, and becomes one of the group's monitors.
-  ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes);
+  ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool takes_cuda);
   ~ShmPeers() override;
   ShmPeers(const ShmPeers&) = delete;
   ShmPeers& operator=(const ShmPeers&) = delete;

@@ -50,6 +50,11 @@ def test_set_up_obeys_the_timeout(tmp_path):
     check("absent from set-up", [0, 1, 2], "timeout: group_from_mpi: timed out", tmp_path)
 
 
+@pytest.mark.parametrize("cause", ["an intercommunicator", "MPI_Finalize has been called"])
+def test_a_communicator_that_cannot_be_used_is_refused(tmp_path, cause):
+    check("unusable", [0, 1, 2, 3], f"invalid argument: group_from_mpi: {cause}", tmp_path)
+
+
 def test_an_abort_reaches_every_rank(tmp_path):
     check("abort", [0, 1, 2, 3], "aborted: .* was aborted by rank 3", tmp_path)
 

@@ -1,7 +1,7 @@
 """Shares this machine's cores among ranks.
 
-As a program, it takes a local rank and a command. It binds itself to that rank's NUMA node, and then
-becomes the command. It runs before every rank, so it must not import PyTorch.
+As a program, it takes a local rank and a command. It binds itself to that rank's NUMA node, and
+then becomes the command. It runs before every rank, so it must not import PyTorch.
 """
 
 import os

@@ -76,7 +76,7 @@ def _report_torchcomms() -> None:
             _say_that_gloo_runs("PyTorch is set to use torchcomms")
         return handled
 
-    c10d._torchcomms_handles_backend = report  # type: ignore[assignment]
+    c10d._torchcomms_handles_backend = report
 
 
 def _report_direct_use() -> None:

@@ -73,7 +73,7 @@ std::uint64_t TaskWork::next_key() {
 
 // Nothing observes a call on a GPU, so its outcome is settled by its wait.
 std::shared_ptr<TaskWork::Outcome> TaskWork::outcome() {
-  const auto made = std::make_shared<Outcome>();
+  auto made = std::make_shared<Outcome>();
   made->tasks = tasks_;
   made->left = tasks_.size() + 1;
   {

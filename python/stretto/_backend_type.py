@@ -7,7 +7,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from . import _releases
-from ._groups import backend_of, unwrapped
+from ._groups import backend_of, is_strettos, unwrapped
 
 _UCC = ProcessGroup.BackendType.UCC
 
@@ -29,6 +29,10 @@ def _report_as_gloo() -> None:
     ProcessGroup._get_backend_name = _get_backend_name  # type: ignore[method-assign]
 
 
+def _wants_type_ucc(backend: Any) -> bool:
+    return is_strettos(backend) or type(unwrapped(backend)).__name__ == "ProcessGroupUCC"
+
+
 def _keep_backends_apart() -> None:
     """A group keeps one backend of each type, and would silently drop the second of the type UCC,
     as in "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc". So that one becomes CUSTOM."""
@@ -37,14 +41,14 @@ def _keep_backends_apart() -> None:
     def _register_backend(
         self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
     ) -> None:
-        is_ours = backend is not None and unwrapped(backend).name() == "stretto"
-        if is_ours and not _releases.HAS_BACKEND_REGISTRY:
+        if is_strettos(backend) and not _releases.HAS_BACKEND_REGISTRY:
+            # These releases file every plugin under CUSTOM, and guess the group's default type.
             backend_type = _UCC
-            if self.name() == "custom":
+            if self.name() in ("custom", "undefined", "gloo"):
                 self._set_default_backend(_UCC)
         if backend is not None and backend_type == _UCC:
-            others = (self._get_backend(other) for other in self._device_types)
-            if any(o is not backend and unwrapped(o).name() in ("stretto", "ucc") for o in others):
+            others = map(self._get_backend, self._device_types)
+            if any(other is not backend and _wants_type_ucc(other) for other in others):
                 backend_type = ProcessGroup.BackendType.CUSTOM
         original(self, device, backend_type, backend)
 

@@ -13,12 +13,17 @@ def unwrapped(backend: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)
 
 
+def is_strettos(backend: Any) -> bool:
+    """It goes by the class, since a backend need not have a name. The adapter is not loaded."""
+    return type(unwrapped(backend)).__module__ == "_stretto_adapter"
+
+
 def backend_of(group: dist.ProcessGroup) -> Any | None:
     """The Stretto backend that serves the group's CPU tensors."""
     if _CPU not in group._device_types:
         return None
-    backend = unwrapped(group._get_backend(_CPU))
-    return backend if type(backend).__module__ == "_stretto_adapter" else None
+    backend = group._get_backend(_CPU)
+    return unwrapped(backend) if is_strettos(backend) else None
 
 
 def serves(group: dist.ProcessGroup | None = None) -> bool:

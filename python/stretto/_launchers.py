@@ -35,9 +35,8 @@ def translate(given: Mapping[str, str]) -> dict[str, str]:
     for rank, size, local_rank in _LAUNCHERS:
         if rank in given and size in given:
             # mpirun starts its daemons in a step of Slurm's that leaves its own node out. So the
-            # step's variables count only if the ranks are its tasks.
-            task = given.get("SLURM_PROCID"), given.get("SLURM_STEP_NUM_TASKS")
-            is_step = task == (given[rank], given[size])
+            # step's variables count only if srun has started the ranks themselves.
+            is_step = rank != "OMPI_COMM_WORLD_RANK" and "MPI_LOCALNRANKS" not in given
             found = {
                 "RANK": given[rank],
                 "WORLD_SIZE": given[size],

@@ -33,6 +33,21 @@ def register(name: str = "stretto") -> None:
     Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC
 
 
+def _register_on_first_use() -> None:
+    """Without a registry, PyTorch gives "cpu:gloo" another type as soon as any plugin is known."""
+    from torch.distributed import distributed_c10d as c10d
+
+    make_group = c10d._new_process_group_helper
+
+    def register_and_make_group(*arguments: object, **keywords: object) -> object:
+        backend = arguments[3] if len(arguments) > 3 else keywords.get("backend")
+        if "stretto" in str(backend).lower() and "stretto" not in c10d.Backend.backend_list:
+            register()
+        return make_group(*arguments, **keywords)  # type: ignore[arg-type]
+
+    c10d._new_process_group_helper = register_and_make_group  # type: ignore[assignment]
+
+
 def _hook_into_pytorch(replaces_gloo: bool) -> None:
     import torch.distributed as dist
 
@@ -41,7 +56,7 @@ def _hook_into_pytorch(replaces_gloo: bool) -> None:
     from . import _releases
 
     if not _releases.HAS_BACKEND_REGISTRY:
-        register()
+        _register_on_first_use()
     if replaces_gloo:
         from . import _replace_gloo
 

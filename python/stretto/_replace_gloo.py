@@ -42,6 +42,7 @@ def _say_that_gloo_runs(cause: str) -> None:
 
 
 def _rename_in_new_groups() -> None:
+    _register.register()
     make_group = c10d._new_process_group_helper
 
     def redirected(*arguments: object, **keywords: object) -> object:

@@ -35,7 +35,8 @@ BlockedOn SupervisedCall::blocked_on() {
     std::erase_if(now.ranks, [&](int rank) { return group_.state_of(rank) != PeerState::kActive; });
   }
   if (now.call.empty() || now.ranks.empty()) return {.computing = true};
-  // A program that gives one call a short timeout, as for a monitored barrier, may go on after it.
+  // A call with a short timeout of its own, such as a monitored barrier, is no part of a deadlock:
+  // it ends by itself, and the program may go on.
   if (now.timeout != Duration(0) && now.timeout < group_.timeout()) return {.computing = true};
   BlockedCall blocked = {.rank = group_.global(group_.rank()), .any = now.any};
   for (const int rank : now.ranks) blocked.awaited.push_back(group_.process_id(rank));

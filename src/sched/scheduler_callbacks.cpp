@@ -114,7 +114,10 @@ bool Scheduler::set_callback(Task& task, std::function<void()> callback, bool ke
 bool Scheduler::add_observer(Task& task, std::function<void()> callback) {
   const std::scoped_lock lock(mutex_);
   if (task.done()) return false;
-  task.callbacks_.push_back(std::move(callback));
+  task.callbacks_.emplace_back([stream = current_stream(), callback = std::move(callback)] {
+    set_current_stream(stream);
+    callback();
+  });
   return true;
 }
 

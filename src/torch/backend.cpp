@@ -1,6 +1,7 @@
 #include "torch/backend.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "base/errors.h"
@@ -66,12 +67,12 @@ Backend::Backend(const Request& request)
               !request.global_ranks.empty()) {}
 
 Backend::Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits,
-                 bool is_part_of_default)
+                 bool has_global_ranks)
     : BackendOfRelease(communicator->rank(), communicator->size()),
       communicator_(std::move(communicator)),
       global_ranks_(communicator_->global_ranks()),
       traits_(std::move(traits)),
-      is_part_of_default_(is_part_of_default),
+      has_global_ranks_(has_global_ranks),
       options_(c10::make_intrusive<Options>("stretto", communicator_->options().timeout)) {
   options_->group_name = communicator_->options().name;
   options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
@@ -91,7 +92,7 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
   }
   std::vector<const detail::Communicator*> related;
   for (const auto& other : request.others) {
-    if (other->is_part_of_default_) related.push_back(other->communicator_.get());
+    if (other->has_global_ranks_) related.push_back(other->communicator_.get());
   }
   TorchStore store(*request.store);
   return detail::Communicator::join(
@@ -116,7 +117,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   part_options.timeout = options->timeout;
   return c10::make_intrusive<Backend>(
       guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
-      traits_, is_part_of_default_);
+      traits_, has_global_ranks_);
 }
 
 // The merged group is a world of its own, whose ranks meet through the store.
@@ -172,8 +173,7 @@ c10d::ErrorType Backend::getError() {
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
-  TORCH_CHECK_VALUE(options.device().is_cpu(), "Stretto allocates only on the CPU, not on ",
-                    options.device());
+  if (!options.device().is_cpu()) return at::empty({size}, options);
   return shared_empty({size}, c10::typeMetaToScalarType(options.dtype()));
 }
 

@@ -28,7 +28,6 @@ class Backend final : public BackendOfRelease {
     std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
     std::string bundled_ucx;
     bool takes_cuda = false;  // It counts only if all ranks say so.
-    bool has_flight_recorder = false;
   };
 
   struct Request {
@@ -47,8 +46,7 @@ class Backend final : public BackendOfRelease {
 
   // Blocks until all ranks have met. The caller must not hold the GIL.
   explicit Backend(const Request& request);
-  Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits,
-          bool is_part_of_default);
+  Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits, bool has_global_ranks);
 
   // backend.cpp: the group.
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
@@ -68,9 +66,13 @@ class Backend final : public BackendOfRelease {
                                           const c10::intrusive_ptr<Options>& options,
                                           const int& rank, const int& size) override;
   void enableCollectivesTiming() override { is_timed_.store(true); }
+  // NOLINTNEXTLINE: older releases have nothing to override.
+  bool collectivesTimingEnabled() const { return is_timed_.load(); }
+  void note_flight_recorder() { has_flight_recorder_.store(true); }
   void startCoalescing() override;
   Handle endCoalescing() override;
-  // PyTorch gives only the device's index, and the CPU has none.
+  // PyTorch gives only the device's index, and the CPU has none. Nor has a plain "cuda", which gets
+  // ordinary memory.
   bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   std::shared_ptr<c10::Allocator> getMemAllocator() override;
@@ -150,12 +152,13 @@ class Backend final : public BackendOfRelease {
   std::shared_ptr<detail::Communicator> communicator_;
   std::vector<int> global_ranks_;
   Traits traits_;
-  bool is_part_of_default_;  // Only then are its global ranks those of the default group.
+  bool has_global_ranks_;  // It was given its ranks in the default group, so it is no world.
   c10::intrusive_ptr<Options> options_;
   std::atomic<bool> named_ = false;
   std::atomic<std::uint64_t> sequence_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::atomic<bool> is_timed_ = false;
+  std::atomic<bool> has_flight_recorder_ = false;
   std::unique_ptr<CudaCalls> cuda_;
   bool recorded_ = communicator_->recorded();
   std::mutex mutex_;

@@ -35,7 +35,7 @@ constexpr int kSilentLooks = 20;
 // in the middle of, whose wait would never end. So a receive that never matches, the sentinel, is
 // posted beside each of those queues. One more thread looks at the sentinels, and when one has
 // failed, it aborts the wait that stands still in its queue. A peer with one lost connection is
-// given up as soon as nothing more arrives from it.
+// given up after 2 s in which no receive from it completes.
 class GlooEngine final : public detail::TwoSided {
  public:
   explicit GlooEngine(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect) {

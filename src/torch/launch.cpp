@@ -38,7 +38,7 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
 }
 
 bool Backend::needs_work(Mode mode) const {
-  return mode.async || traits_.has_flight_recorder ||
+  return mode.async || has_flight_recorder_.load() ||
          c10d::allow_inflight_collective_as_graph_input();
 }
 
@@ -50,8 +50,13 @@ Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, Mode mode) {
     }
     communicator();
     const std::uint64_t sequence = ++(is_transfer(plan.op()) ? transfers_ : sequence_);
-    auto work = cuda_->run(plan, type, sequence, needs_work(mode));
-    return work ? hand_out(std::move(work), mode) : nullptr;
+    auto work = cuda_->run(plan, type, sequence, mode.async);
+    if (!needs_work(mode)) return nullptr;
+    // A blocking call is already in order on the current stream, so its work has nothing to await.
+    if (!work)
+      work =
+          c10::make_intrusive<TaskWork>(rank_, type, sequence, TaskWork::Tasks(), plan.results());
+    return hand_out(std::move(work), mode);
   }
   if (const detail::Call* call = plan.plain_call(); call != nullptr && !needs_work(mode)) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
@@ -68,8 +73,10 @@ Backend::Handle Backend::submit(detail::TaskKind kind,
                                 Tensors results, c10d::OpType type, Mode mode) {
   const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
   auto task = communicator().submit(kind, std::move(call_sequence));
-  if (!mode.async) task->wait();
-  if (!needs_work(mode)) return nullptr;
+  if (!needs_work(mode)) {
+    task->wait();
+    return nullptr;
+  }
   return hand_out(c10::make_intrusive<TaskWork>(
                       rank_, type, sequence, TaskWork::Tasks{std::move(task)}, std::move(results)),
                   mode);
@@ -77,8 +84,9 @@ Backend::Handle Backend::submit(detail::TaskKind kind,
 
 Backend::Handle Backend::hand_out(c10::intrusive_ptr<TaskWork> work, Mode mode) {
   work->set_timeout(mode.timeout.count() > 0 ? mode.timeout : options_->timeout);
-  if (is_timed_.load() && mode.async) work->start_timing();
-  if (traits_.has_flight_recorder) {
+  if (is_timed_.load()) work->start_timing();
+  if (has_flight_recorder_.load()) {
+    work->note_flight_recorder();
     if (auto report = completion_report(work->getCompletionKey()))
       work->on_success(std::move(report));
   }

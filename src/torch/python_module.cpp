@@ -118,11 +118,11 @@ PYBIND11_MODULE(_stretto_adapter, module) {
     throw py::error_already_set();
 
   py::class_<Backend::Traits>(module, "Traits")
-      .def(py::init<std::string, std::string, bool, bool>(), py::arg("asked_as"),
-           py::arg("bundled_ucx"), py::arg("takes_cuda") = false,
-           py::arg("has_flight_recorder") = false);
+      .def(py::init<std::string, std::string, bool>(), py::arg("asked_as"), py::arg("bundled_ucx"),
+           py::arg("takes_cuda") = false);
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("note_flight_recorder", &Backend::note_flight_recorder)
       .def("_set_default_timeout", &Backend::setTimeout)
       // For stretto._core, which may have been built with another pybind11.
       .def("communicator",

@@ -104,6 +104,13 @@ void TaskWork::on_success(std::function<void()> callback) {
 
 c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFutureResult() {
   TORCH_CHECK(hasFutureResult(), "a call on a GPU has no future result");
+  // A program that holds the future awaits the call, which starts a receive's timeout. But the
+  // flight recorder may take the future of every call.
+  if (!has_flight_recorder_) {
+    guarded([&] {
+      for (const auto& task : tasks_) task->on_done([] {});
+    });
+  }
   return outcome()->future;
 }
 

@@ -32,6 +32,7 @@ class TaskWork final : public c10d::Work {
   void set_profile(std::shared_ptr<Profile> profile);
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   void start_timing();
+  void note_flight_recorder() { has_flight_recorder_ = true; }
   void on_success(std::function<void()> callback);
 
   bool isCompleted() override;
@@ -66,6 +67,7 @@ class TaskWork final : public c10d::Work {
   std::shared_ptr<Outcome> outcome_;
   std::chrono::milliseconds timeout_{};
   std::optional<detail::Clock::time_point> issued_;
+  bool has_flight_recorder_ = false;
   std::uint64_t key_ = next_key();
 };
 

@@ -179,7 +179,7 @@ def test_a_future_result_tells_how_the_call_ended():
     assert result(work) == "COMM_ERROR"
     if rank == 0:
         c10d._set_pg_timeout(timedelta(seconds=0.2), deserted)
-        assert result(dist.barrier(deserted, async_op=True)) == "TIMEOUT"
+        assert result(dist.irecv(torch.ones(1), 1, deserted)) == "TIMEOUT"
     dist.barrier()
 
 
@@ -270,6 +270,18 @@ def test_the_flight_recorder_tells_finished_calls_from_unfinished_ones(tmp_path,
     run_forked(body, [0, 0], 60)
 
 
+@pytest.mark.skipif(_releases.SELF_RECORDING_BACKENDS is None, reason="PyTorch has no such hook")
+@on_ranks(1)
+def test_the_flight_recorder_of_a_mixed_group_sees_a_blocking_call_finish():
+    def make_other(store, rank, size, timeout):
+        return bindings.FakeProcessGroup._create_internal(rank, size)
+
+    dist.Backend.register_backend("other", make_other, devices=["cuda"])
+    assert count_ranks(dist.new_group(backend="cpu:stretto,cuda:other")) == 1
+    (entry,) = json.loads(bindings._dump_fr_trace_json(backend="stretto"))["entries"]
+    assert entry["retired"]
+
+
 def test_the_flight_recorder_gives_an_idle_receive_no_timeout(monkeypatch):
     def body(rank, size):
         group = dist.new_group()
@@ -283,6 +295,27 @@ def test_the_flight_recorder_gives_an_idle_receive_no_timeout(monkeypatch):
 
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
     run_ranks(2, body)
+
+
+def test_a_group_of_gloos_keeps_its_type_while_stretto_is_installed():
+    code = (
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "print(dist.group.WORLD.name())"
+    )
+    assert run(sys.executable, "-c", code).stdout.splitlines()[-1] == "gloo"
+
+
+@pytest.mark.parametrize("backend", [None, "cpu:gloo", "cpu:stretto"])
+def test_every_way_of_naming_the_backend_gives_a_usable_default(backend):
+    code = (
+        "import torch, torch.distributed as dist\n"
+        f"dist.init_process_group({backend!r}, store=dist.HashStore(), rank=0, world_size=1)\n"
+        "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
+        "print(__import__('stretto').serves(), dist.group.WORLD._get_backend_name())"
+    )
+    done = run(sys.executable, "-c", code, env={"STRETTO_REPLACE_GLOO": "1"})
+    assert done.stdout == "True gloo\n", done.stderr
 
 
 def test_real_gloo_does_not_run_in_silence():

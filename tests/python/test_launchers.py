@@ -61,6 +61,12 @@ def test_mpirun_in_a_slurm_job_gives_all_nodes_one_master():
     assert first["MASTER_PORT"] == second["MASTER_PORT"]
 
 
+def test_ranks_that_share_a_daemon_of_mpiruns_get_one_port():
+    daemon = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "1"}
+    ranks = [daemon | {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": "2"} for rank in "01"]
+    assert len({_launchers.translate(given)["MASTER_PORT"] for given in ranks}) == 1
+
+
 def test_srun_with_pmi_uses_the_nodes_of_its_step():
     given = STEP | {"PMI_RANK": "5", "PMI_SIZE": "8", "SLURM_JOB_NODELIST": "other,r1gpu07"}
     assert _launchers.translate(given)["MASTER_ADDR"] == "r1gpu07"

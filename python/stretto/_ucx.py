@@ -1,4 +1,4 @@
-"""Finds the UCX that `pip install stretto[ucx]` brings, and says which engine a rank would use."""
+"""Finds the UCX that `pip install 'stretto[ucx]'` brings, and says which engine a rank would use."""
 
 import functools
 import importlib.util
@@ -24,7 +24,7 @@ def choose_engine() -> tuple[str | None, str]:
     try:
         found = _core.describe_ucx(bundled_library())
     except RuntimeError as error:
-        missing = f"UCX cannot be used, because {error}; `pip install stretto[ucx]` brings it"
+        missing = f"UCX cannot be used, because {error}; `pip install 'stretto[ucx]'` brings it"
         return (None, f"STRETTO_NETWORK=ucx, but {missing}") if asked_for else ("gloo", missing)
     if asked_for:
         return "ucx", f"STRETTO_NETWORK=ucx, with {found}"

@@ -7,6 +7,7 @@
 
 #include "comm/process.h"
 #include "support/testing.h"
+#include "transport/ucx/ucx_engine.h"
 
 namespace stretto::test {
 namespace {
@@ -45,6 +46,40 @@ class OnUcx : public testing::Test {
     return ranks.report(kNear);
   }
 };
+
+// Tells all ranks through the store that a message has arrived.
+class Announcer final : public detail::NetEngine::Listener {
+ public:
+  explicit Announcer(Store& store) : store_(store) {}
+  Destination on_header(const detail::NetHeader& /*header*/) override {
+    return {{}, [this](bool /*ok*/) { store_.set("arrived", ""); }};
+  }
+  void on_lost(int /*peer*/) override {}
+  bool has_sleepers() const override { return true; }
+
+ private:
+  Store& store_;
+};
+
+// Rank 0 behaves as on UCX 1.13, and rank 1 as on a later release.
+TEST_F(OnUcx, AnOldReleaseCanConnectToANewOne) {
+  Processes ranks(2, [](Store& store, int rank) {
+    detail::UcxLibrary ucx = detail::UcxLibrary::load("");
+    Announcer listener(store);
+    detail::UcxEngine engine(ucx, "lo");
+    ucx.version = {1, rank == 0 ? 13 : 14};
+    store.set(cat(rank), engine.own_address());
+    for (const char* key : {"0", "1"}) wait_for(store, key);
+    engine.set_addresses(rank, {store.get("0").value_or(""), store.get("1").value_or("")});
+    engine.start(listener);
+    if (rank == 0) engine.send(1, {}, {}, {});
+    for (int looks = 0; looks < 2000 && !store.get("arrived"); ++looks)
+      std::this_thread::sleep_for(10ms);
+    return store.get("arrived") ? "arrived" : "silence";
+  });
+  EXPECT_EQ(ranks.report(0), "arrived");
+  EXPECT_EQ(ranks.report(1), "arrived");
+}
 
 TEST_F(OnUcx, SixtyFourHostsNeedFewConnectionsAndAllNameADeath) {
   constexpr int kSize = 64;

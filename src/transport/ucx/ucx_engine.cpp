@@ -59,7 +59,9 @@ UcxEngine::UcxEngine(const UcxLibrary& ucx, const std::string& interface)
     UcxEngine& engine = *static_cast<UcxEngine*>(self);
     if (int rank = 0; size == sizeof rank) {  // A probe.
       std::memcpy(&rank, header_bytes, sizeof rank);
-      engine.note_arrival(engine.peers_[rank]);
+      Peer& peer = engine.peers_[rank];
+      if (!peer.is_heard && !engine.ucx_.needs_probes()) peer.must_send_probe = true;
+      engine.note_arrival(peer);
       return ucp::Status::kOk;
     }
     NetHeader header;
@@ -170,16 +172,24 @@ bool UcxEngine::post_send(Peer& peer, std::unique_ptr<Request>& request) {
   return !peer.is_lost;
 }
 
-// A probe fails until the connection has been made, and is tried again after each poll.
+// On 1.13 a probe fails until the connection has been made. Newer releases may never send one at
+// once, but can safely queue it.
+bool UcxEngine::try_to_probe(ucp::Endpoint* endpoint) {
+  ucp::RequestParams params;
+  if (ucx_.needs_probes()) params.op_attr_mask = ucp::RequestParams::kOnlyAtOnce;
+  void* const result = ucx_.api.am_send_nbx(endpoint, 0, &rank_, sizeof rank_, nullptr, 0, &params);
+  if (ucp::is_request(result)) ucx_.api.request_free(result);
+  return !ucp::is_error(result);
+}
+
+// A probe that has failed is tried again after each poll.
 void UcxEngine::probe_and_release_sends() {
   for (auto next = held_sends_.begin(); next != held_sends_.end();) {
     const auto held = next++;
     Peer& peer = peers_[held->first];
     if (ucp::Endpoint* const endpoint = endpoint_to(peer);
         endpoint != nullptr && peer.must_send_probe) {
-      const ucp::RequestParams params = {.op_attr_mask = ucp::RequestParams::kOnlyAtOnce};
-      peer.must_send_probe =
-          ucx_.api.am_send_nbx(endpoint, 0, &rank_, sizeof rank_, nullptr, 0, &params) != nullptr;
+      peer.must_send_probe = !try_to_probe(endpoint);
     }
     if ((peer.must_send_probe || peer.must_receive_probe) && !peer.is_lost) continue;
     for (std::unique_ptr<Request>& request : held->second) {

@@ -29,7 +29,8 @@ namespace stretto::detail {
 // The first ordinary message on an endpoint makes UCX exchange identifiers with the peer. UCX 1.13
 // aborts if an endpoint is closed or fails while its reply in that exchange waits for the TCP
 // connection. So on 1.13 both ends first send a probe of 4 bytes, which needs no identifiers, and
-// hold their messages back until they have the other's.
+// hold their messages back until they have the other's. On a newer release, a rank only answers
+// probes.
 class UcxEngine final : public NetEngine {
  public:
   // Throws kSystem if UCX cannot start. See make_ucx_context for `interface`.
@@ -82,6 +83,7 @@ class UcxEngine final : public NetEngine {
   // These need `mutex_`.
   ucp::Endpoint* endpoint_to(Peer& peer);
   bool post_send(Peer& peer, std::unique_ptr<Request>& request);
+  bool try_to_probe(ucp::Endpoint* endpoint);
   void probe_and_release_sends();
   void note_arrival(Peer& peer);
   void lose(Peer& peer);

@@ -7,14 +7,8 @@ from pathlib import Path
 import pytest
 from ranks import run
 
-# These assert Gloo's own names or wording. Each must fail for the reason given, and no other.
-ABOUT_GLOO = {
-    "test_barrier_timeout_full_group": '(Timed out|closed|timeout) " does not match',
-    "test_ddp_logging_data_cpu": "'ucc' != 'gloo'",
-    "test_monitored_barrier_gloo": 'send/recv from rank 0" does not match',
-    "test_monitored_barrier_gloo_rank_0_timeout": 'in monitoredBarrier" does not match',
-    "test_monitored_barrier_gloo_subgroup": 'to pass monitoredBarrier" does not match',
-}
+# This asserts Gloo's own name. It must fail for the reason given, and no other.
+ABOUT_GLOO = {"test_ddp_logging_data_cpu": "'ucc' != 'gloo'"}
 
 
 def outcomes(file, *names, **environment):

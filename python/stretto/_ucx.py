@@ -1,4 +1,4 @@
-"""Finds the UCX that `pip install 'stretto[ucx]'` brings, and says which engine a rank would use."""
+"""Finds the UCX that the extra `stretto[ucx]` brings, and says which engine a rank would use."""
 
 import functools
 import importlib.util

@@ -1,6 +1,8 @@
 # Needs a C++ compiler, make and Python 3.11 or newer; installs the rest, and says so first.
 PYTHON ?= python3
 VENV ?= .venv
+# A release such as 2.11. By default it is the active environment's PyTorch, or else the newest.
+PYTORCH :=
 JOBS ?= $(shell nproc)
 # Tests spend much of their time waiting, so more of them run at once than there are cores.
 TEST_JOBS ?= $(shell echo $$(($(JOBS) + 2)))
@@ -40,7 +42,8 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: help demo test test-cpp test-python sanitize-threads sanitize-memory lint standalone format soak fuzz mutants test-arm compat offline gpu-check bench \
+.PHONY: help demo test test-cpp test-python test-releases sanitize-threads sanitize-memory lint \
+	standalone format soak fuzz mutants test-arm compat wheel test-wheel offline gpu-check bench \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -60,6 +63,13 @@ test-cpp: core
 test-python: core install
 	@$(PYTHON) tools/environment.py system iproute2 nftables openmpi-bin
 	@$(RUN) python -m pytest -n $(TEST_JOBS) --dist worksteal $(PYTEST)
+
+test-releases:  ## The Python tests on each supported release of PyTorch (5 GB each)
+	@failed=; for release in $$($(PYTHON) tools/environment.py releases); do \
+		echo "PyTorch $$release"; \
+		$(MAKE) --no-print-directory test-python PYTORCH=$$release || failed="$$failed $$release"; \
+	done; \
+	test -z "$$failed" || { echo "The tests failed on PyTorch$$failed"; exit 1; }
 
 sanitize-threads: $(VENV)/ready  ## The C++ tests under ThreadSanitizer
 	$(call build,tsan,$(SANITIZED) -DSTRETTO_SANITIZE=thread,$(TEST_PROGRAMS))
@@ -100,6 +110,13 @@ test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
 compat: install clients  ## PyTorch's own tests, other people's libraries, and a fresh clone
 	@$(CLIENTS)/python -m pytest -s tests/compat/test_pytorch.py tests/compat/test_libraries.py
 	@$(RUN) python -m pytest -s tests/compat/test_pytorch.py tests/compat/test_first_hour.py
+
+wheel: $(VENV)/ready  ## A manylinux wheel in dist, with adapters for the three newest PyTorch releases
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev patchelf
+	@CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(RUN) python tools/build_wheel.py dist
+
+test-wheel: wheel  ## Install that wheel outside the checkout, and use it with no compiler
+	@$(RUN) python -m pytest -s tests/compat/test_wheel.py
 
 offline:  ## Copy the headers that gpu-check needs to build/offline, for a machine with no network
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
@@ -145,10 +162,12 @@ clean:
 $(VENV)/installed: $(VENV)/ready $(PACKAGE_FILES)
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
 	@echo "Building Stretto into $(VENV)"
-	@$(RUN) python -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(VENV)/build \
-		-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) .
+	@rm -rf $(VENV)/dist
+	@CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(RUN) python -m build --wheel --no-isolation \
+		--outdir $(VENV)/dist -Cbuild-dir=$(VENV)/build -Ccmake.args=--log-level=WARNING
+	@$(BIN)/python -m pip install -q --no-deps --force-reinstall $(VENV)/dist/*.whl
 	@touch $@
 
 $(VENV)/ready: always
 	@$(PYTHON) tools/environment.py system ccache
-	@$(PYTHON) tools/environment.py python $(VENV)
+	@$(PYTHON) tools/environment.py python $(VENV) $(PYTORCH)

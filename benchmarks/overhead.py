@@ -42,5 +42,6 @@ def measure() -> None:
 if __name__ == "__main__":
     if not (FOLDER / "null_backend.so").exists():
         FOLDER.mkdir(exist_ok=True)
-        _compiler.build(_compiler.find(), [[SOURCE]], FOLDER / "null_backend.so")
+        pytorch = Path(torch.__file__).parent
+        _compiler.build(_compiler.find(), pytorch, [[SOURCE]], FOLDER / "null_backend.so")
     run_as_ranks(measure)

@@ -1,7 +1,8 @@
-# The wheel holds the compiled core, and the source of the PyTorch adapter, which is compiled later
-# against the user's own PyTorch.
+# The package holds the compiled core, and the source of the PyTorch adapter. That is compiled later:
+# by tools/build_wheel.py for the newest releases, or else against the user's own PyTorch.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+set(CMAKE_INSTALL_MESSAGE NEVER)  # Its lines would name only a temporary folder.
 
 file(GLOB_RECURSE bindings CONFIGURE_DEPENDS src/python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${bindings})

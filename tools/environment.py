@@ -1,8 +1,9 @@
 """Installs what the Makefile's targets need, and says so first.
 
-environment.py python FOLDER       a virtual environment with the tools and PyTorch
-environment.py system PACKAGE...   Debian packages
-environment.py clients             other people's libraries, with the PyTorch that they need
+environment.py python FOLDER [RELEASE]   a virtual environment with the tools and PyTorch
+environment.py system PACKAGE...         Debian packages
+environment.py clients                   other people's libraries, with the PyTorch that they need
+environment.py releases                  prints the minor releases of PyTorch that are supported
 """
 
 import importlib.util
@@ -14,7 +15,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-TORCH = "torch==2.15.0"
+# The releases of PyTorch that Stretto supports, from the oldest.
+RELEASES = ("2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1", "2.15.0", "2.16.0")
+# The last patch of each, as in "2.14": "2.14.1".
+MINOR_RELEASES = {release.rpartition(".")[0]: release for release in RELEASES}
 CHAKRA = "mlc-chakra==1.0.0"  # Its reader needs only protobuf, and the rest a whole Jupyter.
 REQUIREMENTS = Path(__file__).parent.parent / "requirements-dev.txt"
 DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stretto-dev"
@@ -47,16 +51,46 @@ def install_system(packages: list[str]) -> None:
     run(*sudo, *quietly, "--no-install-recommends", *missing, output=subprocess.DEVNULL)
 
 
-def home_of_torch() -> Path:
-    """The active environment's, or else one that all checkouts share."""
-    spec = importlib.util.find_spec("torch")
-    if spec is not None and spec.origin is not None:
-        return Path(spec.origin).parent.parent
-    return DOWNLOADS / f"{TORCH.replace('==', '-')}-{sysconfig.get_config_var('SOABI')}"
+def home_of_torch(release: str) -> Path:
+    """All checkouts share it."""
+    return DOWNLOADS / f"torch-{release}-{sysconfig.get_config_var('SOABI')}"
 
 
-def make_environment(folder: Path) -> None:
-    torch = home_of_torch()
+def download_torch(python: str | Path, release: str, home: Path, *options: str) -> None:
+    DOWNLOADS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=DOWNLOADS) as scratch:
+        target = Path(scratch, "torch")
+        # pip would warn of the packages in its own environment, which this does not change.
+        install = ["install", "--no-warn-conflicts", "--root-user-action=ignore", *options]
+        run(python, "-m", "pip", *install, "--target", target, f"torch=={release}")
+        if not home.exists():  # Another checkout may have been faster.
+            target.rename(home)
+
+
+def install_torch(python: str | Path, release: str) -> Path:
+    home = home_of_torch(release)
+    if not home.exists():
+        print(f"Installing PyTorch {release} (about 5 GB) into {home}", flush=True)
+        download_torch(python, release, home)
+    return home
+
+
+def torch_to_compile_against(release: str) -> Path:
+    """The folder of the package. Without the CUDA packages it takes 1 GB, and cannot be run."""
+    home = home_of_torch(release)
+    if not home.exists():
+        home = home.with_name(f"{home.name}-alone")
+    if not home.exists():
+        print(f"Installing PyTorch {release} without its dependencies into {home}", flush=True)
+        download_torch(sys.executable, release, home, "--quiet", "--no-deps", "--no-compile")
+    return home / "torch"
+
+
+def make_environment(folder: Path, asked_for: str | None) -> None:
+    """Its PyTorch is the one asked for, or else the active environment's, or else the newest."""
+    release = MINOR_RELEASES.get(asked_for, asked_for) if asked_for else RELEASES[-1]
+    active = None if asked_for else importlib.util.find_spec("torch")
+    torch = Path(active.origin).parents[1] if active and active.origin else home_of_torch(release)
     stamp = folder / "ready"
     wanted = f"{sys.base_prefix}\n{torch}\n{CHAKRA}\n{REQUIREMENTS.read_text()}"
     if stamp.exists() and stamp.read_text() == wanted and torch.exists():
@@ -74,15 +108,10 @@ def make_environment(folder: Path) -> None:
     pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
     (next(folder.glob("lib/python*/site-packages")) / "torch-home.pth").write_text(f"{torch}\n")
     run(*pip, "--quiet", "--upgrade", "pip")
-    run(*pip, "--quiet", "-r", REQUIREMENTS)
+    run(*pip, "--quiet", "--no-warn-conflicts", "-r", REQUIREMENTS)  # Chakra lacks some on purpose.
     run(*pip, "--quiet", "--no-deps", CHAKRA)
     if not torch.exists():
-        print(f"Installing {TORCH} (about 3 GB) into {torch}", flush=True)
-        DOWNLOADS.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=DOWNLOADS) as scratch:
-            run(*pip, "--target", Path(scratch, "torch"), TORCH)
-            if not torch.exists():  # Another checkout may have been faster.
-                Path(scratch, "torch").rename(torch)
+        install_torch(folder / "bin/python", release)
     stamp.write_text(wanted)
 
 
@@ -111,7 +140,9 @@ if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Stretto needs Python 3.11 or newer; name one with `make PYTHON=...`")
     if sys.argv[1] == "python":
-        make_environment(Path(sys.argv[2]))
+        make_environment(Path(sys.argv[2]), next(iter(sys.argv[3:]), None))
+    elif sys.argv[1] == "releases":
+        print(*MINOR_RELEASES)
     elif sys.argv[1] == "clients":
         make_clients()
     else:

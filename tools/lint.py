@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import units
 from environment import DOWNLOADS
-from units import Unit
+from units import Unit, together
 
 FOLDERS = ("include", "src", "tests", "benchmarks", "examples")
 CPP = sorted(
@@ -31,20 +30,10 @@ def passes(command: list[str]) -> bool:
     return done.returncode == 0
 
 
-def together(name: str, files: list[Path], flags: list[str]) -> Unit:
-    """As one unit, which parses the large headers once."""
-    unit = Path("build/lint") / f"{name}.cpp"
-    unit.parent.mkdir(exist_ok=True)
-    unit.write_text("".join(f'#include "{file}"\n' for file in files))
-    # The filter of headers in .clang-tidy matches absolute paths.
-    folders = [f"-I{Path(folder).resolve()}" for folder in (".", "include", "src")]
-    return Unit(unit, [*folders, *flags])
-
-
 def units_to_tidy() -> list[Unit]:
     adapter = [*sorted(units.ADAPTER.rglob("*.cpp")), Path("benchmarks/null_backend.cpp")]
     found = [
-        together("adapter", adapter, units.adapter_flags()),
+        together("adapter", adapter, units.adapter_flags(units.installed_torch())),
         together("module", sorted(units.BINDINGS.rglob("*.cpp")), units.binding_flags()),
         together("example", [Path("examples/cpp/main.cpp")], units.OWN_FLAGS),
         *units.configured(),
@@ -69,16 +58,14 @@ def fingerprint(unit: Unit, command: list[str]) -> str | None:
 
     It leaves out where the checkout is. It is None if the unit cannot be preprocessed.
     """
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    listing = [*compiler, *unit.flags, "-M", str(unit.file)]
-    done = subprocess.run(listing, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
+    try:
+        files = unit.files_read()
+    except subprocess.CalledProcessError:
         return None
-    files = shlex.split(done.stdout.replace("\\\n", " "))[1:]
     digest = hashlib.sha256(tidy_settings())
-    digest.update(repr([*command, *files]).replace(str(Path.cwd()), ".").encode())
+    digest.update(repr([*command, *map(str, files)]).replace(str(Path.cwd()), ".").encode())
     for file in files:
-        digest.update(hashlib.sha256(Path(file).read_bytes()).digest())
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()
 
 

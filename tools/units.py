@@ -1,9 +1,12 @@
 """The translation units of the project, and the flags that compile them."""
 
+import importlib.util
 import json
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +16,7 @@ import pybind11
 BUILD = Path("build/core")
 ADAPTER = Path("src/torch")
 BINDINGS = Path("src/python")
+COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 OWN_FLAGS = ["-std=c++20", "-Iinclude", "-Isrc", '-DSTRETTO_VERSION=""']
 
 
@@ -28,6 +32,22 @@ class Unit:
         names = re.findall(r'^#include "(.*)"', self.file.read_text(), re.MULTILINE)
         return [Path(name) for name in names]
 
+    def files_read(self) -> list[Path]:
+        """Raises CalledProcessError if the unit cannot be preprocessed."""
+        listing = [*COMPILER, *self.flags, "-M", str(self.file)]
+        rule = subprocess.run(listing, capture_output=True, text=True, check=True).stdout
+        return [Path(name) for name in shlex.split(rule.replace("\\\n", " "))[1:]]
+
+
+def together(name: str, files: list[Path], flags: list[str]) -> Unit:
+    """As one unit, which parses the large headers once."""
+    unit = Path("build/units") / f"{name}.cpp"
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    unit.write_text("".join(f'#include "{file}"\n' for file in files))
+    # The filter of headers in .clang-tidy matches absolute paths.
+    folders = [f"-I{Path(folder).resolve()}" for folder in (".", "include", "src")]
+    return Unit(unit, [*folders, *flags])
+
 
 def configured() -> list[Unit]:
     """The units that CMake compiles. All their paths are absolute."""
@@ -38,10 +58,20 @@ def configured() -> list[Unit]:
     return units
 
 
-def adapter_flags() -> list[str]:
+def installed_torch() -> Path:
+    spec = importlib.util.find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def adapter_flags(torch: Path) -> list[str]:
     # The file is run by its path, so that the package need not be built.
     torch_flags = runpy.run_path("python/stretto/_compiler.py")["torch_flags"]
-    return [*OWN_FLAGS, *torch_flags()]
+    return [*OWN_FLAGS, *torch_flags(torch)]
+
+
+def whole_adapter(torch: Path) -> Unit:
+    return together("whole_adapter", sorted(ADAPTER.glob("*.cpp")), adapter_flags(torch))
 
 
 def binding_flags() -> list[str]:

@@ -13,25 +13,23 @@ from typing import Any
 
 import torch
 
-from . import _compiler, _core
+from . import _compiler, _core, _prebuilt, _releases
 from ._compiler import BuildError
 
 _PACKAGE = Path(__file__).parent
 _SOURCE = _PACKAGE / "_source"
+_TORCH = Path(torch.__file__).parent
 _MODULE = "_stretto_adapter"
 
 
 @functools.cache
 def _file_name() -> str:
     """Changes with anything that the adapter's binary depends on, but with no path."""
-    libraries = Path(torch.__file__).parent / "lib"
     digest = hashlib.sha256()
     for part in (
         _core.__version__,
         torch.__version__,
-        torch.version.git_version,
-        torch.compiled_with_cxx11_abi(),
-        sorted((file.name, file.stat().st_size) for file in libraries.glob("libtorch_*.so")),
+        _prebuilt.describe_build(_TORCH),
         sysconfig.get_config_var("EXT_SUFFIX"),
     ):
         digest.update(repr(part).encode())
@@ -50,13 +48,32 @@ def _exists(file: Path) -> bool:
     return os.access(file, os.R_OK)
 
 
+@functools.cache
+def _prebuilt_adapter() -> tuple[Path | None, str]:
+    """The wheel's adapter. If there is none that fits, a remark in brackets may say why."""
+    try:
+        return _prebuilt.find(torch.__version__, _TORCH), ""
+    except _prebuilt.UnfitError as error:
+        return None, f" ({error})" if str(error) else ""
+
+
 def find() -> Path | None:
+    prebuilt, _ = _prebuilt_adapter()
+    if prebuilt is not None:
+        return prebuilt
     return next(filter(_exists, (_PACKAGE / _file_name(), _cache() / _file_name())), None)
+
+
+def _describe() -> str:
+    _, remark = _prebuilt_adapter()
+    return f"adapter for PyTorch {torch.__version__}{remark}"
 
 
 def _build_in(folder: Path) -> Path:
     target = folder / _file_name()
     compiler = _compiler.find()
+    if not torch.compiled_with_cxx11_abi():
+        raise BuildError("this PyTorch was built with the C++ library's pre-C++11 ABI")
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
@@ -64,17 +81,19 @@ def _build_in(folder: Path) -> Path:
         if _exists(target):  # Another rank has built it meanwhile.
             return target
         print(
-            f"stretto: compiling the adapter for PyTorch {torch.__version__} into {folder}; "
-            "this happens once, and takes under a minute",
+            f"stretto: compiling the {_describe()} into {folder}; "
+            "this happens once, and takes under a minute on two cores",
             file=sys.stderr,
             flush=True,
         )
-        sources = sorted((_SOURCE / "torch").glob("*.cpp"))
-        # Each unit parses PyTorch's headers once, which is most of the time.
-        units = [[s for s in sources if s.name.startswith("python_") == p] for p in (True, False)]
         with tempfile.TemporaryDirectory(dir=folder, prefix=".building-") as scratch:
             built = Path(scratch) / target.name
-            _compiler.build(compiler, units, built, [_SOURCE], [_PACKAGE / "libstretto.so"])
+            try:
+                _compiler.build_adapter(compiler, _TORCH, _PACKAGE, built)
+            except BuildError as error:
+                raise BuildError(
+                    f"{error}\nStretto supports PyTorch {_releases.SUPPORTED}."
+                ) from None
             built.chmod(0o755)
             built.replace(target)
     finally:
@@ -84,6 +103,9 @@ def _build_in(folder: Path) -> Path:
 
 def build_for_keeps() -> Path:
     """Into STRETTO_CACHE if that is set, or else into the package if that can be written to."""
+    prebuilt, _ = _prebuilt_adapter()
+    if prebuilt is not None:
+        return prebuilt
     in_package = not os.environ.get("STRETTO_CACHE") and os.access(_PACKAGE, os.W_OK)
     folder = _PACKAGE if in_package else _cache()
     if _exists(folder / _file_name()):
@@ -106,8 +128,8 @@ def _build_on_first_use() -> Path:
     except BuildError as error:
         problem = str(error)
     raise BuildError(
-        f"Stretto's adapter for PyTorch {torch.__version__} is not built. Run `stretto build` "
-        f"where there is a C++ compiler, such as when making the image. Here, {problem}"
+        f"Stretto's {_describe()} is not built. Run `stretto build` where there is a C++ "
+        f"compiler, such as when making the image. Here, {problem}"
     )
 
 

@@ -1,4 +1,7 @@
-"""PyTorch has no backend type for Stretto, which borrows UCC's. These patches make up for that."""
+"""Patches to how a process group files its backends, by type and by device.
+
+PyTorch has no backend type for Stretto, which borrows UCC's.
+"""
 
 import functools
 from typing import Any
@@ -16,6 +19,7 @@ _UCC = ProcessGroup.BackendType.UCC
 def install() -> None:
     _report_as_gloo()
     _keep_backends_apart()
+    _answer_for_bound_device()
 
 
 def _report_as_gloo() -> None:
@@ -41,15 +45,28 @@ def _keep_backends_apart() -> None:
     def _register_backend(
         self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
     ) -> None:
-        if is_strettos(backend) and not _releases.HAS_BACKEND_REGISTRY:
-            # These releases file every plugin under CUSTOM, and guess the group's default type.
-            backend_type = _UCC
-            if self.name() in ("custom", "undefined", "gloo"):
-                self._set_default_backend(_UCC)
+        if is_strettos(backend):
+            backend_type = _releases.type_of_plugin(self, backend_type, _UCC)
         if backend is not None and backend_type == _UCC:
             others = map(self._get_backend, self._device_types)
             if any(other is not backend and _wants_type_ucc(other) for other in others):
                 backend_type = ProcessGroup.BackendType.CUSTOM
         original(self, device, backend_type, backend)
+
+    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
+
+
+def _answer_for_bound_device() -> None:
+    """A new group inherits the world's `device_id`, and PyTorch then asks for its backend on that
+    device. Stretto answers, as Gloo does, unless the group gets another backend for it."""
+    original = ProcessGroup._register_backend
+
+    def _register_backend(
+        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
+    ) -> None:
+        original(self, device, backend_type, backend)
+        bound = self.bound_device_id
+        if bound and is_strettos(backend) and torch.device(bound.type) not in self._device_types:
+            original(self, bound, backend_type, backend)
 
     ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]

@@ -1,4 +1,7 @@
-"""Compiles a Python extension against the installed PyTorch, with nothing but a C++ compiler."""
+"""Compiles a Python extension against PyTorch, with nothing but a C++ compiler.
+
+`torch` is the folder of PyTorch's package. It is not imported, so it need not be able to run.
+"""
 
 import os
 import shlex
@@ -9,10 +12,6 @@ import sysconfig
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import torch
-
-_TORCH = Path(torch.__file__).parent
 
 
 class BuildError(RuntimeError):
@@ -27,15 +26,13 @@ def find() -> list[str]:
     raise BuildError(f"CXX={chosen} was not found" if chosen else "no C++ compiler was found")
 
 
-def torch_flags() -> list[str]:
+def torch_flags(torch: Path) -> list[str]:
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").exists():
         raise BuildError(f"Python.h is not in {python}; install python3-dev or its equivalent")
-    if not torch.compiled_with_cxx11_abi():
-        raise BuildError("this PyTorch was built with the C++ library's pre-C++11 ABI")
     # conda keeps some of PyTorch's headers with the environment's.
-    folders = [_TORCH / "include", _TORCH / "include/torch/csrc/api/include", python]
-    if not (_TORCH / "include/pybind11").exists():
+    folders = [torch / "include", torch / "include/torch/csrc/api/include", python]
+    if not (torch / "include/pybind11").exists():
         folders.append(Path(sys.base_prefix) / "include")
     includes = [word for folder in folders for word in ("-isystem", str(folder))]
     return ["-std=c++20", "-DUSE_DISTRIBUTED", "-DNDEBUG", *includes]
@@ -53,13 +50,14 @@ def _run(command: list[str]) -> None:
 
 def build(
     compiler: list[str],
+    torch: Path,
     units: Sequence[Sequence[Path]],
     target: Path,
     includes: Sequence[Path] = (),
     libraries: Sequence[Path] = (),
 ) -> None:
     """Compiles the files of each unit together, and the units side by side, next to `target`."""
-    flags = [*torch_flags(), "-O2", "-fPIC", "-fvisibility=hidden", "-w"]
+    flags = [*torch_flags(torch), "-O2", "-fPIC", "-fvisibility=hidden", "-w"]
     flags += [word for folder in includes for word in ("-iquote", str(folder))]
     objects = [str(target.with_name(f"unit{i}.o")) for i in range(len(units))]
 
@@ -70,6 +68,15 @@ def build(
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(compile_unit, units, objects))
     # The libraries are loaded before the extension is, so it needs no path to them.
-    folders = [f"-L{_TORCH / 'lib'}", f"-L{Path(sys.base_prefix) / 'lib'}"]
+    folders = [f"-L{torch / 'lib'}", f"-L{Path(sys.base_prefix) / 'lib'}"]
     names = ["-lc10", "-ltorch_cpu", "-ltorch_python", *map(str, libraries)]
     _run([*compiler, "-shared", *objects, *folders, *names, "-o", str(target)])
+
+
+def build_adapter(compiler: list[str], torch: Path, package: Path, target: Path) -> None:
+    """`package` is the folder of an installed Stretto, which holds the adapter's source."""
+    sources = sorted((package / "_source/torch").glob("*.cpp"))
+    # Each unit parses PyTorch's headers once, which is most of the time.
+    with_python = [file for file in sources if file.name.startswith("python_")]
+    units = [with_python, [file for file in sources if file not in with_python]]
+    build(compiler, torch, units, target, [package / "_source"], [package / "libstretto.so"])

@@ -19,33 +19,21 @@ def _has_gpu() -> bool:
 def register(name: str = "stretto") -> None:
     from torch.distributed import Backend, ProcessGroup
 
+    from . import _releases
+
     def create(options: object, _backend_options: object) -> object:
         from . import _backend
 
         return _backend.create(options, name, takes_cuda=name == "stretto" and _has_gpu())
 
-    # As Gloo is, it is registered for CUDA even if it takes no CUDA tensors: a new group inherits
-    # the world's `device_id`, and PyTorch then asks for the group's backend on that device.
-    devices = ["cpu", "cuda"]
-    Backend.register_backend(name, create, extended_api=True, devices=devices)  # type: ignore[arg-type]
+    # Without a GPU, CUDA must be left out: ShardedTensor would gather there. It knows that "gloo"
+    # is for the CPU, so that name keeps both of Gloo's devices.
+    devices = ["cpu", "cuda"] if name == "gloo" or _has_gpu() else ["cpu"]
+    plugin = _releases.plugin_name(name)
+    Backend.register_backend(plugin, create, extended_api=True, devices=devices)  # type: ignore[arg-type]
     # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type
     # GLOO to Gloo's class. Nothing looks for UCC.
-    Backend.backend_type_map[name] = ProcessGroup.BackendType.UCC
-
-
-def _register_on_first_use() -> None:
-    """Without a registry, PyTorch gives "cpu:gloo" another type as soon as any plugin is known."""
-    from torch.distributed import distributed_c10d as c10d
-
-    make_group = c10d._new_process_group_helper
-
-    def register_and_make_group(*arguments: object, **keywords: object) -> object:
-        backend = arguments[3] if len(arguments) > 3 else keywords.get("backend")
-        if "stretto" in str(backend).lower() and "stretto" not in c10d.Backend.backend_list:
-            register()
-        return make_group(*arguments, **keywords)  # type: ignore[arg-type]
-
-    c10d._new_process_group_helper = register_and_make_group  # type: ignore[assignment]
+    Backend.backend_type_map[plugin] = ProcessGroup.BackendType.UCC
 
 
 def _hook_into_pytorch(replaces_gloo: bool) -> None:
@@ -55,8 +43,7 @@ def _hook_into_pytorch(replaces_gloo: bool) -> None:
         return
     from . import _releases
 
-    if not _releases.HAS_BACKEND_REGISTRY:
-        _register_on_first_use()
+    _releases.support_plugin(register)
     if replaces_gloo:
         from . import _replace_gloo
 

@@ -23,15 +23,13 @@ _EXPECTED_MAKERS = ("stretto._hosts", c10d.__name__)
 
 @functools.cache
 def install() -> None:
-    if _releases.HAS_BACKEND_REGISTRY:
-        _register.register("gloo")
-    else:
-        _rename_in_new_groups()
+    _register.register("gloo")
+    _releases.send_gloo_to_its_plugin(
+        lambda: _say_that_gloo_runs("PyTorch is set to use torchcomms")
+    )
     if _releases.SELF_RECORDING_BACKENDS is not None:
         for name in _RECORDER_FUNCTIONS:
             setattr(bindings, name, _on_strettos_recorder(getattr(bindings, name)))
-    if _releases.MAY_USE_TORCHCOMMS:
-        _report_torchcomms()
     if dist.is_gloo_available():
         _report_direct_use()
 
@@ -39,19 +37,6 @@ def install() -> None:
 @functools.cache
 def _say_that_gloo_runs(cause: str) -> None:
     print(f"stretto: real Gloo runs in spite of STRETTO_REPLACE_GLOO: {cause}", file=sys.stderr)
-
-
-def _rename_in_new_groups() -> None:
-    _register.register()
-    make_group = c10d._new_process_group_helper
-
-    def redirected(*arguments: object, **keywords: object) -> object:
-        size, rank, ranks, backend, *rest = arguments
-        backend = str(backend).replace("gloo", "stretto")
-        return make_group(size, rank, ranks, backend, *rest, **keywords)  # type: ignore[arg-type]
-
-    c10d._new_process_group_helper = redirected  # type: ignore[assignment]
-    c10d.Backend.default_device_backend_map["cpu"] = "stretto"
 
 
 def _on_strettos_recorder(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,18 +51,6 @@ def _on_strettos_recorder(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*map(renamed, arguments), **keywords)
 
     return call
-
-
-def _report_torchcomms() -> None:
-    is_handled: Callable[[object], bool] = c10d._torchcomms_handles_backend
-
-    def report(backend: object) -> bool:
-        handled = is_handled(backend)
-        if handled and backend == "gloo" and c10d._use_torchcomms_enabled():
-            _say_that_gloo_runs("PyTorch is set to use torchcomms")
-        return handled
-
-    c10d._torchcomms_handles_backend = report
 
 
 def _report_direct_use() -> None:

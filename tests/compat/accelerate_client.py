@@ -1,19 +1,19 @@
-"""Trains with Accelerate, and knows nothing of Stretto: accelerate_client.py FOLDER"""
+"""Trains with Accelerate: accelerate_client.py FOLDER default|stretto"""
 
 import sys
 
+import classifier
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
-torch.manual_seed(0)
+if sys.argv[2] == "stretto":
+    dist.init_process_group("stretto")
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-x = torch.randn(203, 16)
-data = TensorDataset(x, x[:, :4].argmax(1))
-model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 4))
+model, data = classifier.make()
 model, optimizer, train, test = accelerator.prepare(
     model,
     torch.optim.AdamW(model.parameters(), lr=0.01),
@@ -38,12 +38,10 @@ for _ in range(2):
 model.eval()
 with torch.no_grad():
     outputs = torch.cat([accelerator.gather_for_metrics(model(inputs)) for inputs, _ in test])
-result = {
-    "backend": type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__,
-    "losses": losses,
-    "outputs": outputs,
-    "padded": accelerator.pad_across_processes(torch.ones(accelerator.process_index + 1)),
-    "objects": gather_object(broadcast_object_list([accelerator.process_index + 7])),
-}
-accelerator.save(result, f"{sys.argv[1]}/result.pt")
+classifier.report(
+    losses,
+    outputs,
+    padded=accelerator.pad_across_processes(torch.ones(accelerator.process_index + 1)),
+    objects=gather_object(broadcast_object_list([accelerator.process_index + 7])),
+)
 accelerator.end_training()

@@ -6,4 +6,4 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("STRETTO_")]:
     del os.environ[name]
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("tests/python", "tools")]

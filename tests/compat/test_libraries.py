@@ -1,7 +1,8 @@
-"""Transformers, Accelerate and TorchRec, unmodified."""
+"""Transformers, Accelerate, Lightning, DeepSpeed and TorchRec, unmodified."""
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -35,16 +36,23 @@ def test_transformers_gives_the_tokens_of_one_process(model, ranks):
     assert ours["tokens"] == alone["tokens"]
 
 
-def test_accelerate_trains_as_on_gloo(tmp_path):
-    def train(launcher):
-        output_of(*launcher, "--nproc-per-node=2", HERE / "accelerate_client.py", tmp_path)
-        return torch.load(tmp_path / "result.pt")
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "deepspeed"])
+def test_each_way_to_select_stretto_trains_as_on_gloo(tmp_path, framework):
+    """The ways are those of the table in docs/pytorch.md."""
 
-    gloo, ours = train(TORCHRUN), train(STRETTO_RUN)
-    assert (gloo.pop("backend"), ours.pop("backend")) == ("ProcessGroupGloo", "Backend")
-    assert len(ours["outputs"]) == 203
-    assert ours["losses"][-1] < ours["losses"][0] / 2
-    torch.testing.assert_close(ours, gloo, rtol=0, atol=0)
+    def train(launcher, backend):
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        client = HERE / f"{framework}_client.py"
+        output_of(*launcher, "--nproc-per-node=2", client, folder, backend)
+        return torch.load(f"{folder}/result.pt")
+
+    gloo = train(TORCHRUN, "default")
+    assert gloo.pop("backend") == "ProcessGroupGloo"
+    assert gloo["losses"][-1] < gloo["losses"][0] / 2
+    assert len(gloo["outputs"]) == 203
+    for ours in (train(STRETTO_RUN, "default"), train(TORCHRUN, "stretto")):
+        assert ours.pop("backend") == "Backend"
+        torch.testing.assert_close(ours, gloo, rtol=0, atol=0)
 
 
 def test_torchrec_gives_the_losses_of_gloo(tmp_path):

@@ -13,6 +13,8 @@ from ranks import on_ranks, run, run_forked, run_ranks
 from torch._C import _distributed_c10d as bindings
 from torch.distributed import _functional_collectives as functional
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
 import stretto
 from stretto import _register, _releases, _replace_gloo
@@ -101,7 +103,7 @@ def test_a_store_needs_no_method_that_gloo_does_without(tmp_path, monkeypatch, h
     run_forked(body, [0, 0], 60)
 
 
-@pytest.mark.parametrize("name", ["gloo", "stretto"])
+@pytest.mark.parametrize("name", ["gloo", "stretto", "cpu:stretto", "cpu:gloo,cuda:stretto"])
 @on_ranks(2)
 def test_a_group_may_inherit_a_gpu_from_its_world(name):
     _replace_gloo.install()
@@ -134,14 +136,35 @@ def test_sharded_tensors_are_told_that_the_group_is_on_the_cpu(tmp_path, level):
     run_forked(body, [0])
 
 
+@pytest.mark.parametrize("name", ["gloo", "stretto", "cpu:stretto"])
+def test_a_sharded_tensor_is_gathered_on_the_cpu(tmp_path, name):
+    def body(rank):
+        _replace_gloo.install()
+        join(name, tmp_path, rank, 2)
+        assert dist.get_backend() == name
+        spec = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        sharded, whole = sharded_tensor.ones(spec, 4, 3), torch.zeros(4, 3)
+        sharded.gather(0, whole if rank == 0 else None)
+        assert rank == 1 or whole.eq(1).all()
+
+    run_forked(body, [0, 0], 60)
+
+
+@on_ranks(2)
+def test_real_gloo_trains_beside_stretto():
+    group = dist.new_group(backend="cpu:gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+    model(torch.full((1,), 2.0 * dist.get_rank())).backward()
+    assert (group.name(), model.module.weight.grad.item()) == ("gloo", 1)
+    dist.monitored_barrier(dist.new_group(backend="gloo"))
+
+
 @pytest.mark.parametrize("backends", ["cpu:gloo,cuda:stretto", "cuda:stretto,cpu:gloo"])
 @on_ranks(2)
 def test_each_device_keeps_the_backend_that_it_was_given(backends):
     _replace_gloo.install()
     group = dist.new_group(backend=backends)
-    assert (group._get_backend(CPU) is not group._get_backend(GPU)) == (
-        _releases.HAS_BACKEND_REGISTRY  # Older releases rename "gloo", which leaves one backend.
-    )
+    assert group._get_backend(CPU) is not group._get_backend(GPU)
     assert count_ranks(group) == 2
 
 
@@ -304,6 +327,11 @@ def test_a_group_of_gloos_keeps_its_type_while_stretto_is_installed():
         "print(dist.group.WORLD.name())"
     )
     assert run(sys.executable, "-c", code).stdout.splitlines()[-1] == "gloo"
+
+
+def test_stretto_is_available_before_it_is_used():
+    code = "import torch.distributed as dist; print(dist.is_backend_available('stretto'))"
+    assert run(sys.executable, "-c", code).stdout == "True\n"
 
 
 @pytest.mark.parametrize("backend", [None, "cpu:gloo", "cpu:stretto"])

@@ -1,17 +1,22 @@
 """The package and the C++ library, as they are installed and used outside the checkout."""
 
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
+import tomllib
 from pathlib import Path
 
+import environment
 import layers
 import pytest
+import torch
 from ranks import ROOT, run
 
 import stretto
-from stretto import _adapter
+from stretto import _adapter, _prebuilt, _releases
 
 USE = """
 import torch, torch.distributed as dist
@@ -24,7 +29,7 @@ print(x.sum().item(), __import__("stretto").__file__)
 @pytest.fixture
 def bare(tmp_path):
     """A copy of the package, and an environment with no compiler, no home and no adapter."""
-    skipped = shutil.ignore_patterns("adapter-*", "__pycache__")
+    skipped = shutil.ignore_patterns("adapter-*", "_adapters", "__pycache__")
     shutil.copytree(Path(stretto.__file__).parent, tmp_path / "stretto", ignore=skipped)
     return {
         "PYTHONPATH": str(tmp_path),
@@ -36,7 +41,7 @@ def bare(tmp_path):
 
 
 def test_a_built_copy_works_anywhere_and_writes_nothing(tmp_path, bare):
-    shutil.copy(_adapter.find(), tmp_path / "stretto")
+    shutil.copy(_adapter.find(), tmp_path / "stretto" / _adapter._file_name())
     before = sorted(tmp_path.rglob("*"))
     done = run(sys.executable, "-c", USE, env=bare, cwd=tmp_path)
     assert done.stdout == f"2.0 {tmp_path}/stretto/__init__.py\n", done.stderr
@@ -59,14 +64,99 @@ def test_ranks_that_start_together_build_once(tmp_path, bare):
     )
     compiler.chmod(0o755)
     settings = os.environ | bare | {"CXX": str(compiler), "STRETTO_CACHE": str(tmp_path / "cache")}
-    environment = {name: value for name, value in settings.items() if value}
+    settings = {name: value for name, value in settings.items() if value}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", USE], env=environment, **pipes) for _ in range(2)
-    ]
+    ranks = [subprocess.Popen([sys.executable, "-c", USE], env=settings, **pipes) for _ in range(2)]
     output = "".join(process.communicate(timeout=120)[0] for process in ranks)
     assert (output.count("compiling the adapter"), output.count("2.0 /")) == (1, 2), output
-    assert [file.name for file in (tmp_path / "cache").iterdir()] == [_adapter.find().name]
+    assert [file.name for file in (tmp_path / "cache").iterdir()] == [_adapter._file_name()]
+
+
+TORCH = Path(torch.__file__).parent
+RELEASE = torch.__version__.partition("+")[0]
+HEADER = "include/torch/csrc/distributed/c10d/Backend.hpp"
+
+
+@pytest.fixture
+def prebuilt(tmp_path, bare):
+    """Gives the copy of the package an adapter, as a wheel does."""
+    adapter = tmp_path / "stretto/_adapters" / f"torch-{RELEASE}.so"
+    adapter.parent.mkdir()
+    shutil.copy(_adapter.find(), adapter)
+    _prebuilt.write_manifest(adapter, TORCH, [TORCH / HEADER])
+    return adapter
+
+
+def claim_another_build(adapter, header, text):
+    other = adapter.parents[2] / "another torch"
+    (other / header).parent.mkdir(parents=True)
+    (other / header).write_text(text)
+    (other / "version.py").write_text(f"__version__ = '{RELEASE}+other'")
+    _prebuilt.write_manifest(adapter, other, [other / header])
+
+
+def compile_library(code, target):
+    done = run("c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", target, input=code)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("build", ["this build", "another build with the same headers"])
+def test_a_wheels_adapter_needs_no_compiler(tmp_path, bare, prebuilt, build):
+    if build != "this build":
+        claim_another_build(prebuilt, HEADER, (TORCH / HEADER).read_text())
+    done = run(sys.executable, "-c", USE, env=bare, cwd=tmp_path)
+    assert done.stdout == f"2.0 {tmp_path}/stretto/__init__.py\n", done.stderr
+    done = run(sys.executable, "-m", "stretto", "build", env=bare, cwd=tmp_path)
+    assert done.stdout == f"{prebuilt}\n", done.stderr
+
+
+@pytest.mark.parametrize("fault", ["release", "header", "absent header", "symbol"])
+def test_a_wheels_adapter_for_another_abi_is_never_run(tmp_path, bare, prebuilt, fault):
+    crash = "static int loaded = (__builtin_trap(), 0);"
+    compile_library(crash, prebuilt)
+    if fault == "release":
+        prebuilt.rename(prebuilt.with_name("torch-2.99.0.so"))
+        reason = "has adapters for 2.99.0"
+    elif fault == "symbol":
+        compile_library(f"void absent(); void call() {{ absent(); }} {crash}", prebuilt)
+        reason = "undefined symbol"
+    elif fault == "header":
+        claim_another_build(prebuilt, HEADER, (TORCH / HEADER).read_text().replace("virtual", ""))
+        reason = f"{HEADER} differs"
+    else:
+        claim_another_build(prebuilt, "include/absent.h", "")
+        reason = "include/absent.h"
+
+    done = run(sys.executable, "-c", USE, env=bare, cwd=tmp_path)
+    error = done.stderr.splitlines()[-1]
+    assert done.returncode == 1 and reason in error and "Run `stretto build`" in error, error
+    shutil.copy(_adapter.find(), tmp_path / "stretto" / _adapter._file_name())
+    done = run(sys.executable, "-c", USE, env=bare, cwd=tmp_path)
+    assert done.stdout.startswith("2.0 "), done.stderr
+
+
+def test_the_supported_releases_are_those_that_are_tested():
+    oldest, *_, newest = environment.MINOR_RELEASES
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"torch>={oldest}" in project["dependencies"]
+    assert f"{oldest} to {newest}" == _releases.SUPPORTED
+
+
+@pytest.mark.parametrize("is_tampered", [False, True])
+def test_a_fetched_library_is_checked_by_its_hash(tmp_path, is_tampered):
+    archive = tmp_path / "release.tar.gz"
+    with tarfile.open(archive, "w:gz") as contents:
+        contents.add(__file__, "library-1.0/header.h")
+    sha256 = hashlib.sha256(archive.read_bytes()).hexdigest()
+    if is_tampered:
+        archive.write_bytes(archive.read_bytes() + b"\0")
+    (script := tmp_path / "fetch.cmake").write_text(
+        f"include({ROOT}/cmake/Dependencies.cmake)\n"
+        f"stretto_fetch(library {archive.as_uri()} {sha256} library-dev folder)\n"
+    )
+    done = run("cmake", f"-DPROJECT_BINARY_DIR={tmp_path}", "-P", script)
+    assert (done.returncode != 0, sha256 in done.stderr) == (is_tampered, is_tampered), done.stderr
+    assert (tmp_path / "downloads/library-1.0/header.h").exists() != is_tampered
 
 
 def test_importing_either_package_loads_nothing_of_the_other():

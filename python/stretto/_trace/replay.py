@@ -150,7 +150,7 @@ def compare(
     plan: _core.Replay, channels: Channels, backends: list[str], *, paced: bool
 ) -> dict[str, Any]:
     for backend in backends:
-        if backend != "stretto" and not dist.is_backend_available(backend):
+        if not dist.is_backend_available(backend):
             raise WrongCallError(f"this PyTorch has no backend {backend!r}")
     needed = plan.peak_bytes + plan.size * _RANK_BYTES
     if needed > _core.obtainable_bytes():

@@ -7,12 +7,11 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 #include <mutex>
 #include <set>
 #include <string>
 
-#include "base/text.h"
+#include "base/epoll.h"
 
 namespace stretto::detail {
 namespace {
@@ -90,17 +89,9 @@ void ParentsSockets::add_opened_by(const std::function<void()>& open) {
   }
 }
 
-// The kernel lists each watched descriptor on a line that starts with "tfd:".
 void ParentsSockets::add_polled_by(int epoll) {
-  std::ifstream info(cat("/proc/self/fdinfo/", epoll));
-  for (std::string word; info >> word;) {
-    int descriptor = -1;
-    if (word != "tfd:" || !(info >> descriptor)) continue;
-    if (is_in_use(descriptor)) {
-      add(descriptor, inode_of(descriptor));
-    } else {
-      add_polled_by(descriptor);
-    }
+  for (const EpollEntry& entry : list_epoll_entries(epoll)) {
+    if (is_in_use(entry.descriptor)) add(entry.descriptor, inode_of(entry.descriptor));
   }
 }
 

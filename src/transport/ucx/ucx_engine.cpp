@@ -10,6 +10,7 @@
 
 #include "base/system.h"
 #include "stretto/error.h"
+#include "transport/ucx/cancelled_sends.h"
 
 namespace stretto::detail {
 namespace {
@@ -248,6 +249,7 @@ void UcxEngine::receive(const NetHeader& header, void* data, bool is_rendezvous)
     reports_.emplace_back([done = std::move(done), ok] { done(ok); });
   } catch (const std::exception&) {
     lose(peer);  // Without the memory for a message, the connection is as good as lost.
+    may_have_cancelled_sends_ = true;
   }
 }
 
@@ -271,6 +273,7 @@ void UcxEngine::disconnect(int peer) {
   const std::scoped_lock lock(mutex_);
   if (stopping_.load()) return;
   lose(peers_[peer]);
+  may_have_cancelled_sends_ = true;
   interrupt_wait();
 }
 
@@ -285,7 +288,11 @@ bool UcxEngine::progress_and_report() {
     if (is_waiting_for_event_ && !listener_->has_sleepers()) interrupt_wait();
     has_moved = !lost_endpoints_.empty();
     if (has_moved) close_lost_endpoints();
-    has_moved |= ucx_.api.worker_progress(worker_.get()) > 0;
+    const auto progress = [this] { return ucx_.api.worker_progress(worker_.get()) > 0; };
+    has_moved |= progress();
+    if (may_have_cancelled_sends_ && !has_moved) {
+      has_moved = stop_polling_cancelled_sends(event_descriptor_, progress);
+    }
     if (!held_sends_.empty()) probe_and_release_sends();
     // The worker must be armed again after it has been polled with success.
     if (has_moved) interrupt_wait();

@@ -112,6 +112,7 @@ class UcxEngine final : public NetEngine {
   std::vector<ucp::Endpoint*> lost_endpoints_;
   std::vector<std::function<void()>> reports_;
   bool is_waiting_for_event_ = false;
+  bool may_have_cancelled_sends_ = false;  // It has closed the endpoint to a peer that is alive.
 
   std::mutex stand_by_mutex_;
   std::condition_variable stand_by_ended_;

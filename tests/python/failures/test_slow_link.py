@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import select
 import signal
 import socket
 import threading
@@ -237,6 +239,41 @@ def test_a_failed_transfer_leaves_the_tensors_alone(hosts, monkeypatch, stopped,
         wait_for("the stopped rank has failed")
         time.sleep(1)  # What that rank had handed to its kernel arrives.
         assert x.min() == x.max() == -1
+
+    run_world(body, hosts=hosts)
+
+
+def polls_a_socket_for_writing():
+    for file in Path("/proc/self/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            masks = re.findall(r"^tfd: +\d+ events: +(\w+)", file.read_text(), re.M)
+            if any(int(mask, 16) & select.EPOLLOUT for mask in masks):
+                return True
+    return False
+
+
+@pytest.mark.engines("ucx")
+@pytest.mark.layouts("2+2")
+def test_a_cancelled_send_does_not_leave_ucx_spinning(hosts, monkeypatch):
+    """In that state, UCX also uses freed memory as soon as the peer closes its endpoint."""
+    # With these, a zero-copy send is always cut off half-written.
+    for name in ("UCX_TCP_SNDBUF", "UCX_TCP_RCVBUF", "UCX_ZCOPY_THRESH"):
+        monkeypatch.setenv(name, "64k")
+
+    def body():
+        x = torch.ones(COUNT)
+        if rank() == LAST:
+            in_mid_transfer(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+            with fails():
+                message(x)
+        elif rank() == FIRST:
+            set_timeout(2)
+            with fails():
+                message(x)
+            assert polls_a_socket_for_writing()
+            os.kill(int(wait_for(f"started {LAST}")), signal.SIGCONT)
+            while polls_a_socket_for_writing():
+                time.sleep(0.01)
 
     run_world(body, hosts=hosts)
 

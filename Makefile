@@ -112,7 +112,7 @@ compat: install clients  ## PyTorch's own tests, other people's libraries, and a
 	@$(RUN) python -m pytest -s tests/compat/test_pytorch.py tests/compat/test_first_hour.py
 
 wheel: $(VENV)/ready  ## A manylinux wheel in dist, with adapters for the three newest PyTorch releases
-	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev patchelf
+	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev
 	@CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(RUN) python tools/build_wheel.py dist
 
 test-wheel: wheel  ## Install that wheel outside the checkout, and use it with no compiler

@@ -20,7 +20,7 @@ print(f"{stretto.serves()} {model.module.weight.grad.item()} {torch.__version__}
 
 
 def without_compiler(folder, *command):
-    settings = {"PATH": folder / "venv/bin", "XDG_CACHE_HOME": folder / "cache", "CXX": None}
+    settings = {"PATH": f"{folder}/venv/bin", "XDG_CACHE_HOME": f"{folder}/cache", "CXX": None}
     return run(*command, env=settings, cwd=folder)
 
 

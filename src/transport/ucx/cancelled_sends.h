@@ -1,21 +1,35 @@
 #pragma once
 
 #include <functional>
+#include <vector>
+
+#include "base/epoll.h"
 
 namespace stretto::detail {
 
 // Works around a fault of UCX's TCP transport, from 1.13 to at least 1.22.
 //
-// A forced close that cancels a half-written zero-copy send leaves the socket open, and UCX goes on
-// polling it for writing although it will never write again. Once the peer has read what was
-// queued, every wait for events returns at once. If the peer then closes its own endpoint, UCX
-// frees ours on the read event, and uses it again for the write event that comes with it.
+// When a forced close cancels a half-written zero-copy send (uct_tcp_ep_purge), the socket stays
+// open and keeps EPOLLOUT in UCX's epoll set, although UCX will never write to it again. Once the
+// peer has read what was queued, every wait for events returns at once. If the peer's CONN_FIN then
+// arrives, uct_tcp_iface_handle_events frees the uct_tcp_ep for the read event, and uses it again
+// for the write event.
 //
-// UCX does not tell which socket an endpoint has. But a socket in use that is writable, and polled
-// for writing, is either written to or no longer polled so after two turns. So this takes the write
-// event away from the sockets that stay like that while UCX does nothing.
-//
-// `progress` polls the worker once, and returns whether anything has happened. So does this.
-bool stop_polling_cancelled_sends(int worker_epoll, const std::function<bool()>& progress);
+// UCX does not tell which socket an endpoint has. So every socket that is in the middle of sending
+// at a forced close is a candidate. A healthy one that is writable is written to, or loses
+// EPOLLOUT, when UCX gives it a turn. From a candidate that does neither, this class removes
+// EPOLLOUT behind UCX's back.
+class CancelledSends {
+ public:
+  // Call it just before the close, which may take the TCP transport out of the worker's epoll set.
+  void note_candidates(int worker_epoll);
+  // Costs one system call for each candidate until that is writable. It then calls `progress`,
+  // which is ucp_worker_progress, some more times.
+  void repair(const std::function<void()>& progress);
+  bool has_candidates() const { return !candidates_.empty(); }
+
+ private:
+  std::vector<EpollEntry> candidates_;
+};
 
 }  // namespace stretto::detail

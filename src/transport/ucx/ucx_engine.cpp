@@ -10,7 +10,6 @@
 
 #include "base/system.h"
 #include "stretto/error.h"
-#include "transport/ucx/cancelled_sends.h"
 
 namespace stretto::detail {
 namespace {
@@ -249,7 +248,6 @@ void UcxEngine::receive(const NetHeader& header, void* data, bool is_rendezvous)
     reports_.emplace_back([done = std::move(done), ok] { done(ok); });
   } catch (const std::exception&) {
     lose(peer);  // Without the memory for a message, the connection is as good as lost.
-    may_have_cancelled_sends_ = true;
   }
 }
 
@@ -273,7 +271,6 @@ void UcxEngine::disconnect(int peer) {
   const std::scoped_lock lock(mutex_);
   if (stopping_.load()) return;
   lose(peers_[peer]);
-  may_have_cancelled_sends_ = true;
   interrupt_wait();
 }
 
@@ -287,12 +284,13 @@ bool UcxEngine::progress_and_report() {
     if (stopping_.load()) return false;
     if (is_waiting_for_event_ && !listener_->has_sleepers()) interrupt_wait();
     has_moved = !lost_endpoints_.empty();
-    if (has_moved) close_lost_endpoints();
-    const auto progress = [this] { return ucx_.api.worker_progress(worker_.get()) > 0; };
-    has_moved |= progress();
-    if (may_have_cancelled_sends_ && !has_moved) {
-      has_moved = stop_polling_cancelled_sends(event_descriptor_, progress);
+    if (has_moved) {
+      cancelled_sends_.note_candidates(event_descriptor_);
+      close_lost_endpoints();
     }
+    const auto progress = [&] { has_moved |= ucx_.api.worker_progress(worker_.get()) > 0; };
+    progress();
+    if (cancelled_sends_.has_candidates()) cancelled_sends_.repair(progress);
     if (!held_sends_.empty()) probe_and_release_sends();
     // The worker must be armed again after it has been polled with success.
     if (has_moved) interrupt_wait();

@@ -12,6 +12,7 @@
 
 #include "transport/net/engine.h"
 #include "transport/net/parents_sockets.h"
+#include "transport/ucx/cancelled_sends.h"
 #include "transport/ucx/ucx_context.h"
 
 namespace stretto::detail {
@@ -112,7 +113,7 @@ class UcxEngine final : public NetEngine {
   std::vector<ucp::Endpoint*> lost_endpoints_;
   std::vector<std::function<void()>> reports_;
   bool is_waiting_for_event_ = false;
-  bool may_have_cancelled_sends_ = false;  // It has closed the endpoint to a peer that is alive.
+  CancelledSends cancelled_sends_;
 
   std::mutex stand_by_mutex_;
   std::condition_variable stand_by_ended_;

@@ -253,7 +253,7 @@ def polls_a_socket_for_writing():
 
 
 @pytest.mark.engines("ucx")
-@pytest.mark.layouts("2+2")
+@pytest.mark.layouts("2+2", "a rank a host")
 def test_a_cancelled_send_does_not_leave_ucx_spinning(hosts, monkeypatch):
     """In that state, UCX also uses freed memory as soon as the peer closes its endpoint."""
     # With these, a zero-copy send is always cut off half-written.

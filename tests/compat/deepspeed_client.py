@@ -28,8 +28,9 @@ def train(stage):
             engine.step()
             total += loss.item()
         losses.append(total)
+    engine.eval()
     with torch.no_grad():
-        return losses, engine.eval()(data.tensors[0])
+        return losses, engine(data.tensors[0])
 
 
 if sys.argv[2] == "stretto":

@@ -1,5 +1,6 @@
 """The commands of the docs that build Stretto, in a fresh copy of the repository."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -29,7 +30,9 @@ def shell(command, folder, settings=None, status=0):
 def test_the_demo(clone):
     demo, test = (command for command in commands("README") if command.startswith("make"))
     assert test == "make test"  # It would run for as long again, and CI runs it.
-    assert "The losses agree" in shell(demo, clone, {"MAKEFLAGS": None})
+    output = shell(demo, clone, {"MAKEFLAGS": None})
+    assert "The losses agree" in output and "ERROR" not in output
+    assert re.search(r"^\[\d+/\d+\] Building CXX", output, re.M), "the build shows no progress"
 
 
 def test_an_installed_package(clone, tmp_path):

@@ -42,7 +42,7 @@ def send_gloo_to_its_plugin(report_torchcomms: Callable[[], None]) -> None:
 def _rename_gloo(report_torchcomms: Callable[[], None]) -> None:
     original = c10d.BackendConfig.get_device_backend_map
 
-    def get_device_backend_map(self: c10d.BackendConfig) -> dict[str, Backend]:
+    def get_device_backend_map(self: c10d.BackendConfig) -> dict[str, str]:
         backends = original(self)
         if _internals._use_torchcomms_enabled() and "gloo" in backends.values():
             report_torchcomms()
@@ -127,13 +127,14 @@ def _allow_monitored_barrier() -> None:
         wait_all_ranks: bool = False,
     ) -> None:
         if not (_is_registered() and _groups.serves(group)):
-            return original(group, timeout, wait_all_ranks)
+            original(group, timeout, wait_all_ranks)
+            return
         if timeout is None:
             timeout = dist.default_pg_timeout
         elif not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
-        target = _groups.group_or_world(group)
-        return target.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+        target: Any = _groups.group_or_world(group)
+        target.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
 
     dist.monitored_barrier = c10d.monitored_barrier = monitored_barrier
 

@@ -45,7 +45,7 @@ endif()
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(unit "base;shm" "sched;call;record;status" "comm;group;transport;p2p;coll/shm"
-             "bootstrap;transport/net;transport/ucx;coll/hier" "cuda" "pipeline" "embedding" "trace")
+             "bootstrap;transport/net;transport/ucx;coll/hier" "watch" "cuda" "pipeline" "embedding" "trace")
   list(GET unit 0 folder)
   string(MAKE_C_IDENTIFIER ${folder} name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")

@@ -24,6 +24,7 @@ LAYERS = [
     "coll/hier",
     "bootstrap",
     "comm",
+    "watch",
     "cuda",
     "mpi",
     "pipeline",

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <source_location>
 
 #include "stretto/export.h"
 
@@ -42,12 +43,16 @@ class STRETTO_API Work {
 struct Launch {
   bool async = false;
   std::shared_ptr<const void> owner;
+  /// The call site that errors name. It is the place where the Launch is made, which for a default
+  /// argument is the call itself. A wrapper can pass its own caller's.
+  std::source_location site = std::source_location::current();
 };
 
 /// Makes a call asynchronous. Its buffers must live until it is done. To that end `owner` is held
 /// until Work::wait or, if nobody waits, until the first call after completion.
-inline Launch async(std::shared_ptr<const void> owner = nullptr) {
-  return {.async = true, .owner = std::move(owner)};
+inline Launch async(std::shared_ptr<const void> owner = nullptr,
+                    std::source_location site = std::source_location::current()) {
+  return {.async = true, .owner = std::move(owner), .site = site};
 }
 
 }  // namespace stretto

@@ -4,13 +4,11 @@ import functools
 import os
 import signal
 import sys
-import threading
 from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-# The adapter uses _hosts during set-up, when there may be no descriptor left to import it with.
-from . import _adapter, _backend_type, _exit, _flight_recorder, _hosts, _ucx  # noqa: F401
+from . import _adapter, _backend_type, _flight_recorder, _process, _ucx
 from ._groups import backend_of
 
 
@@ -21,6 +19,7 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
     ranks = list(options.global_ranks_in_group)
     world = backend_of(c10d._get_default_group()) if ranks else None
     others = list(c10d._world.pg_map) if ranks and world is None else []
+    adapter.note_exception("")  # A program that makes a group has got over any exception.
     _flight_recorder.prepare_for_group(asked_as)
     return adapter.make_backend(
         options.store,
@@ -36,18 +35,16 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
 
 
 def load_adapter() -> Any:
-    adapter = _adapter.load()
-    _prepare_process(os.getpid())
+    adapter = _process.prepare()
+    _prepare_for_own_groups(os.getpid())
     return adapter
 
 
 @functools.cache
-def _prepare_process(pid: int) -> None:
+def _prepare_for_own_groups(pid: int) -> None:
     """Runs once in each process: `pid` makes it run again in a forked child."""
-    adapter = _adapter.load()
-    ctrl_c_raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    adapter.serve_python(threading.main_thread().ident, ctrl_c_raises)
-    _exit.install(adapter)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _adapter.load().watch_sigint()
     _backend_type.install()
     # torch.compile must find the operator registered, and the function loaded.
     sys.modules["stretto"].all_reduce  # noqa: B018

@@ -4,8 +4,9 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import sys
 from typing import Any, NoReturn
+
+from . import _exceptions
 
 
 class _AfterExitHandlers:
@@ -20,8 +21,7 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         if os.getpid() == self._pid:
-            after_exception = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-            self._adapter.begin_exit(after_exception)
+            self._adapter.begin_exit(_exceptions.note_the_uncaught_one())
 
 
 def _report_status_of_worker(adapter: Any) -> None:

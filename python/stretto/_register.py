@@ -54,13 +54,35 @@ def _hook_into_pytorch(replaces_gloo: bool) -> None:
         _launchers.install()
 
 
+def _read_switch(name: str, *others: str) -> str:
+    """Returns "1", "0" or one of the `others`."""
+    setting = os.environ.get(name, "").strip().lower()
+    if setting not in (*_ON, *_OFF, *others):
+        choices = ", ".join(["1", *others])
+        print(f"stretto: ignoring {name}={setting!r}; use {choices} or 0", file=sys.stderr)
+    return setting if setting in others else "1" if setting in _ON else "0"
+
+
+def _watch_other_backends(setting: str) -> None:
+    import torch.distributed as dist
+
+    if dist.is_available():
+        from . import _watch
+
+        _watch.install(aborts=setting == "abort")
+
+
 def on_import_torch() -> None:
     """An exception here would break `import torch`, also for programs that never use Stretto."""
-    setting = os.environ.get("STRETTO_REPLACE_GLOO", "").strip().lower()
-    if setting not in (*_ON, *_OFF):
-        print(f"stretto: ignoring STRETTO_REPLACE_GLOO={setting!r}; use 1 or 0", file=sys.stderr)
+    replaces_gloo = _read_switch("STRETTO_REPLACE_GLOO") == "1"
+    watch = _read_switch("STRETTO_WATCH", "abort")
     try:
-        _hook_into_pytorch(setting in _ON)
+        _hook_into_pytorch(replaces_gloo)
     except Exception as error:
-        if setting in _ON:
+        if replaces_gloo:
             print(f"stretto: cannot replace Gloo in this PyTorch: {error!r}", file=sys.stderr)
+    try:
+        if watch != "0":
+            _watch_other_backends(watch)
+    except Exception as error:
+        print(f"stretto: STRETTO_WATCH cannot watch this PyTorch: {error!r}", file=sys.stderr)

@@ -19,6 +19,9 @@ _internals: Any = c10d  # For the names that only some releases have.
 # and gives a group the type that its backend has asked for.
 HAS_BACKEND_REGISTRY = hasattr(Backend, "_ensure_backend_registered")
 
+# From 2.14, a group can call hooks around the calls of any backend.
+HAS_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
+
 # From 2.15, PyTorch hooks its flight recorder onto each backend that is not in this set.
 SELF_RECORDING_BACKENDS: set[str] | None = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None)
 

@@ -11,7 +11,7 @@
 namespace stretto::detail {
 
 // Owns a file descriptor.
-class Descriptor {
+class STRETTO_API Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}

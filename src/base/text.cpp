@@ -1,6 +1,10 @@
 #include "base/text.h"
 
+#include <rapidjson/encodings.h>
+#include <rapidjson/stream.h>
+
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -20,6 +24,11 @@ std::string rank_list(std::vector<int> ranks) {
   return text;
 }
 
+std::string capitalised(std::string text) {
+  text[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(text[0])));
+  return text;
+}
+
 std::string seconds(std::chrono::nanoseconds duration) {
   return cat(std::round(std::chrono::duration<double>(duration).count() * 1e3) / 1e3, " s");
 }
@@ -36,6 +45,22 @@ std::string quote(std::string_view text) {
     }
   }
   return quoted + '"';
+}
+
+std::string clean_text(std::string_view text, std::size_t max_bytes) {
+  // The decoder reads up to four bytes without checking for the end.
+  const std::string padded = std::string(text.substr(0, max_bytes)) + std::string(4, '\0');
+  std::string clean;
+  for (std::size_t at = 0; at + 4 < padded.size();) {
+    rapidjson::StringStream in(&padded[at]);
+    unsigned code = 0;
+    const bool valid = rapidjson::UTF8<>::Decode(in, &code);
+    const std::size_t bytes = valid ? in.Tell() : 1;
+    const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
+    clean += valid && !control ? padded.substr(at, bytes) : "?";
+    at += bytes;
+  }
+  return clean;
 }
 
 void copy_text(std::string_view text, char* out, std::size_t capacity) {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "stretto/export.h"
+
 namespace stretto::detail {
 
 template <class... Parts>
@@ -22,11 +24,18 @@ std::string cat(const Parts&... parts) {
 // "rank 3", or "ranks 0, 2-3".
 std::string rank_list(std::vector<int> ranks);
 
+// Capitalises the first letter, for the start of a sentence.
+std::string capitalised(std::string text);
+
 // "0.25 s", "1800 s".
 std::string seconds(std::chrono::nanoseconds duration);
 
 // Returns the text in double quotes, with control characters escaped.
 std::string quote(std::string_view text);
+
+// Returns valid UTF-8 of a bounded length, with a question mark for each control character or
+// invalid byte.
+STRETTO_API std::string clean_text(std::string_view text, std::size_t max_bytes = 256);
 
 // Copies as much as fits, without splitting a UTF-8 character, and ends it with a zero.
 void copy_text(std::string_view text, char* out, std::size_t capacity);
@@ -48,7 +57,7 @@ struct Text {
   std::array<char, kBytes> bytes{};
 };
 
-// Prints one line on standard error.
-void warn(std::string_view message);
+// Prints a message on standard error, in one piece.
+STRETTO_API void warn(std::string_view message);
 
 }  // namespace stretto::detail

@@ -83,8 +83,10 @@ class Bootstrap {
   }
 
   // `try_pair(rank)` is called for each rank on this host until the two have paired.
-  void pair_on_host(const std::function<void(int rank)>& try_pair) const {
-    await_ranks(group(), *runtime_, [&] {
+  // `await` is await_ranks or await_ranks_as_task.
+  void pair_on_host(const std::function<void(int rank)>& try_pair,
+                    decltype(await_ranks) await = await_ranks) const {
+    await(group(), *runtime_, [&] {
       for (const int rank : group().local_ranks()) {
         if (!local().is_paired(rank)) try_pair(rank);
       }
@@ -131,6 +133,7 @@ class Bootstrap {
   void max_over_all_ranks(std::vector<std::uint64_t>& values) const {
     const BufferList list = BufferList::single(values.data(), values.size());
     const Call call({Op::kAllReduce, DType::kUInt64, ReduceOp::kMax}, list, list);
+    call.site = site_of_set_up(*runtime_);
     Submission submission = {.kind = TaskKind::kCollective,
                              .needs_engine_threads = parts_.net->needs_engine_threads()};
     submission.call_sequence = std::make_unique<SingleCall>(call, group().size(), nullptr);
@@ -347,10 +350,13 @@ GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& 
   }
   const MonitorScope parent_monitor(group, exchange);
   bootstrap.run([&] {
-    bootstrap.pair_on_host([&](int rank) {
-      const std::shared_ptr<Process>& process = local[rank].process;
-      if (const auto block = exchange.find(*process, rank)) local.try_pair(rank, process, *block);
-    });
+    bootstrap.pair_on_host(
+        [&](int rank) {
+          const std::shared_ptr<Process>& process = local[rank].process;
+          if (const auto block = exchange.find(*process, rank))
+            local.try_pair(rank, process, *block);
+        },
+        await_ranks_as_task);
     bootstrap.finish();
   });
   return bootstrap.take_parts();

@@ -164,7 +164,7 @@ class HostConnector {
   void start(std::unique_ptr<NetEngine> engine) {
     network_ = runtime_.owning(
         new Network(runtime_.doorbell(), std::move(engine), group_.rank(), group_.size()));
-    network_->start();
+    network_->start(&runtime_.status());
   }
 
   GroupState& group_;

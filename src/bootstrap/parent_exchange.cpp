@@ -15,7 +15,8 @@ ParentExchange::ParentExchange(Runtime& runtime, const GroupState& group, BlockA
       parent_ranks_(std::move(parent_ranks)),
       key_(hash_of(group.name())) {
   for (int rank = 0; rank < group.size(); ++rank) {
-    key_ = mix64(key_ + group.global(rank) + parent.process_id(parent_ranks_[rank]));
+    const auto process = parent.process_of(parent_ranks_[rank]).on_host();
+    key_ = mix64(key_ + group.global(rank) + (process ? process->header().id : 0));
   }
   std::uint32_t used = page_.bootstrap_entries_in_use.load();
   do {

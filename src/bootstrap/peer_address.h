@@ -8,13 +8,10 @@
 #include "base/host.h"
 #include "bootstrap/liveness_probe.h"
 #include "group/group_state.h"
-#include "shm/exchange.h"
+#include "shm/endpoint.h"
 #include "transport/shm/group_block.h"
 
 namespace stretto::detail {
-
-// Raise the last part whenever the layout or the meaning of anything shared or sent changes.
-inline constexpr std::string_view kProtocol = STRETTO_VERSION "/5";
 
 // All that the other ranks need in order to reach a rank of a new group.
 struct PeerAddress {

@@ -16,6 +16,14 @@ namespace stretto::detail {
 // under a Supervisor, so a lost rank, a peer's failure, the timeout and Ctrl-C all end the wait.
 void await_ranks(GroupState& group, Runtime& runtime,
                  const std::function<std::vector<int>()>& poll);
+// The same for a `poll` that any thread may call, and that looks only at shared memory, as the
+// group's monitors must too. A long wait becomes a task, so it is found if it is part of a
+// deadlock.
+void await_ranks_as_task(GroupState& group, Runtime& runtime,
+                         const std::function<std::vector<int>()>& poll);
+
+// The calling thread's site, made known to the peers.
+Site site_of_set_up(Runtime& runtime);
 
 // For when the store or the network engine has thrown. Another rank's death or failure may be the
 // cause, and is then the better explanation: this throws it, or else returns.

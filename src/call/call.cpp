@@ -35,12 +35,13 @@ std::string describe(Signature signature, std::size_t count, int tag) {
   const Op op = signature.op;
   if (op == Op::kBarrier) return "barrier()";
   std::string text = cat(name_of(op), "(", name_of(signature.dtype), "[", count, "]");
-  if (reduces(op)) text += cat(", ", name_of(signature.reduction));
+  const bool is_watched = (signature.flags & Signature::kWatched) != 0;
+  if (reduces(op) && !is_watched) text += cat(", ", name_of(signature.reduction));
   if (has_root(op)) text += cat(", root ", signature.root);
   if (is_transfer(op)) {
     text += op == Op::kSend ? ", to " : ", from ";
     text += signature.root == kAnySource ? "any rank" : cat("rank ", signature.root);
-    text += cat(", tag ", tag);
+    if (!is_watched) text += cat(", tag ", tag);
   }
   text += ')';
   if ((signature.flags & Signature::kListed) != 0) text += " with a list";

@@ -13,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/dtype.h"
+#include "call/site.h"
 #include "stretto/error.h"
 #include "stretto/export.h"
 #include "stretto/group.h"
@@ -61,6 +62,7 @@ struct alignas(8) Signature {
     kSparse = 2,      // A part of a sparse all-reduce.
     kHeaderOnly = 4,  // The data is on a GPU and moves by other means.
     kListed = 8,      // With kHeaderOnly: the segments are separate tensors on the GPU.
+    kWatched = 16,    // Another backend carries the call, and its reduction and tag are unknown.
   };
 
   Op op = Op::kBarrier;
@@ -136,6 +138,7 @@ struct Call {
   const BufferGuard* guard = nullptr;
   double factor = 1;
   int tag = 0;
+  mutable Site site;    // The entrance that the call comes through sets it.
   bool queued = false;  // The call may start well after it was issued.
   // A receive from any source goes on waiting when all other ranks have left cleanly.
   bool only_deaths = false;
@@ -167,6 +170,12 @@ class STRETTO_API CallSequence {
   // comes and again after each Call has finished, the last one too. It may compute, for instance to
   // pack inputs or unpack outputs, but must not wait for anything.
   virtual const Call* next() = 0;
+  // What state machines call in place of `next`.
+  const Call* next_with_site() {
+    const Call* call = next();
+    if (call != nullptr) call->site = site;
+    return call;
+  }
 
   // The Calls that `next` is going to return, if their buffers are valid already and none of them
   // depends on an earlier one's result. They may then be run together with the present one.
@@ -180,6 +189,7 @@ class STRETTO_API CallSequence {
   virtual bool takes_over_end(std::uint64_t /*last_entry*/) { return false; }
 
   std::uint64_t entry = 0;  // Call::entry of the first Call.
+  Site site;                // Where the program issued it.
 };
 
 class SingleCall final : public CallSequence {
@@ -187,6 +197,7 @@ class SingleCall final : public CallSequence {
   SingleCall(const Call& call, int size, std::shared_ptr<const void> owner)
       : owned_(call, size), owner_(std::move(owner)) {
     owned_.call.queued = true;
+    site = call.site;
   }
 
   const Call* first() const override { return &owned_.call; }

@@ -23,6 +23,15 @@ std::vector<Transport*> transports_of(const GroupParts& parts) {
   return transports;
 }
 
+std::shared_ptr<const Job> job_of(const GroupState& group) {
+  Job job = {.own_rank = group.global(group.rank())};
+  for (int rank = 0; rank < group.size(); ++rank) {
+    job.processes[group.global(rank)] = group.process_of(rank);
+    job.hosts[group.global(rank)] = group.topology().name_of(group.topology().host_of(rank));
+  }
+  return std::make_shared<const Job>(std::move(job));
+}
+
 }  // namespace
 
 std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, Store& store,
@@ -42,17 +51,21 @@ std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, const AllGather
 
 std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
                                                      GroupOptions options, bool takes_cuda) const {
-  return make(bootstrap_subgroup(*parts_, ranks, std::move(options), takes_cuda));
+  return make(bootstrap_subgroup(*parts_, ranks, std::move(options), takes_cuda), job_);
 }
 
-std::shared_ptr<Communicator> Communicator::make(GroupParts parts) {
+std::shared_ptr<Communicator> Communicator::make(GroupParts parts, std::shared_ptr<const Job> job) {
   Runtime& runtime = parts.shm->runtime();
-  auto communicator = runtime.owning(new Communicator(std::move(parts)));
+  if (!job) {
+    job = job_of(*parts.state);
+    runtime.status().add_job(job);
+  }
+  auto communicator = runtime.owning(new Communicator(std::move(parts), std::move(job)));
   runtime.add_exit_hook(communicator);
   return communicator;
 }
 
-Communicator::Communicator(GroupParts parts)
+Communicator::Communicator(GroupParts parts, std::shared_ptr<const Job> job)
     : parts_(std::make_unique<GroupParts>(std::move(parts))),
       runtime_(parts_->shm->runtime()),
       rank_(parts_->state->rank()),
@@ -60,7 +73,8 @@ Communicator::Communicator(GroupParts parts)
       spans_hosts_(parts_->state->spans_hosts()),
       needs_engine_threads_(spans_hosts_ && parts_->net->needs_engine_threads()),
       default_channel_(parts_->shm->channel_of(nullptr)),
-      matcher_(std::make_unique<Matcher>(*parts_->shm, transports_of(*parts_))) {
+      matcher_(std::make_unique<Matcher>(*parts_->shm, transports_of(*parts_))),
+      job_(std::move(job)) {
   const GroupState& group = *parts_->state;
   if (runtime_.record().keep(Settings::read(), group.id(), group.global(rank_))) {
     recorder_ = std::make_unique<Recorder>(runtime_.record(), group);
@@ -70,6 +84,8 @@ Communicator::Communicator(GroupParts parts)
 Communicator::~Communicator() { close(kClosingGrace); }
 
 const std::vector<int>& Communicator::global_ranks() const { return parts_->state->global_ranks(); }
+
+GroupState& Communicator::state() const { return *parts_->state; }
 
 std::uint64_t Communicator::id() const { return parts_->state->id(); }
 
@@ -98,6 +114,10 @@ void Communicator::abort() {
 void Communicator::fail(ErrorKind kind, const std::string& reason) {
   GroupState& group = *parts_->state;
   group.fail({.kind = kind, .ranks = {rank_}, .text = cat(group.label(), ": ", reason)});
+}
+
+void Communicator::note_refusal(const std::string& reason) const {
+  if (!runtime_.in_forked_child()) runtime_.status().note_refusal(reason);
 }
 
 std::optional<Failure> Communicator::failure() const {

@@ -18,9 +18,11 @@
 namespace stretto::detail {
 
 class Channel;
+class GroupState;
 class Matcher;
 class Recorder;
 struct GroupParts;
+struct Job;
 
 // One rank's end of a group, on any layout of hosts. It chooses the state machine for each call,
 // and runs it on the calling thread's stream. Any thread may call it.
@@ -52,6 +54,9 @@ class STRETTO_API Communicator final : public ExitHook {
   Runtime& runtime() const { return runtime_; }
   // Whether STRETTO_TRACE is on, so that its calls' Annotations are read.
   bool recorded() const { return recorder_ != nullptr; }
+  GroupState& state() const;
+  // The processes of this group, or of the one that it descends from.
+  const Job& job() const { return *job_; }
   // Only for benchmarks, and while no call runs.
   const Channel& default_channel() const { return default_channel_; }
 
@@ -63,6 +68,8 @@ class STRETTO_API Communicator final : public ExitHook {
   // These two fail the group on all ranks. The group's name is put before `reason`.
   void abort();
   void fail(ErrorKind kind, const std::string& reason);
+  // Tells the peers, should they come to wait for this rank, that a call of its has been refused.
+  void note_refusal(const std::string& reason) const;
   // Why the group refuses calls, if it does.
   std::optional<Failure> failure() const;
 
@@ -81,8 +88,8 @@ class STRETTO_API Communicator final : public ExitHook {
   void on_exit(ExitStage stage, ExitState state) override;
 
  private:
-  explicit Communicator(GroupParts parts);
-  static std::shared_ptr<Communicator> make(GroupParts parts);
+  Communicator(GroupParts parts, std::shared_ptr<const Job> job);
+  static std::shared_ptr<Communicator> make(GroupParts parts, std::shared_ptr<const Job> job = {});
 
   int run_recorded(const Call& call);
   int run_valid(const Call& call);
@@ -104,6 +111,7 @@ class STRETTO_API Communicator final : public ExitHook {
   Channel& default_channel_;  // For calls without a stream.
   std::unique_ptr<Matcher> matcher_;
   std::unique_ptr<Recorder> recorder_;  // Null unless STRETTO_TRACE is on.
+  std::shared_ptr<const Job> job_;
 };
 
 }  // namespace stretto::detail

@@ -20,7 +20,7 @@ constexpr int kPollsBeforeTask = 64;
 // The sequence of a blocking call, whose caller keeps the Call alive.
 class BorrowedCall final : public CallSequence {
  public:
-  explicit BorrowedCall(const Call& call) : call_(&call) {}
+  explicit BorrowedCall(const Call& call) : call_(&call) { site = call.site; }
   const Call* next() override { return std::exchange(call_, nullptr); }
 
  private:
@@ -32,6 +32,7 @@ class BorrowedCall final : public CallSequence {
 int Communicator::run(const Call& call) {
   runtime_.check_not_forked();
   validate(call, size_);
+  runtime_.status().publish_site(call.site);
   if (recorder_) [[unlikely]] {
     return run_recorded(call);
   }
@@ -120,6 +121,8 @@ int Communicator::run_as_task(const Call& call) {
 
 std::shared_ptr<Task> Communicator::submit(TaskKind kind, std::unique_ptr<CallSequence> calls) {
   runtime_.check_not_forked();
+  if (calls->site.index() == 0) calls->site = runtime_.hooks().current_site();
+  runtime_.status().publish_site(calls->site);
   if (!recorder_) return submit_unrecorded(kind, std::move(calls));
   return recorder_->record_asynchronous(std::move(calls),
                                         [&](std::unique_ptr<CallSequence> recorded) {

@@ -2,6 +2,7 @@
 #include "stretto/group.h"
 
 #include "base/errors.h"
+#include "call/cpp_sites.h"
 #include "comm/communicator.h"
 
 namespace stretto {
@@ -113,6 +114,7 @@ Work Group::start(const Call& call, const Launch& launch) {
 }
 
 [[gnu::always_inline]] inline Work Group::issue(const Call& call, const Launch& launch) {
+  call.site = detail::CppSites::site_of(launch.site);
   if (launch.async) return start(call, launch);
   return Work(communicator().run(call));
 }

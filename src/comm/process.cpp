@@ -66,6 +66,10 @@ void begin_exit(ExitState state) {
   runtime->begin_exit(state);
 }
 
+void note_exception(std::string_view text) {
+  if (Runtime* const runtime = existing_runtime()) runtime->status().note_exception(text);
+}
+
 void announce_mpi_finalize() {
   if (Runtime* const runtime = existing_runtime()) {
     runtime->endpoint().self()->header().liveness.announce_mpi_finalize();

@@ -2,6 +2,8 @@
 
 // The one runtime that a process's groups share, and the end of that process.
 
+#include <string_view>
+
 #include "sched/language_hooks.h"
 #include "shm/liveness.h"
 #include "stretto/export.h"
@@ -20,6 +22,9 @@ STRETTO_API void set_hooks(LanguageHooks& hooks);
 // kExiting, the peers wait for the exit status that exit() or finish_exit then brings. See
 // Runtime::begin_exit.
 STRETTO_API void begin_exit(ExitState state);
+
+// See ProcessStatus::note_exception. It does nothing in a process that has had no group.
+STRETTO_API void note_exception(std::string_view text);
 
 // Tells the ranks on this host that they would wait for this process in vain.
 STRETTO_API void announce_mpi_finalize();

@@ -12,13 +12,16 @@ class RecordedCalls final : public CallSequence {
  public:
   RecordedCalls(std::unique_ptr<CallSequence> inner, const ChannelLogger& logger)
       : inner_(std::move(inner)), logger_(logger), label_(thread_annotation->label) {
-    if (const Call* call = inner_->first())
+    site = inner_->site;
+    if (const Call* call = inner_->first()) {
+      call->site = site;
       entry = logger.issue(*call, *thread_annotation, false, 0);
+    }
     running_ = entry;
   }
 
   const Call* next() override {
-    const Call* call = inner_->next();
+    const Call* call = inner_->next_with_site();
     if (call == nullptr) return nullptr;
     if (parts_ > 0) {
       logger_.record->add(record::Kind::kEnd, running_);

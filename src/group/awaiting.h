@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "base/clock.h"
+#include "call/site.h"
 #include "call/streams.h"
+#include "status/status_page.h"
 
 namespace stretto::detail {
 
@@ -22,14 +25,18 @@ struct Awaiting {
   Participants participants = Participants::kAwaitedOnly;
   std::string where = {};  // `group "dp", call 412`
   std::string call = {};   // `barrier()`. It is empty for kSetUp.
+  // By group rank: this rank's site, and those of others on this host that are known to be there.
+  std::map<int, Site> sites = {};
+  // The process's, for what it remembers of earlier calls. It may be null.
+  ProcessStatus* status = nullptr;
 
   std::vector<int> ranks = {};  // The group ranks without which it cannot take its next step.
   bool any = false;             // One of those ranks is enough.
   bool only_deaths = false;     // See Call::only_deaths.
 
-  std::uint64_t progress = 0;        // Changes when the call advances, which restarts its timeout.
-  Duration timeout = {};             // Zero means the group's.
-  std::string suspected_cycle = {};  // See ProcessStatus::suspected_cycle.
+  std::uint64_t progress = 0;   // Changes when the call advances, which restarts its timeout.
+  Duration timeout = {};        // Zero means the group's.
+  bool ends_by_itself = false;  // It waits only for the network, and not for a peer's program.
 
   StreamId stream = nullptr;  // The stream of a collective.
   // For kOwnPace: a rank has arrived once it has started this many collectives on the stream.

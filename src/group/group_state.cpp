@@ -112,11 +112,11 @@ std::future<PeerStatus> GroupState::ask(int rank, std::string_view stream) const
   return {};
 }
 
-std::uint64_t GroupState::process_id(int rank) const {
+PeerProcess GroupState::process_of(int rank) const {
   for (PeerMonitor* monitor : monitors_) {
-    if (const std::uint64_t id = monitor->process_id(rank)) return id;
+    if (PeerProcess process = monitor->process_of(rank); process.is_reachable()) return process;
   }
-  return 0;
+  return {};
 }
 
 std::optional<Error> GroupState::reason_to_give_up() const {

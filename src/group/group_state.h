@@ -94,7 +94,7 @@ class GroupState {
   PeerState state_of(int rank) const;
   std::optional<Failure> failure_of(int rank) const;
   std::future<PeerStatus> ask(int rank, std::string_view stream) const;
-  std::uint64_t process_id(int rank) const;
+  PeerProcess process_of(int rank) const;
   std::optional<Error> reason_to_give_up() const;
 
   // The rest is for the bootstrap, which calls it while no task of the group runs. Until then, all

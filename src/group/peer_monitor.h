@@ -5,10 +5,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "group/failure.h"
 #include "shm/liveness.h"
+#include "status/peer_process.h"
+#include "status/process_report.h"
 #include "stretto/error.h"
 
 namespace stretto::detail {
@@ -47,10 +50,15 @@ constexpr PeerState peer_state(ExitState process, PeerState in_group) {
 
 // What a rank says when it is asked why it is late.
 struct PeerStatus {
+  static auto fields(auto& self) {
+    return std::tie(self.joined, self.uses_stream, self.calls, self.site, self.description);
+  }
+
   bool joined = false;       // It has begun to set the group up.
   bool uses_stream = false;  // It has issued a collective on the stream in question.
   std::uint64_t calls = 0;   // The collectives that it has started on the stream, if across hosts.
-  std::string description = {};
+  SiteText site = {};        // The site of the last of those.
+  ProcessDescription description = {};
 
   std::future<PeerStatus> as_ready_future() && {
     std::promise<PeerStatus> promise;
@@ -71,8 +79,7 @@ class PeerMonitor {
   virtual std::optional<Failure> failure_of(int /*rank*/) { return std::nullopt; }
   // The future is not valid if this monitor cannot ask that rank.
   virtual std::future<PeerStatus> ask(int /*rank*/, std::string_view /*stream*/) { return {}; }
-  // The id of the rank's process in the wait-for graph, or zero.
-  virtual std::uint64_t process_id(int /*rank*/) { return 0; }
+  virtual PeerProcess process_of(int /*rank*/) { return {}; }
   // Why this rank itself cannot finish the group's set-up.
   virtual std::optional<Error> reason_to_give_up() { return std::nullopt; }
 

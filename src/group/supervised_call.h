@@ -17,7 +17,7 @@ class SupervisedCall : public StateMachine {
       : group_(group), status_(status), supervisor_(group) {}
 
   Progress inspect(Interest interest) override;
-  BlockedOn blocked_on() final;
+  BlockedOn blocked_on() final { return supervisor_.blocked_on(awaiting()); }
   Error give_up(const Error& cause) override { return supervisor_.give_up(awaiting(), cause); }
   bool group_failed() const final { return group_.has_ended(); }
 

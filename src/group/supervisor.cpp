@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "base/numbers.h"
 #include "base/text.h"
 
 namespace stretto::detail {
@@ -23,10 +22,6 @@ constexpr Duration kExitStatusGrace = std::chrono::seconds(3);
 // The first reading starts the stopwatch.
 Duration read_stopwatch(std::optional<Stopwatch>& stopwatch) {
   return (stopwatch ? *stopwatch : stopwatch.emplace()).elapsed();
-}
-
-Duration warning_time(Duration timeout) {
-  return timeout == kForever ? kForever : std::min<Duration>(timeout / 3, std::chrono::minutes(1));
 }
 
 template <class Value>
@@ -61,6 +56,7 @@ void Supervisor::check(const Awaiting& awaiting, const Observation& seen, bool t
     check_time(awaiting);
   } else {
     standstill_->waited.reset();
+    standstill_->inquiry = nullptr;
   }
 }
 
@@ -110,55 +106,46 @@ void Supervisor::check_time(const Awaiting& awaiting) {
   const Duration waited = read_stopwatch(standstill_->waited);
   const Duration timeout = awaiting.timeout != Duration(0) ? awaiting.timeout : group_.timeout();
   if (waited < (warned_ ? timeout : warning_time(timeout))) return;
-  const auto absent = find_absent(awaiting, timeout);
+  std::unique_ptr<AbsenceInquiry>& inquiry = standstill_->inquiry;
+  if (!inquiry) inquiry = std::make_unique<AbsenceInquiry>(group_, awaiting, timeout);
+  const std::optional<Absence> absent = inquiry->poll();
   if (!absent) return;
+  inquiry = nullptr;
   const std::string who = cat("rank ", group_.global(group_.rank()), " ");
   if (waited >= timeout) {
     const std::string reason =
         cat(awaiting.participants == Participants::kSetUp ? "" : who, "timed out after ",
             describe_absence(group_, awaiting, *absent, timeout));
     throw group_.fail(
-        Failure::of_call(ErrorKind::kTimeout, ranks_in(*absent), awaiting.where, reason));
+        Failure::of_call(ErrorKind::kTimeout, ranks_in(absent->ranks), awaiting.where, reason));
   }
   warned_ = true;
   warn(cat(awaiting.where, ": ", who, "has spent ",
            describe_absence(group_, awaiting, *absent, warning_time(timeout))));
 }
 
-// Asks the ranks that may be at fault for their status. There is no result until all have replied,
-// or have had time to. Across hosts a rank awaits only its next partner, who may in turn be waiting
-// for another, so all ranks are asked, and those that have started the call are left out.
-std::optional<AbsentRanks> Supervisor::find_absent(const Awaiting& awaiting, Duration timeout) {
-  const bool asks_all = awaiting.participants == Participants::kOwnPace;
-  auto& replies = standstill_->replies;
-  if (!standstill_->since_asking) {
-    for (const int rank : asks_all ? iota(group_.size()) : awaiting.ranks) {
-      if (!asks_all || rank != group_.rank())
-        replies[rank] = group_.ask(rank, name_of(awaiting.stream));
-    }
+BlockedOn Supervisor::blocked_on(Awaiting awaiting) const {
+  std::vector<int>& ranks = awaiting.ranks;
+  if (awaiting.any) {
+    std::erase_if(ranks, [&](int rank) { return group_.state_of(rank) != PeerState::kActive; });
   }
-  const auto is_outstanding = [](const auto& entry) {
-    return entry.second.valid() && entry.second.wait_for(Duration(0)) != std::future_status::ready;
-  };
-  const Duration reply_limit = std::clamp<Duration>(timeout / 4, 8 * kTick, kClosingGrace);
-  if (read_stopwatch(standstill_->since_asking) < reply_limit &&
-      std::ranges::any_of(replies, is_outstanding)) {
-    return std::nullopt;
+  if (awaiting.participants == Participants::kSetUp) awaiting.call = "the set-up";
+  // A call with a short timeout of its own, such as a monitored barrier, is no part of a deadlock:
+  // it ends by itself, and the program may go on.
+  const bool has_short_timeout =
+      awaiting.timeout != Duration(0) && awaiting.timeout < group_.timeout();
+  if (awaiting.call.empty() || ranks.empty() || awaiting.ends_by_itself || has_short_timeout) {
+    return {.computing = true};
   }
-  standstill_->since_asking.reset();
-
-  AbsentRanks absent;
-  for (auto& entry : std::exchange(replies, {})) {
-    auto& [rank, reply] = entry;
-    if (is_outstanding(entry)) {
-      if (group_.state_of(rank) == PeerState::kActive) absent[rank] = std::nullopt;
-      continue;
-    }
-    PeerStatus status = reply.valid() ? reply.get() : PeerStatus();
-    const bool has_started = asks_all && status.joined && status.calls >= awaiting.number;
-    if (!has_started) absent[rank] = std::move(status);
-  }
-  return absent;
+  CallAndPeers blocked = {
+      {.rank = group_.global(group_.rank()),
+       .any = awaiting.any,
+       .awaited_ranks = group_.global(ranks),
+       .text = describe_wait(awaiting.where, awaiting.call, group_.global(ranks), awaiting.any),
+       .site = text_of_site(awaiting.sites[group_.rank()].index())},
+      {}};
+  for (const int rank : ranks) blocked.peers.push_back(group_.process_of(rank));
+  return {.peers = std::move(blocked)};
 }
 
 Error Supervisor::give_up(const Awaiting& awaiting, const Error& cause) {

@@ -1,15 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <future>
-#include <map>
 #include <memory>
 #include <optional>
 
 #include "base/stopwatch.h"
+#include "group/absence.h"
 #include "group/awaiting.h"
 #include "group/group_state.h"
 #include "group/wording.h"
+#include "sched/blocked_on.h"
 
 namespace stretto::detail {
 
@@ -35,6 +35,9 @@ class Supervisor {
   // subject to the timeout, and a warning is printed once. Call it several times a second.
   void check(const Awaiting& awaiting, const Observation& seen, bool timed);
 
+  // The wait as the search for deadlocks sees it.
+  BlockedOn blocked_on(Awaiting awaiting) const;
+
   // Forgets how long the wait has lasted.
   void restart() { standstill_ = nullptr; }
 
@@ -48,14 +51,12 @@ class Supervisor {
     std::optional<Stopwatch> waited = {};
     std::optional<Stopwatch> since_death = {};  // The dead rank is not an awaited one.
     std::optional<Stopwatch> since_loss = {};
-    std::optional<Stopwatch> since_asking = {};
-    std::map<int, std::future<PeerStatus>> replies = {};
+    std::unique_ptr<AbsenceInquiry> inquiry = {};
   };
 
   PeerStates lost_among(const Awaiting& awaiting, const PeerStates& gone);
   void check_lost(const Awaiting& awaiting, const PeerStates& gone);
   void check_time(const Awaiting& awaiting);
-  std::optional<AbsentRanks> find_absent(const Awaiting& awaiting, Duration timeout);
 
   GroupState& group_;
   std::unique_ptr<Standstill> standstill_;  // On the heap, since most calls never need it.

@@ -149,8 +149,11 @@ void Matcher::match(P2pRequest& request, const Announcement& message) {
     const std::string reason =
         describe_calls({{{group_.global(rank)}, group_.describe(*request.call)},
                         {{group_.global(message.peer)}, describe(send, header.count, header.tag)}});
-    throw group_.fail(
-        Failure::of_call(ErrorKind::kMismatch, {rank, message.peer}, where(request), reason));
+    const std::string lines = runtime_.status().explain(
+        {{group_.global(rank), text_of_site(request.call->site.index())},
+         {group_.global(message.peer), peers_[message.peer]->link->peer_site(header.site)}});
+    throw group_.fail(Failure::of_call(ErrorKind::kMismatch, {rank, message.peer}, where(request),
+                                       reason + lines));
   }
   Peer& peer = *peers_[message.peer];
   if (std::exchange(request.peer, message.peer) == kAnySource) {

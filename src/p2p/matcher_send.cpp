@@ -16,6 +16,7 @@ bool Matcher::send_at_once(Peer& peer, const Call& call, std::size_t bytes) {
   if (peer.credits < eager_cost(bytes) || !peer.link->peer_is_active()) return false;
   const PacketHeader header = {.kind = PacketHeader::Kind::kEager,
                                .dtype = call.signature.dtype,
+                               .site = call.site.index(),
                                .tag = call.tag,
                                .count = call.in.count,
                                .bytes = static_cast<std::uint32_t>(bytes)};
@@ -71,7 +72,10 @@ bool Matcher::send_reply(Peer& peer) {
 bool Matcher::announce(Peer& peer) {
   P2pRequest& request = *peer.unannounced.front();
   const Call& call = *request.call;
-  PacketHeader header = {.dtype = call.signature.dtype, .tag = call.tag, .count = call.in.count};
+  PacketHeader header = {.dtype = call.signature.dtype,
+                         .site = call.site.index(),
+                         .tag = call.tag,
+                         .count = call.in.count};
   const bool has_begun = request.moved > 0;
   if (!has_begun && !peer.link->peer_is_active()) return false;
   const std::size_t cost = eager_cost(request.bytes);

@@ -20,7 +20,7 @@ bool SendRecv::run_eagerly() {
 }
 
 Progress SendRecv::advance() {
-  if (request_.call == nullptr) request_.call = calls_->next();
+  if (request_.call == nullptr) request_.call = calls_->next_with_site();
   const Progress progress = matcher_.advance(request_);
   // This last call of `next` lets the sequence unpack its output.
   if (progress == Progress::kDone && calls_ != nullptr) calls_->next();

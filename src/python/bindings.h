@@ -9,6 +9,6 @@ namespace py = pybind11;
 
 void bind_pipeline(py::module_ module);
 void bind_embedding(const py::module_& module);
-void bind_trace(const py::module_& module);
+void bind_trace(py::module_& module);
 
 }  // namespace stretto::python

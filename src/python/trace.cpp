@@ -5,10 +5,12 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "python/bindings.h"
 #include "trace/doctor.h"
 #include "trace/export.h"
+#include "trace/live_doctor.h"
 #include "trace/loader.h"
 #include "trace/replay.h"
 
@@ -27,13 +29,25 @@ void add_file(tr::Loader& loader, const std::string& name, const py::function& r
   loader.add({name, fill, running});
 }
 
-py::list findings_of(tr::Loader& loader) {
+py::list list_of(const std::vector<tr::Finding>& found) {
   py::list findings;
-  for (const auto& [kind, ranks, text] : tr::diagnose(loader.trace())) {
+  for (const auto& [kind, ranks, text] : found) {
     findings.append(
         py::dict(py::arg("kind") = kind, py::arg("ranks") = ranks, py::arg("text") = text));
   }
   return findings;
+}
+
+py::dict diagnose_running_job(const std::vector<std::string>& arenas) {
+  const tr::LiveDiagnosis job = tr::diagnose_running_job(arenas);
+  py::list places;
+  for (const auto& [ranks, pids, text] : job.places) {
+    places.append(
+        py::dict(py::arg("ranks") = ranks, py::arg("pids") = pids, py::arg("text") = text));
+  }
+  return py::dict(py::arg("ranks") = job.ranks, py::arg("hosts") = job.hosts,
+                  py::arg("findings") = list_of(job.findings), py::arg("places") = places,
+                  py::arg("notes") = job.notes);
 }
 
 py::list channels_of(tr::Loader& loader) {
@@ -87,14 +101,15 @@ void bind_replay(const py::module_& module) {
 
 }  // namespace
 
-void bind_trace(const py::module_& module) {
+void bind_trace(py::module_& module) {
   bind_replay(module);
+  module.def("diagnose_running_job", &diagnose_running_job);
   py::class_<tr::Loader>(module, "Trace")
       .def(py::init<bool>())
       .def("add", &add_file)
       .def("refuse", &tr::Loader::refuse)
       .def("summary", &tr::Loader::summary)
-      .def("findings", &findings_of)
+      .def("findings", [](tr::Loader& self) { return list_of(tr::diagnose(self.trace())); })
       .def("channels", &channels_of)
       .def("timeline", [](tr::Loader& self) { return tr::to_timeline(self.trace()); })
       .def("perfetto", [](tr::Loader& self) { return py::bytes(tr::to_perfetto(self.trace())); })

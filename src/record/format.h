@@ -1,7 +1,8 @@
 #pragma once
 
 // The layout of the call record, in the arena and on disk. docs/traces.md describes it. Files of
-// version 1 must stay readable: give any change a new version.
+// every earlier version must stay readable: give any change a new version. Version 2 uses only bits
+// and entries that are zero or absent in version 1, so one reader serves both.
 
 #include <array>
 #include <bit>
@@ -17,11 +18,11 @@ namespace stretto::detail::record {
 static_assert(std::endian::native == std::endian::little);
 
 inline constexpr std::string_view kMagic = "STRETTO\n";
-inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kVersion = 2;
 inline constexpr std::size_t kHeaderBytes = 4096;
 inline constexpr std::size_t kNamesBytes = 4 * kMiB - kHeaderBytes;
 
-// A file is this, the names of its channels, and a ring of slots.
+// A file is this, the names of its channels and sites, and a ring of slots.
 struct FileHeader {
   std::array<char, 8> magic;
   std::uint32_t version;
@@ -38,7 +39,8 @@ struct FileHeader {
 };
 
 // The ranks of the group follow as int32, then its name and the stream's, and zeros to a whole
-// word.
+// word. An entry whose `size` is zero names a call site instead: `group` is the site's index, and
+// the name is its text.
 struct ChannelName {
   std::uint64_t group;  // The same on all ranks.
   std::uint32_t size;
@@ -56,7 +58,8 @@ using Label = Text<24>;
 struct Start {
   Signature signature;  // With a global root.
   std::uint64_t count;
-  std::uint64_t number;
+  std::uint64_t number : 48;
+  std::uint64_t site : 16;
   std::int32_t tag;
   std::uint32_t issue_before;  // How many positions back its Issue is; zero if there is none.
   Label group;
@@ -65,6 +68,13 @@ struct Start {
 // A call has been issued. Its lists follow in kMore slots: the input's and output's splits and
 // shapes, and the label.
 struct Issue {
+  enum Flags : std::uint8_t {
+    kBlocking = 1,
+    // These two are for calls that another backend carries.
+    kNoSplits = 2,  // The splits are unknown.
+    kNoEnd = 4,     // Nothing tells when the call ends, so its kEnd slot is written at its issue.
+  };
+
   // The same as a bit_cast, but built in registers. In memory, narrow stores would hold up the wide
   // loads.
   Words words() const {
@@ -74,7 +84,8 @@ struct Issue {
             out,
             std::uint64_t{channel} << 32 | static_cast<std::uint32_t>(tag),
             std::bit_cast<std::uint64_t>(lengths),
-            std::uint64_t{part} << 32 | std::uint64_t{blocking} << 8 | label_bytes};
+            std::uint64_t{part} << 32 | std::uint64_t{site} << 16 | std::uint64_t{flags} << 8 |
+                label_bytes};
   }
 
   std::int64_t time;
@@ -85,8 +96,8 @@ struct Issue {
   std::uint32_t channel;
   std::array<std::uint16_t, 4> lengths;
   std::uint8_t label_bytes;
-  std::uint8_t blocking;
-  std::uint16_t unused;
+  std::uint8_t flags;
+  std::uint16_t site;  // Its index in the process's table. Zero means unknown.
   std::uint32_t part;  // Above zero, it continues the channel's running call.
 };
 

@@ -16,24 +16,26 @@ using record::Kind;
 
 // `read(position)` copies a slot.
 template <class Read>
-std::string newest_calls(std::uint64_t positions, std::uint64_t slots, int count, Read read) {
+LastCalls newest_calls(std::uint64_t positions, std::uint64_t slots, int count, Read read) {
   constexpr std::uint64_t kFarthest = 4096;
-  std::string text;
+  LastCalls calls;
   for (std::uint64_t back = 1; back <= std::min({positions, slots, kFarthest}) && count > 0;
        ++back) {
     const record::Slot slot = read((positions - back) % slots);
     if (slot.kind_at(positions - back) != Kind::kStart) continue;
     const auto start = std::bit_cast<record::Start>(slot.words);
-    text += cat(text.empty() ? "" : "; ", describe(start.signature, start.count, start.tag),
-                " as call ", start.number, " of ", start.group.view());
+    if (calls.text.empty()) calls.newest_site = start.site;
+    calls.text +=
+        cat(calls.text.empty() ? "" : "; ", describe(start.signature, start.count, start.tag),
+            " as call ", std::uint64_t{start.number}, " of ", start.group.view());
     --count;
   }
-  return text;
+  return calls;
 }
 
 }  // namespace
 
-std::string SharedRecord::last_calls(int count) {
+LastCalls SharedRecord::last_calls(int count) {
   const auto path = file.read();
   if (!path) {
     return newest_calls(
@@ -47,7 +49,7 @@ std::string SharedRecord::last_calls(int count) {
   const Descriptor opened(open(path->bytes.data(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   record::FileHeader header;
   if (pread(opened.get(), &header, sizeof header, 0) != sizeof header) {
-    return cat("what its record says, which cannot be read from ", path->view());
+    return {cat("what its record says, which cannot be read from ", path->view())};
   }
   return newest_calls(header.positions, header.slots, count, [&](std::size_t index) {
     record::Slot slot{};
@@ -73,6 +75,7 @@ bool Record::keep(const Settings& settings, std::uint64_t group, int rank) {
     header->host_offset = host_offset_.count();
     auto* const slots = reinterpret_cast<std::byte*>(header) + record_file_bytes(0);
     in_file_ = {&header->positions, reinterpret_cast<record::Slot*>(slots), header->slots - 1};
+    append_new_sites();
     shared_.file.write({path});
     ring_.store(&in_file_, std::memory_order_release);
   } catch (const std::exception& error) {
@@ -102,18 +105,36 @@ std::optional<std::uint32_t> Record::name_channel(std::uint64_t group, std::span
   const record::ChannelName head = {
       group, static_cast<std::uint32_t>(ranks.size()), static_cast<std::uint32_t>(own_rank),
       static_cast<std::uint32_t>(name.size()), static_cast<std::uint32_t>(stream.size())};
-  std::string bytes(reinterpret_cast<const char*>(&head), sizeof head);
-  bytes.append(reinterpret_cast<const char*>(ranks.data()), ranks.size_bytes());
-  bytes.append(name).append(stream).resize(round_up(bytes.size(), sizeof(std::uint64_t)));
+  std::string rest(reinterpret_cast<const char*>(ranks.data()), ranks.size_bytes());
   const std::scoped_lock lock(mutex_);
-  const std::uint64_t used = header_->names_used;
-  if (bytes.size() > header_->names_bytes - used) {
-    if (!std::exchange(names_full_, true)) warn("the record has no room for further groups");
-    return std::nullopt;
+  if (append_name(head, rest.append(name).append(stream), header_->names_bytes)) return channels_++;
+  if (!std::exchange(names_full_, true)) warn("the record has no room for further groups");
+  return std::nullopt;
+}
+
+void Record::name_sites() {
+  const std::scoped_lock lock(mutex_);
+  if (header_ != nullptr) append_new_sites();
+}
+
+// Sites may take only the first half of the room, so that groups always find some.
+void Record::append_new_sites() {
+  for (const std::size_t count = count_sites(); sites_ < count; ++sites_) {
+    const std::string text = text_of_site(sites_).describe();
+    append_name({sites_, 0, 0, static_cast<std::uint32_t>(text.size()), 0}, text,
+                header_->names_bytes / 2);
   }
+}
+
+bool Record::append_name(const record::ChannelName& head, std::string_view rest,
+                         std::size_t limit) {
+  std::string bytes(reinterpret_cast<const char*>(&head), sizeof head);
+  bytes.append(rest).resize(round_up(bytes.size(), sizeof(std::uint64_t)));
+  const std::uint64_t used = header_->names_used;
+  if (used + bytes.size() > limit) return false;
   bytes.copy(reinterpret_cast<char*>(header_) + record::kHeaderBytes + used, bytes.size());
   std::atomic_ref(header_->names_used).store(used + bytes.size(), std::memory_order_release);
-  return channels_++;
+  return true;
 }
 
 void Record::write_more(std::uint64_t position, std::span<const std::uint64_t> more) {

@@ -15,10 +15,14 @@
 
 namespace stretto::detail {
 
+struct LastCalls {
+  std::string text;  // The newest comes first. It is empty if there has been none.
+  std::uint16_t newest_site = 0;
+};
+
 // Where peers find a process's record.
 struct SharedRecord {
-  // Describes the last `count` calls, the newest first. It is empty if there has been none.
-  std::string last_calls(int count);
+  LastCalls last_calls(int count);
 
   Published<Text<4096>> file;  // The path of the record's file. If set, `slots` is unused.
   std::uint64_t positions = 0;
@@ -50,8 +54,8 @@ class Record {
     const std::uint64_t back = call.entry != 0 ? position + 1 - call.entry : 0;
     const auto label = std::bit_cast<std::array<std::uint64_t, 3>>(group);
     ring.write(position, record::Kind::kStart,
-               {signature.word(), count, number, back << 32 | static_cast<std::uint32_t>(call.tag),
-                label[0], label[1], label[2]});
+               {signature.word(), count, std::uint64_t{call.site.index()} << 48 | number,
+                back << 32 | static_cast<std::uint32_t>(call.tag), label[0], label[1], label[2]});
     if (call.entry != 0 && call.queued) add(record::Kind::kBegin, call.entry);
   }
 
@@ -62,7 +66,8 @@ class Record {
   // file.
   void note_host_offset(Duration offset);
 
-  // The rest is for the file. These two do nothing if there is none.
+  // The rest is for the file. These three do nothing if there is none.
+  void name_sites();
   void note_exit_state(ExitState exit_state);
   void note_error(const std::string& message);
 
@@ -71,20 +76,20 @@ class Record {
   std::optional<std::uint32_t> name_channel(std::uint64_t group, std::span<const int> ranks,
                                             int own_rank, const std::string& name,
                                             std::string_view stream);
-  // Sets the time, and returns the call's entry.
+  // Sets the time if that is zero, and returns the call's entry.
   [[gnu::always_inline]] std::uint64_t issue(record::Issue issue,
                                              std::span<const std::uint64_t> more = {}) {
-    issue.time = clock_.nanoseconds();
+    if (issue.time == 0) issue.time = clock_.nanoseconds();
     const std::uint64_t position = in_file_.take(1 + divide_up(more.size(), kWords));
     in_file_.write(position, record::Kind::kIssue, issue.words());
     if (!more.empty()) write_more(position + 1, more);
     return position + 1;
   }
 
-  // Writes a record::Event.
+  // Writes a record::Event. By default it has happened just now.
   void add(record::Kind kind, std::uint64_t entry, int source = -1,
-           std::optional<ErrorKind> error = {}) {
-    const auto time = static_cast<std::uint64_t>(clock_.nanoseconds());
+           std::optional<ErrorKind> error = {}, std::int64_t when = 0) {
+    const auto time = static_cast<std::uint64_t>(when != 0 ? when : clock_.nanoseconds());
     in_file_.write(in_file_.take(1), kind,
                    {time, entry, static_cast<std::uint64_t>(source),
                     error ? static_cast<std::uint64_t>(*error) + 1 : 0});
@@ -115,6 +120,9 @@ class Record {
   };
 
   void write_more(std::uint64_t position, std::span<const std::uint64_t> more);
+  // These need the mutex.
+  bool append_name(const record::ChannelName& head, std::string_view rest, std::size_t limit);
+  void append_new_sites();
 
   [[gnu::tls_model("initial-exec")]] static constinit thread_local QuickClock clock_;
 
@@ -128,6 +136,7 @@ class Record {
   bool tried_ = false;
   record::FileHeader* header_ = nullptr;
   std::uint32_t channels_ = 0;
+  std::size_t sites_ = 1;
   bool names_full_ = false;
 };
 

@@ -37,9 +37,9 @@ void Pool::grow_if_stuck() {
   due_by_next_tick_ = queue_.empty() ? 0 : started_ + 1;
 }
 
-bool Pool::idle() {
+std::size_t Pool::jobs() {
   const std::scoped_lock lock(mutex_);
-  return busy_ == 0 && queue_.empty();
+  return busy_ + queue_.size();
 }
 
 bool Pool::inside() { return is_pool_thread; }

@@ -21,7 +21,9 @@ class Pool {
   // Call it every tick: adds a thread if work has been left waiting since the last one.
   void grow_if_stuck();
 
-  bool idle();
+  // The work that is running or queued.
+  std::size_t jobs();
+  bool idle() { return jobs() == 0; }
 
   // Whether the calling thread is one of a pool's.
   static bool inside();

@@ -1,6 +1,7 @@
 #include "sched/progress.h"
 
 #include "kernels/parallel.h"
+#include "sched/deadlock_search.h"
 #include "sched/runtime.h"
 
 namespace stretto::detail {
@@ -26,6 +27,7 @@ void ProgressThread::run() {
   Scheduler& scheduler = runtime_.scheduler();
   Doorbell& bell = runtime_.doorbell();
   Scheduler::View view;
+  DeadlockSearch deadlocks(runtime_);
   Backoff backoff;
   auto next_tick = Clock::now();
   auto next_rest = next_tick + kLinger;
@@ -42,6 +44,7 @@ void ProgressThread::run() {
       }
       scheduler.pool().grow_if_stuck();
       moved = scheduler.inspect(view);
+      deadlocks.on_tick(view, now);
     }
     if (!scheduler.has_driver()) {
       moved |= scheduler.pass(view, kNobody);

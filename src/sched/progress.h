@@ -7,7 +7,8 @@ namespace stretto::detail {
 
 class Runtime;
 
-// The one thread that advances tasks while no caller does, and that inspects them every tick.
+// The one thread that advances tasks while no caller does, and that every tick inspects them and
+// looks for deadlocks.
 class ProgressThread {
  public:
   explicit ProgressThread(Runtime& runtime);

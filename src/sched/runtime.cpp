@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/stopwatch.h"
+#include "base/wire.h"
 
 namespace stretto::detail {
 namespace {
@@ -12,10 +13,17 @@ thread_local int signal_handler_depth = 0;
 
 }  // namespace
 
-bool LanguageHooks::single_threaded() { return program_threads() <= 1; }
-
 Runtime::Runtime(std::shared_ptr<ProcessTable> process_table)
-    : endpoint_(std::move(process_table)) {}
+    : endpoint_(std::move(process_table)) {
+  status_.set_answerer(Topic::kReport, [this](std::string_view) {
+    ProcessReport report = status_.report();
+    report.stacks = hooks().describe_stacks();
+    return wire::encode(report);
+  });
+}
+
+// The answers use members that are about to be destroyed.
+Runtime::~Runtime() { endpoint_.set_answerer(nullptr); }
 
 void Runtime::check_interrupt() {
   struct InHandler {

@@ -25,6 +25,7 @@ namespace stretto::detail {
 class Runtime {
  public:
   explicit Runtime(std::shared_ptr<ProcessTable> process_table = std::make_shared<ProcessTable>());
+  ~Runtime();
 
   ShmEndpoint& endpoint() { return endpoint_; }
   Scheduler& scheduler() { return scheduler_; }

@@ -12,6 +12,7 @@
 
 #include "call/streams.h"
 #include "sched/blocked_on.h"
+#include "sched/language_hooks.h"
 #include "sched/pool.h"
 #include "sched/task.h"
 #include "shm/doorbell.h"
@@ -67,9 +68,10 @@ class Scheduler {
   // Inspects every running task, and now and then the parked ones. It cancels the queued and parked
   // tasks of groups that have failed.
   bool inspect(View& view);
-  // The calls that keep this process from moving, that of `awaited` first. There are none if a task
-  // is computing. There is no answer if a task has moved, or another thread has claimed one.
-  std::optional<std::vector<BlockedCall>> blocked_calls(View& view, const Task& awaited);
+  // Steps every running task, and returns the calls that keep this process from moving. Those that
+  // a thread waits for come first. There are none unless a task has a waiter or a callback, or if
+  // one is computing. There is no answer if a task has moved, or another thread has claimed one.
+  std::optional<std::vector<CallAndPeers>> blocked_calls(View& view);
   // What this task, or else the one that it is queued behind, is blocked on.
   BlockedOn blocked_on(Task& task);
 
@@ -85,6 +87,9 @@ class Scheduler {
   // Has the task fail at its next step.
   void cancel(Task& task, const Error& cause);
   void cancel_awaited(const Error& cause);
+  // Cancels the tasks that threads wait for without a limit, or if there are none, the awaited
+  // ones.
+  void cancel_deadlocked(const Error& cause);
   // A group has failed: its tasks and waiters must find out now.
   void on_failure();
   // The unfinished tasks of `owner`, or of all owners if that is null.
@@ -105,7 +110,17 @@ class Scheduler {
   void unpark(Task& task);
   void mark_reported(Task& task);
 
+  // A thread inside Task::wait. The entry is on its stack.
+  struct WaitingThread {
+    pthread_t thread;
+    bool is_unlimited;  // It is false for a thread of the pool, which goes on by itself.
+    WaitingThread* next = nullptr;
+  };
+  void list_waiting_thread(WaitingThread& entry);
+  void unlist_waiting_thread(const WaitingThread& entry);
+
   // For the progress thread.
+  WaitingThreads waiting_threads();
   bool take_urgency() { return urgent_.exchange(false); }
   // True if there is nothing to watch; the next submit then rings the progress thread.
   bool try_go_dormant();
@@ -160,6 +175,9 @@ class Scheduler {
   int freeing_threads_ = 0;
   bool dormant_ = false;
   bool used_ = false;  // A task has been submitted since try_go_dormant last looked.
+
+  std::mutex waiting_mutex_;
+  WaitingThread* waiting_threads_ = nullptr;
 
   std::atomic<std::uint64_t> version_ = 0;  // Changes with running_.
   std::atomic<std::uint64_t> activations_ = 0;

@@ -64,7 +64,8 @@ class Scheduler::CallbackTurn final : public StateMachine {
     return advance();
   }
 
-  BlockedOn blocked_on() override { return {.computing = true}; }
+  // While the callback has a call in flight, that call says whom it awaits.
+  BlockedOn blocked_on() override { return {.computing = !slot_->queue->busy_.load()}; }
 
   Error give_up(const Error& cause) override {
     const std::scoped_lock lock(scheduler_.mutex_);

@@ -254,6 +254,15 @@ void Scheduler::cancel_awaited(const Error& cause) {
   }
 }
 
+void Scheduler::cancel_deadlocked(const Error& cause) {
+  auto tasks = unfinished(nullptr);
+  std::erase_if(tasks, [](const auto& task) {
+    return task->waiters_.load() == 0 || task->interest() != Interest::kAwaited;
+  });
+  for (const auto& task : tasks) cancel(*task, cause);
+  if (tasks.empty()) cancel_awaited(cause);
+}
+
 void Scheduler::on_failure() {
   failure_.store(true);
   urgent_.store(true);

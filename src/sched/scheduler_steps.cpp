@@ -91,19 +91,24 @@ bool Scheduler::inspect(View& view) {
   return moved;
 }
 
-std::optional<std::vector<BlockedCall>> Scheduler::blocked_calls(View& view, const Task& awaited) {
-  if (pass(view, kCallers)) return std::nullopt;
+std::optional<std::vector<CallAndPeers>> Scheduler::blocked_calls(View& view) {
+  const auto has_waiter = [](const auto& task) { return task->waiters_.load() > 0; };
+  const auto is_needed = [&](const auto& task) {
+    return has_waiter(task) || task->interest() == Interest::kAwaited;
+  };
+  std::vector<CallAndPeers> calls;
+  if (std::ranges::none_of(unfinished(nullptr), is_needed)) return calls;
+  if (pass(view, kNobody)) return std::nullopt;
   std::vector<std::shared_ptr<Task>> tasks = scan_inactive();
   tasks.insert(tasks.begin(), view.tasks.begin(), view.tasks.end());
-  std::ranges::stable_partition(tasks, [&](const auto& task) { return task.get() == &awaited; });
-  std::vector<BlockedCall> calls;
+  std::ranges::stable_partition(tasks, has_waiter);
   for (const auto& task : tasks) {
     // A send or receive that nobody wants yet cannot make this process do anything.
     if (task->parts_.kind == TaskKind::kTransfer && task->interest() == Interest::kNone) continue;
     if (task->claimed_.exchange(true, std::memory_order_acquire)) return std::nullopt;
     BlockedOn blocked = task->state_machine_->blocked_on();
     task->claimed_.store(false, std::memory_order_release);
-    if (blocked.computing) return std::vector<BlockedCall>();
+    if (blocked.computing) return std::vector<CallAndPeers>();
     if (blocked.peers) calls.push_back(std::move(*blocked.peers));
   }
   return calls;
@@ -127,6 +132,28 @@ BlockedOn Scheduler::blocked_on(Task& task) {
   BlockedOn blocked_on = blocker->state_machine_->blocked_on();
   blocker->claimed_.store(false, std::memory_order_release);
   return blocked_on;
+}
+
+void Scheduler::list_waiting_thread(WaitingThread& entry) {
+  const std::scoped_lock lock(waiting_mutex_);
+  entry.next = std::exchange(waiting_threads_, &entry);
+}
+
+void Scheduler::unlist_waiting_thread(const WaitingThread& entry) {
+  const std::scoped_lock lock(waiting_mutex_);
+  WaitingThread** link = &waiting_threads_;
+  while (*link != &entry) link = &(*link)->next;
+  *link = entry.next;
+}
+
+WaitingThreads Scheduler::waiting_threads() {
+  WaitingThreads waiting;
+  const std::scoped_lock lock(waiting_mutex_);
+  for (const WaitingThread* entry = waiting_threads_; entry != nullptr; entry = entry->next) {
+    if (entry->is_unlimited) waiting.without_limit.push_back(entry->thread);
+    waiting.any_with_limit |= !entry->is_unlimited;
+  }
+  return waiting;
 }
 
 void Scheduler::end_driving(View& view) {

@@ -1,34 +1,32 @@
-// Waiting for a task: driving the scheduler, then sleeping, and every tick looking for deadlocks
-// and interrupts. The progress thread looks for everything else.
+// Waiting for a task: driving the scheduler, then sleeping, and every tick looking for
+// interrupts. The progress thread looks for everything else.
 #include <algorithm>
 #include <thread>
 
 #include "base/errors.h"
 #include "base/stopwatch.h"
 #include "sched/runtime.h"
-#include "status/deadlock.h"
 
 namespace stretto::detail {
 namespace {
 
-// Shorter waits are ordinary, and not worth publishing.
-constexpr Duration kSuspiciousAfter = std::chrono::milliseconds(300);
-// Reading many peers' status pages is costly, so polls are also spaced to take 2% of a core at
-// most.
-constexpr Duration kPollInterval = std::chrono::milliseconds(100);
-constexpr int kRestPerWork = 50;
-
 class Wait {
  public:
   Wait(Runtime& runtime, Task& task, Duration limit)
-      : runtime_(runtime), scheduler_(runtime.scheduler()), task_(task), limit_(limit) {
+      : runtime_(runtime),
+        scheduler_(runtime.scheduler()),
+        task_(task),
+        limit_(limit),
+        listing_{pthread_self(), limit == kForever && !Pool::inside()} {
     // A wait with a limit of its own is not subject to the group's as well.
     task.poll();
     if (limit == kForever) Scheduler::add_interest(task, 1);
     scheduler_.begin_driving();
     scheduler_.add_waiter(task, 1);
+    scheduler_.list_waiting_thread(listing_);
   }
   ~Wait() {
+    scheduler_.unlist_waiting_thread(listing_);
     scheduler_.add_waiter(task_, -1);
     if (limit_ == kForever) Scheduler::add_interest(task_, -1);
     scheduler_.end_driving(view_);
@@ -56,7 +54,6 @@ class Wait {
     Stopwatch waited(start);
     Backoff backoff;
     backoff.restart(start);
-    quiet_since_ = start;
     for (;;) {
       const std::uint64_t own_moves = view_.moves;
       scheduler_.pass(view_, kNobody);
@@ -66,52 +63,27 @@ class Wait {
       if (remaining <= Duration(0)) return;
       if (now >= next_tick) {
         next_tick = now + kTick;
-        on_tick(now);
+        check_interrupt();
       }
       // What other threads move does not count, or many waiters would keep each other spinning.
       if (view_.moves != own_moves) {
         backoff.restart(now);
       } else if (!backoff.pause(now, policy)) {
         scheduler_.sleep(view_, task_, std::min<Duration>(next_tick - now, remaining));
-        if (const auto cycle = detector_.cycle_found_by_peer()) end_deadlock(*cycle);
       }
     }
   }
 
-  void on_tick(Clock::time_point now) {
-    const bool suspicious = now - quiet_since_ >= kSuspiciousAfter && now >= next_poll_;
-    bool alone = false;
-    // The hooks may wait for the GIL or run a signal handler, and others must drive meanwhile.
+  // The hook may wait for the GIL or run a signal handler, and others must drive meanwhile.
+  void check_interrupt() {
     scheduler_.end_driving(view_);
     try {
       runtime_.check_interrupt();
-      // This is asked before the poll, since a thread that has ended has made all its calls.
-      alone = suspicious && limit_ == kForever && !Pool::inside() && scheduler_.pool().idle() &&
-              runtime_.hooks().single_threaded();
     } catch (...) {
       scheduler_.begin_driving();
       throw;
     }
     scheduler_.begin_driving();
-    if (suspicious) look_for_cycle(now, alone);
-  }
-
-  void look_for_cycle(Clock::time_point now, bool alone) {
-    next_poll_ = now + kPollInterval;
-    const auto calls = scheduler_.blocked_calls(view_, task_);
-    if (const std::uint64_t moves = scheduler_.moves(); std::exchange(moves_, moves) != moves) {
-      quiet_since_ = now;
-      detector_.withdraw();
-    } else if (calls && !task_.done()) {
-      const Duration before = time_on(CLOCK_THREAD_CPUTIME_ID);
-      if (const auto cycle = detector_.poll(*calls, alone)) end_deadlock(*cycle);
-      next_poll_ =
-          std::max(next_poll_, now + kRestPerWork * (time_on(CLOCK_THREAD_CPUTIME_ID) - before));
-    }
-  }
-
-  void end_deadlock(const std::string& cycle) {
-    cancel(Error(ErrorKind::kDeadlock, cat("deadlock: ", cycle)));
   }
 
   void cancel(const Error& cause) {
@@ -123,11 +95,8 @@ class Wait {
   Scheduler& scheduler_;
   Task& task_;
   Duration limit_;
+  Scheduler::WaitingThread listing_;
   Scheduler::View view_;
-  DeadlockDetector detector_{runtime_.status()};
-  std::uint64_t moves_ = scheduler_.moves();
-  Clock::time_point quiet_since_;
-  Clock::time_point next_poll_;
 };
 
 }  // namespace
@@ -147,7 +116,8 @@ void Task::wait(Duration limit) {
     const auto blocked = scheduler.blocked_on(*this).peers;
     throw Error(ErrorKind::kTimeout,
                 cat("timed out after ", seconds(limit), " waiting in ",
-                    blocked ? blocked->text : "a stream", ". The call goes on."));
+                    blocked ? blocked->call.text : "a stream", ". The call goes on.",
+                    blocked ? describe_sites({{blocked->call.rank, blocked->call.site}}) : ""));
   }
   scheduler.free_deferred();
   if (!error_) return;

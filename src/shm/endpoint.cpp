@@ -34,15 +34,6 @@ std::shared_ptr<Process> ProcessTable::find(std::uint64_t id) {
   return found == processes_.end() ? nullptr : found->second.lock();
 }
 
-std::vector<std::shared_ptr<Process>> ProcessTable::all() {
-  const std::scoped_lock lock(mutex_);
-  std::vector<std::shared_ptr<Process>> processes;
-  for (const auto& [id, weak] : processes_) {
-    if (auto process = weak.lock()) processes.push_back(std::move(process));
-  }
-  return processes;
-}
-
 std::shared_ptr<Process> ProcessTable::add(std::shared_ptr<Process> process) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(processes_, [](const auto& entry) { return entry.second.expired(); });
@@ -59,6 +50,7 @@ ShmEndpoint::ShmEndpoint(std::shared_ptr<ProcessTable> process_table)
   const Range first = arena_.allocate(sizeof(ArenaHeader), sizeof(ArenaHeader));
   ArenaHeader* header = new (arena_.mapping()->at(first.offset)) ArenaHeader;
   header->id = address_.id;
+  header->secret = address_.secret;
   header->pid_namespace = pid_namespace();
   header->pid = getpid();
   self_ = process_table_->add(std::make_shared<Process>(arena_.mapping()));
@@ -68,7 +60,10 @@ ShmEndpoint::ShmEndpoint(std::shared_ptr<ProcessTable> process_table)
   thread_ = start_thread("stretto-life", [this, header, holding] {
     header->liveness.hold();
     holding->set_value();
-    server_.serve(self_->mapping().descriptor());
+    server_.serve(self_->mapping().descriptor(), [this](std::string_view question) {
+      const std::scoped_lock lock(answerer_mutex_);
+      return answerer_ ? answerer_(question) : "";
+    });
     // The program may have closed the socket behind our back; the process is still alive then.
     stopping_.wait(false);
     header->liveness.announce(ExitState::kClean, true);
@@ -82,6 +77,11 @@ ShmEndpoint::~ShmEndpoint() {
   stopping_ = true;
   stopping_.notify_one();
   thread_.join();
+}
+
+void ShmEndpoint::set_answerer(Answerer answerer) {
+  const std::scoped_lock lock(answerer_mutex_);
+  answerer_ = std::move(answerer);
 }
 
 std::optional<std::shared_ptr<Process>> ShmEndpoint::attach(ShmAddress address) {

@@ -6,10 +6,11 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string_view>
 #include <thread>
-#include <vector>
 
 #include "base/numbers.h"
+#include "base/text.h"
 #include "shm/arena.h"
 #include "shm/doorbell.h"
 #include "shm/exchange.h"
@@ -18,9 +19,16 @@
 
 namespace stretto::detail {
 
+// Raise the last part whenever the layout or the meaning of anything shared or sent changes.
+inline constexpr std::string_view kProtocol = STRETTO_VERSION "/6";
+
 // What every arena starts with.
 struct ArenaHeader {
+  ShmAddress address() const { return {id, secret}; }
+
+  std::uint64_t protocol = hash_of(kProtocol);
   std::uint64_t id = 0;
+  std::uint64_t secret = 0;  // Whoever can read it here has the arena already.
   std::uint64_t pid_namespace = 0;
   int pid = 0;
   Offset status_page = 0;  // Where the runtime tells peers what this process is doing.
@@ -51,7 +59,6 @@ class Process {
 class ProcessTable {
  public:
   std::shared_ptr<Process> find(std::uint64_t id);
-  std::vector<std::shared_ptr<Process>> all();
   // Returns the earlier entry if another thread was faster.
   std::shared_ptr<Process> add(std::shared_ptr<Process> process);
 
@@ -60,8 +67,8 @@ class ProcessTable {
   std::map<std::uint64_t, std::weak_ptr<Process>> processes_;
 };
 
-// This process's presence on the host: its arena, and the thread that hands the arena to peers and
-// whose life stands for the process's.
+// This process's presence on the host: its arena, and the thread that hands the arena to peers,
+// answers their questions, and whose life stands for the process's.
 class ShmEndpoint {
  public:
   explicit ShmEndpoint(std::shared_ptr<ProcessTable> process_table);
@@ -77,6 +84,9 @@ class ShmEndpoint {
   // answered yet.
   std::optional<std::shared_ptr<Process>> attach(ShmAddress address);
 
+  // When it returns, the previous answerer is not running.
+  void set_answerer(Answerer answerer);
+
  private:
   std::shared_ptr<ProcessTable> process_table_;
   ShmAddress address_;
@@ -84,6 +94,8 @@ class ShmEndpoint {
   Heap heap_{arena_};
   std::shared_ptr<Process> self_;
   DescriptorServer server_;
+  std::mutex answerer_mutex_;
+  Answerer answerer_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -6,169 +6,180 @@
 #include <utility>
 
 #include "base/system.h"
-#include "base/text.h"
+#include "base/wire.h"
 
 namespace stretto::detail {
 namespace {
 
-using Graph = DeadlockDetector::Graph;
-
-// Removes every process that could still move, until only stuck ones are left.
-Graph only_stuck(Graph graph) {
-  const auto is_stuck = [&](std::uint64_t process) { return graph.contains(process); };
-  const auto cannot_finish = [&](const BlockedCall& call) {
-    return call.any ? std::ranges::all_of(call.awaited, is_stuck)
-                    : std::ranges::any_of(call.awaited, is_stuck);
-  };
-  const auto could_move = [&](const auto& node) {
-    return !std::ranges::all_of(node.second.calls, cannot_finish);
-  };
-  while (std::erase_if(graph, could_move) > 0) {
-  }
-  return graph;
-}
-
-struct WaitEdge {
-  std::uint64_t process;
-  const BlockedCall* call;
-};
-
-// The shortest way from `start` back to itself; empty if there is none.
-std::vector<WaitEdge> cycle_through(const Graph& graph, std::uint64_t start) {
-  std::map<std::uint64_t, WaitEdge> reached_by;
-  for (std::deque<std::uint64_t> queue = {start}; !queue.empty(); queue.pop_front()) {
-    const auto node = graph.find(queue.front());
-    if (node == graph.end()) continue;
-    for (const BlockedCall& call : node->second.calls) {
-      for (const std::uint64_t next : call.awaited) {
-        const bool is_new = reached_by.try_emplace(next, WaitEdge{node->first, &call}).second;
-        if (is_new) queue.push_back(next);
-      }
-    }
-  }
-  if (!reached_by.contains(start)) return {};
-  std::vector<WaitEdge> cycle = {reached_by.at(start)};
-  while (cycle.back().process != start) cycle.push_back(reached_by.at(cycle.back().process));
-  std::ranges::reverse(cycle);
-  // Starting at the lowest rank makes the text the same on all ranks.
-  const auto rank_of = [](const WaitEdge& edge) { return edge.call->rank; };
-  std::ranges::rotate(cycle, std::ranges::min_element(cycle, {}, rank_of));
-  return cycle;
-}
-
-std::string describe_cycle(const std::vector<WaitEdge>& cycle) {
-  std::string text;
-  for (const WaitEdge& edge : cycle) {
-    text += cat(text.empty() ? "" : "; ", "rank ", edge.call->rank, " waits in ", edge.call->text);
-  }
-  return text;
-}
+// No process has this id.
+constexpr NodeId kUnknownProcess = 0;
 
 }  // namespace
 
 void DeadlockDetector::withdraw() {
-  if (episode_ == 0) return;
-  status_.withdraw_wait();
-  episode_ = 0;
-  suspects_.clear();
+  ProcessWaits& own = known_.own();
+  if (own.episode == 0) return;
+  own.episode = 0;
+  own.calls.clear();
+  own.confirmed.clear();
+  remote_peers_.clear();
+  keep_only_reachable();
+  status_.set_suspected_cycle({});
+  publish();
 }
 
-bool DeadlockDetector::publish(const std::vector<BlockedCall>& calls, bool alone) {
-  if (calls.empty()) return false;
-  if (episode_ == 0) {
-    if (!status_.try_claim_wait()) return false;
-    episode_ = random_id();
+void DeadlockDetector::begin_episode() {
+  known_.own().episode = random_id();
+  sightings_.clear();
+  // An answer counts only if its question was asked during the episode.
+  for (auto& [key, peer] : remote_peers_) peer.answer = nullptr;
+}
+
+NodeId DeadlockDetector::id_of(const PeerProcess& peer) {
+  return peer.on_host() ? peer.on_host()->header().id : remote_peers_[peer.remote_key()].id;
+}
+
+void DeadlockDetector::merge(KnownWaits news) {
+  for (auto& [id, waits] : news.processes) {
+    if (id == known_.own_id) continue;
+    ProcessWaits& known = known_.processes[id];
+    if (waits.polls > known.polls) known = std::move(waits);
   }
-  status_.publish_wait({episode_, ++polls_, alone ? 1U : 0U, {}}, encode(calls));
-  return true;
 }
 
-Graph DeadlockDetector::read_graph() const {
-  Graph graph;
-  std::set<std::uint64_t> seen = {own_id()};
-  for (std::deque<std::uint64_t> queue = {own_id()}; !queue.empty(); queue.pop_front()) {
-    const auto process = status_.endpoint().process_table().find(queue.front());
-    const auto blocked = process ? read_blocked_calls(*process) : std::nullopt;
-    if (!blocked) continue;
-    graph[queue.front()] = *blocked;
-    for (const BlockedCall& call : blocked->calls) {
-      for (const std::uint64_t next : call.awaited) {
-        if (seen.insert(next).second) queue.push_back(next);
+void DeadlockDetector::hear_from(const PeerProcess& peer) {
+  std::optional<KnownWaits> news;
+  if (peer.on_host()) {
+    news = read_waits(*peer.on_host());
+  } else {
+    RemotePeer& remote = remote_peers_[peer.remote_key()];
+    const std::optional<std::string> answer = remote.answer ? remote.answer() : "";
+    if (!answer) return;
+    remote.answer = peer.ask(Topic::kWaits);
+    if (answer->empty()) return;
+    news = wire::decode<KnownWaits>(*answer);
+    remote.id = news->own_id;
+  }
+  if (!news) return;
+  const ProcessWaits& theirs = news->own();
+  Sighting& sighting = sightings_[news->own_id];
+  if (sighting.episode != theirs.episode) sighting = {theirs.episode, theirs.polls};
+  sighting.has_polled_twice = theirs.episode != 0 && theirs.polls >= sighting.first_polls + 2;
+  merge(std::move(*news));
+}
+
+// On the way, it reads the processes on this host for itself, which is quicker than hearing of
+// them.
+void DeadlockDetector::keep_only_reachable() {
+  std::set<NodeId> reached = {known_.own_id};
+  for (std::deque<NodeId> queue = {known_.own_id}; !queue.empty(); queue.pop_front()) {
+    const NodeId id = queue.front();
+    const auto process = status_.endpoint().process_table().find(id);
+    if (process && id != known_.own_id && !sightings_.contains(id)) {
+      if (auto news = read_waits(*process)) merge(std::move(*news));
+    }
+    const auto waits = known_.processes.find(id);
+    if (waits == known_.processes.end()) continue;
+    for (const BlockedCall& call : waits->second.calls) {
+      for (const NodeId next : call.awaited) {
+        if (reached.insert(next).second) queue.push_back(next);
       }
     }
   }
-  return graph;
+  std::erase_if(known_.processes,
+                [&](const auto& entry) { return !reached.contains(entry.first); });
 }
 
-// `suspects_` holds the first reading of the present set of episodes. Its counts of polls are read
-// after the whole set has been, so that every later poll follows the start of every episode.
-bool DeadlockDetector::confirmed(const Graph& stuck) {
-  const auto same_episode = [](const auto& a, const auto& b) {
-    return a.first == b.first && a.second.state.episode == b.second.state.episode;
-  };
-  if (!std::ranges::equal(stuck, suspects_, same_episode)) {
-    suspects_ = only_stuck(read_graph());
-    if (!std::ranges::equal(stuck, suspects_, same_episode)) suspects_.clear();
-    return false;
+void DeadlockDetector::publish() {
+  ++known_.own().polls;
+  KnownWaits for_host = {known_.own_id};
+  for (const auto& [id, waits] : known_.processes) {
+    if (id == known_.own_id || !status_.endpoint().process_table().find(id)) {
+      for_host.processes[id] = waits;
+    }
   }
-  return std::ranges::all_of(stuck, [&](const auto& node) {
-    return node.second.state.polls >= suspects_.at(node.first).state.polls + 2;
+  status_.publish_waits(known_, for_host);
+}
+
+// The stuck processes among those whose threads are in this state or a more stuck one.
+WaitGraph DeadlockDetector::stuck_graph(ThreadState least, bool confirmed_only) const {
+  WaitGraph graph;
+  for (const auto& [id, waits] : known_.processes) {
+    if (waits.episode == 0 || waits.threads < least) continue;
+    const auto is_unconfirmed = [&, &confirmed = waits.confirmed](NodeId awaited) {
+      const auto episode = confirmed.find(awaited);
+      const auto theirs = known_.processes.find(awaited);
+      return episode == confirmed.end() || theirs == known_.processes.end() ||
+             episode->second != theirs->second.episode;
+    };
+    for (BlockedCall& call : graph[id] = waits.calls) {
+      if (confirmed_only) std::ranges::replace_if(call.awaited, is_unconfirmed, kUnknownProcess);
+    }
+  }
+  return only_stuck(std::move(graph));
+}
+
+DeadlockDetector::Outcome DeadlockDetector::judge() {
+  ProcessWaits& own = known_.own();
+  // A process that has found the cycle has left it, so the others take its word.
+  for (const auto& [id, waits] : known_.processes) {
+    const auto named = waits.deadlock_episodes.find(known_.own_id);
+    if (named == waits.deadlock_episodes.end() || named->second != own.episode) continue;
+    if (id != known_.own_id) {
+      own.deadlock = waits.deadlock;
+      own.deadlock_episodes = waits.deadlock_episodes;
+    }
+    return {true, own.deadlock, true};
+  }
+  if (!stuck_graph(ThreadState::kRunning, false).contains(known_.own_id)) return {};
+  const Cycle cycle = cycle_through(stuck_graph(ThreadState::kBlocked, true), known_.own_id);
+  if (cycle.empty()) {
+    return {true, cycle_through(stuck_graph(ThreadState::kUnclear, true), known_.own_id), false};
+  }
+  own.deadlock = cycle;
+  own.deadlock_episodes.clear();
+  for (const NodeId id : cycle.nodes) own.deadlock_episodes[id] = known_.processes.at(id).episode;
+  return {true, cycle, true};
+}
+
+DeadlockDetector::Outcome DeadlockDetector::poll(std::vector<CallAndPeers> calls,
+                                                 ThreadState threads, Duration duration) {
+  ProcessWaits& own = known_.own();
+  const bool was_blocked = own.threads == ThreadState::kBlocked;
+  if (own.episode == 0 || was_blocked != (threads == ThreadState::kBlocked)) begin_episode();
+  own.threads = threads;
+  own.duration = duration;
+  // These sightings are from before the poll that has just ended.
+  own.confirmed.clear();
+  for (const auto& [id, sighting] : sightings_) {
+    if (sighting.has_polled_twice) own.confirmed[id] = sighting.episode;
+  }
+
+  const std::size_t known_before = known_.processes.size();
+  std::set<std::pair<const Process*, PeerProcess::RemoteKey>> heard;
+  std::set<std::pair<bool, std::vector<NodeId>>> listed;
+  own.calls.clear();
+  for (auto& [call, peers] : calls) {
+    for (const PeerProcess& peer : peers) {
+      if (heard.emplace(peer.on_host().get(), peer.remote_key()).second) hear_from(peer);
+      call.awaited.push_back(id_of(peer));
+    }
+    // Of calls that await the same processes, the first is enough.
+    if (listed.emplace(call.any, call.awaited).second) own.calls.push_back(std::move(call));
+  }
+  std::erase_if(sightings_, [&](const auto& entry) {
+    const auto awaits = [&](const auto& call) {
+      return std::ranges::count(call.awaited, entry.first);
+    };
+    return std::ranges::none_of(own.calls, awaits);
   });
-}
+  keep_only_reachable();
+  is_learning_ = known_.processes.size() > known_before;
 
-std::optional<std::string> DeadlockDetector::poll(const std::vector<BlockedCall>& calls,
-                                                  bool alone) {
-  if (!publish(calls, alone)) {
-    withdraw();
-    return std::nullopt;
-  }
-  const Graph stuck = only_stuck(read_graph());
-  Graph certain = stuck;
-  std::erase_if(certain, [](const auto& node) { return node.second.state.alone == 0; });
-  certain = only_stuck(std::move(certain));
-
-  std::vector<WaitEdge> cycle = cycle_through(certain, own_id());
-  const bool fatal = !cycle.empty();
-  if (!fatal) cycle = cycle_through(stuck, own_id());
-  if (cycle.empty()) status_.set_suspected_cycle("");
-  if (cycle.empty() || !confirmed(stuck)) return std::nullopt;
-
-  std::string text = describe_cycle(cycle);
-  if (!fatal) {
-    status_.set_suspected_cycle(text);
-    if (!std::exchange(printed_, true)) {
-      warn(cat("deadlock, unless another thread makes the awaited call: ", text));
-    }
-    return std::nullopt;
-  }
-  DeadlockReport report = {.cycle = {text}};
-  for (std::size_t i = 0; i < std::min(cycle.size(), report.members.size()); ++i) {
-    report.members[i] = {cycle[i].process, certain.at(cycle[i].process).state.episode};
-  }
-  status_.page().deadlock_report.write(report);
-  for (const WaitEdge& edge : cycle) {
-    if (const auto process = status_.endpoint().process_table().find(edge.process)) {
-      StatusPage::of(*process).named_in_deadlock_report.store(true);
-      process->doorbell().ring(kCallers);
-    }
-  }
-  return text;
-}
-
-std::optional<std::string> DeadlockDetector::cycle_found_by_peer() const {
-  if (episode_ == 0 || !status_.page().named_in_deadlock_report.exchange(false)) {
-    return std::nullopt;
-  }
-  const auto is_this_wait = [&](const DeadlockReport::Member& member) {
-    return member.process == own_id() && member.episode == episode_;
-  };
-  for (const auto& process : status_.endpoint().process_table().all()) {
-    const auto report = StatusPage::of(*process).deadlock_report.read();
-    if (report && std::ranges::any_of(report->members, is_this_wait)) {
-      return std::string(report->cycle.view());
-    }
-  }
-  return std::nullopt;
+  Outcome outcome = judge();
+  status_.set_suspected_cycle(outcome.cycle);
+  publish();
+  return outcome;
 }
 
 }  // namespace stretto::detail

@@ -3,36 +3,27 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/text.h"
 #include "record/record.h"
 #include "shm/endpoint.h"
 #include "shm/published.h"
 #include "shm/published_text.h"
+#include "status/job.h"
+#include "status/peer_process.h"
+#include "status/process_report.h"
+#include "status/process_waits.h"
+#include "status/site_table.h"
 
 namespace stretto::detail {
-
-// What a process that has been blocked for a while is waiting for.
-struct WaitState {
-  std::uint64_t episode = 0;  // Changes whenever anything moves. It is zero when not blocked.
-  std::uint64_t polls = 0;    // Counts the polls that found nothing to do.
-  std::uint64_t alone = 0;    // Not zero if no other thread of the program could make a call.
-  TextLocation calls;         // The blocked calls, as blocked_call.cpp encodes them.
-};
-
-// A deadlock that this process found, for the others in the cycle to report too.
-struct DeadlockReport {
-  struct Member {
-    std::uint64_t process = 0;
-    std::uint64_t episode = 0;
-  };
-
-  std::array<Member, 64> members{};
-  Text<4096> cycle;
-};
 
 // Where this process's block for a subgroup that is being set up can be found.
 struct BootstrapEntry {
@@ -48,44 +39,97 @@ struct StatusPage {
   }
 
   SharedRecord record;
-  Published<WaitState> wait_state;
-  Published<DeadlockReport> deadlock_report;
-  std::atomic<bool> named_in_deadlock_report = false;  // Set by the peer that wrote the report.
+  SharedSites sites;
+  Published<TextLocation> waits;  // It leads to a KnownWaits.
   Published<Text<4096>> last_error;
+  Published<Text<1024>> exception;
   std::array<Published<BootstrapEntry>, 32> bootstrap_entries;
   std::atomic<std::uint32_t> bootstrap_entries_in_use = 0;  // A bit for each entry.
 };
 
-// The writer of this process's StatusPage. Any thread may use it.
+inline SiteText read_site(const Process& process, std::uint16_t index) {
+  return StatusPage::of(process).sites.read(process.mapping(), index);
+}
+
+inline std::string read_exception(const Process& process) {
+  const auto exception = StatusPage::of(process).exception.read();
+  return exception ? std::string(exception->view()) : "";
+}
+
+// Empty if the process has never waited for long, or is just changing what it has published.
+std::optional<KnownWaits> read_waits(const Process& process);
+
+// Keeps what this process knows about itself, writes its StatusPage, and answers its peers'
+// questions. Any thread may use it.
 class ProcessStatus {
  public:
   explicit ProcessStatus(ShmEndpoint& endpoint);
+  ~ProcessStatus() { endpoint_.set_answerer(nullptr); }
+  ProcessStatus(const ProcessStatus&) = delete;
+  ProcessStatus& operator=(const ProcessStatus&) = delete;
 
   ShmEndpoint& endpoint() { return endpoint_; }
   StatusPage& page() { return page_; }
   Record& record() { return record_; }
 
-  void set_last_error(const std::string& message);
+  // Call it before the site is put anywhere that peers read.
+  void publish_site(Site site) {
+    if (!page_.sites.has(site.index())) [[unlikely]] {
+      publish_new_sites();
+    }
+  }
 
-  // One waiting thread at a time publishes what the process awaits. This returns false if another
-  // is doing so; otherwise the caller may use `publish_wait` until it calls `withdraw_wait`.
-  bool try_claim_wait() { return !wait_is_claimed_.exchange(true); }
-  void publish_wait(WaitState state, std::string_view calls);
-  void withdraw_wait();
+  // An error that has failed a group.
+  void note_failure(const std::string& message);
+  // An error that has left the group usable, but may explain why this rank is absent.
+  void note_refusal(const std::string& message);
+  // An exception that is ending the program, or one of its threads.
+  void note_exception(std::string_view text);
+  std::string exception() const { return read_exception(*endpoint_.self()); }
 
-  // A cycle of waits that another thread could still break. A timeout's message repeats it.
-  std::string suspected_cycle();
-  void set_suspected_cycle(const std::string& cycle);
+  // Takes the result of describe_parting.
+  void note_parting(const std::string& parting);
+  // The lines that end a message: these sites, and where the ranks have parted before.
+  std::string explain(const SitesByRank& sites);
+
+  // A cycle of waits that a thread could still break. A timeout's message repeats it.
+  Cycle suspected_cycle();
+  void set_suspected_cycle(Cycle cycle);
+
+  // `for_host` leaves out what the peers on this host can read for themselves.
+  void publish_waits(const KnownWaits& all, const KnownWaits& for_host);
+  // For the watcher's judge: the waits of all ranks in watched calls, and any cycle among them.
+  void set_watched_waits(std::vector<ProcessReport::Wait> waits, Cycle cycle);
+
+  // Topic::kJob is about the largest of these that still exists.
+  void add_job(const std::shared_ptr<const Job>& job);
+
+  // An answerer runs on a thread that serves the network or the arena. Except for Topic::kJob, it
+  // must not wait for anything. An empty answer means that there is none.
+  void set_answerer(Topic topic, Answerer answerer);
+  std::string answer(std::string_view question) noexcept;
+  // It has no stacks, since those are the language's.
+  ProcessReport report();
 
  private:
+  void publish_new_sites() noexcept;
+  std::string answer_on_job();
+  void set_last_error(const std::string& message);
+
   ShmEndpoint& endpoint_;
   StatusPage& page_;
   Record record_{page_.record};
-  std::atomic<bool> wait_is_claimed_ = false;
-  PublishedText blocked_calls_{endpoint_.arena()};
 
   std::mutex mutex_;
-  std::string suspected_cycle_;
+  PublishedText waits_on_host_{endpoint_.arena()};
+  KnownWaits waits_;
+  Cycle suspected_cycle_;
+  std::vector<ProcessReport::Wait> watched_waits_;
+  Cycle watched_cycle_;
+  std::vector<std::string> partings_;
+  std::string first_failure_;
+  std::vector<std::weak_ptr<const Job>> jobs_;
+  std::map<Topic, Answerer> answerers_;
 };
 
 }  // namespace stretto::detail

@@ -8,42 +8,11 @@
 #include "torch/errors.h"
 #include "torch/memory.h"
 #include "torch/python_connect.h"
+#include "torch/python_hooks.h"
+#include "torch/store.h"
 
 namespace stretto::adapter {
 namespace {
-
-// Gloo never calls `check`, so a store that is written in Python may lack it. There, a counter
-// beside each key tells whether that has been set.
-class TorchStore final : public Store {
- public:
-  explicit TorchStore(c10d::Store& store) : store_(store) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    store_.set(key, value);
-    if (!can_check()) store_.add(counter_of(key), 1);
-  }
-  std::optional<std::string> get(const std::string& key) override {
-    const bool is_set = can_check() ? store_.check({key}) : store_.add(counter_of(key), 0) > 0;
-    return is_set ? std::optional(store_.get_to_str(key)) : std::nullopt;
-  }
-
- private:
-  static std::string counter_of(const std::string& key) { return key + "/times set"; }
-
-  bool can_check() {
-    if (can_check_) return *can_check_;
-    try {
-      store_.check({"stretto"});
-      return can_check_.emplace(true);
-    } catch (const std::runtime_error& error) {
-      if (std::string_view(error.what()).find("pure virtual") == std::string_view::npos) throw;
-      return can_check_.emplace(false);
-    }
-  }
-
-  c10d::Store& store_;
-  std::optional<bool> can_check_;
-};
 
 // PyTorch's own intra-op threads. Its C entrance needs no OpenMP on our side.
 Parallel intra_op_threads() {
@@ -138,6 +107,7 @@ void Backend::abort() {
 }
 
 void Backend::shutdown() {
+  note_exception_being_handled();
   if (cuda_) cuda_->close();
   communicator().flush();
   communicator().close(detail::kClosingGrace);

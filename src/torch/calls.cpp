@@ -84,11 +84,14 @@ void add_transfer(Plan& plan, std::vector<at::Tensor>& tensors, int peer, int ta
 
 template <class Build>
 Backend::Handle Backend::issue(Op op, OpType type, Mode mode, Build build) {
-  return guarded([&] {
+  try {
     Plan plan(op);
     build(plan);
     return launch(plan, type, mode);
-  });
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kInvalidArgument) communicator_->note_refusal(error.what());
+    throw_to_torch(error);
+  }
 }
 
 Backend::Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "record/annotation.h"
 #include "torch/backend.h"
+#include "torch/sites.h"
 
 namespace stretto::adapter {
 
@@ -60,6 +61,7 @@ Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, Mode mode) {
   }
   if (const detail::Call* call = plan.plain_call(); call != nullptr && !needs_work(mode)) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
+    call->site = origin_of_call().site;
     communicator().run(*call);
     return nullptr;
   }

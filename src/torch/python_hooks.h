@@ -2,8 +2,14 @@
 
 namespace stretto::adapter {
 
-// Teaches the runtime about Python's threads and signals. With `watch_sigint`, Ctrl-C also ends a
-// wait for a future, which PyTorch does outside our code; it must then mean KeyboardInterrupt.
-void serve_python(unsigned long main_thread, bool watch_sigint);
+// Teaches the runtime about Python's threads, frames and signals.
+void serve_python(unsigned long main_thread);
+
+// Lets Ctrl-C also end a wait for a future, which PyTorch does outside our code. It must mean
+// KeyboardInterrupt.
+void watch_sigint();
+
+// If the calling thread is handling a Python exception, the peers can quote that.
+void note_exception_being_handled();
 
 }  // namespace stretto::adapter

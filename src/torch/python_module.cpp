@@ -15,8 +15,11 @@
 #include "torch/errors.h"
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
+#include "torch/python_frames.h"
 #include "torch/python_hooks.h"
+#include "torch/python_waits.h"
 #include "torch/split_backward.h"
+#include "torch/watch.h"
 
 namespace stretto::adapter {
 namespace {
@@ -107,6 +110,58 @@ auto without_gil(Body body) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+void bind_process(py::module_& module) {
+  using detail::ExitState;
+  py::class_<Folders>(module, "Folders")
+      .def(py::init<std::string, std::string, std::string, std::vector<std::string>>(),
+           py::arg("torch"), py::arg("stretto"), py::arg("standard_library"),
+           py::arg("import_path"));
+  module.def("serve_python", [](unsigned long main_thread, Folders folders) {
+    prepare_to_read_frames(std::move(folders));
+    serve_python(main_thread);
+  });
+  module.def("watch_sigint", &watch_sigint);
+  module.def("observe_waits_for_futures", &observe_waits_for_futures);
+  module.def("note_exception", &detail::note_exception);
+  module.def("begin_exit", [](bool after_exception) {
+    const py::gil_scoped_release released;
+    finish_watching_before_exit();
+    silence_other_threads();
+    detail::begin_exit(after_exception ? ExitState::kError : ExitState::kExiting);
+  });
+  module.def("finish_exit", [](int status) {
+    const py::gil_scoped_release released;
+    finish_watching_before_exit();
+    silence_other_threads();
+    detail::finish_exit(status == 0 ? ExitState::kClean : ExitState::kError);
+  });
+}
+
+void bind_watch(py::module_& module) {
+  using std::chrono::milliseconds;
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  py::class_<WatchedBackend>(module, "WatchedBackend")
+      .def(py::init([](std::vector<c10::Device> devices, std::string name, std::string device,
+                       std::vector<int> ranks, milliseconds timeout, bool is_stream_ordered) {
+             return WatchedBackend{std::move(devices),
+                                   {std::move(name), std::move(device), std::move(ranks),
+                                    detail::limit_from(timeout), is_stream_ordered}};
+           }),
+           py::arg("devices"), py::arg("name"), py::arg("device"), py::arg("ranks"),
+           py::arg("timeout"), py::arg("is_stream_ordered"));
+  module.def(
+      "start_watching",
+      [](c10::intrusive_ptr<c10d::Store> store, int rank, int size, milliseconds timeout,
+         std::string bundled_ucx, bool aborts) {
+        start_watching({std::move(store), rank, size, timeout, std::move(bundled_ucx), aborts});
+      },
+      WithoutGil(), py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout"),
+      py::arg("bundled_ucx"), py::arg("aborts"));
+  module.def("stop_watching", &stop_watching, WithoutGil());
+  module.def("watch_group", &watch_group, WithoutGil());
+  module.def("observe_waits_for_work", &observe_waits_for_work);
+}
+
 }  // namespace
 }  // namespace stretto::adapter
 
@@ -157,16 +212,6 @@ PYBIND11_MODULE(_stretto_adapter, module) {
         return without_gil([&] { return std::make_unique<SplitBackward>(outputs, gradients); });
       }))
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
-  module.def("serve_python", &serve_python);
-  using stretto::detail::ExitState;
-  module.def("begin_exit", [](bool after_exception) {
-    const py::gil_scoped_release released;
-    silence_other_threads();
-    stretto::detail::begin_exit(after_exception ? ExitState::kError : ExitState::kExiting);
-  });
-  module.def("finish_exit", [](int status) {
-    const py::gil_scoped_release released;
-    silence_other_threads();
-    stretto::detail::finish_exit(status == 0 ? ExitState::kClean : ExitState::kError);
-  });
+  bind_process(module);
+  bind_watch(module);
 }

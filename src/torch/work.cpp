@@ -1,10 +1,9 @@
 #include "torch/work.h"
 
-#include <torch/csrc/autograd/engine.h>
-
 #include <algorithm>
 #include <atomic>
 
+#include "torch/backward.h"
 #include "torch/errors.h"
 
 namespace stretto::adapter {
@@ -190,18 +189,19 @@ c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
   }
   // DDP's hooks attach their callbacks at once. Other code may make further calls first, and those
   // must stay ahead of the callbacks' calls, as they do on Gloo.
-  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  const bool in_backward = current_backward() >= 0;
   guarded([&] {
     for (const auto& task : tasks_) {
       if (!task->on_done([countdown] { countdown->count(); }, in_backward)) countdown->count();
     }
   });
-  // PyTorch waits for a future outside our code, so the record would not show it. DDP's wait begins
-  // when backward ends.
   if (in_backward) {
-    torch::autograd::Engine::get_default_engine().queue_callback([tasks = tasks_] {
+    const auto note_waits = [tasks = tasks_] {
       for (const auto& task : tasks) task->note_wait();
-    });
+    };
+    expect_wait_at_end_of_backward(
+        {detail::WaitingThreads::Calls::kOwn, note_waits,
+         [tasks = tasks_] { return !std::ranges::all_of(tasks, &detail::Task::done); }});
   }
   countdown->count();
   return countdown->future;

@@ -1,8 +1,5 @@
 #include "trace/builder.h"
 
-#include <rapidjson/encodings.h>
-#include <rapidjson/stream.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -16,24 +13,9 @@
 
 #include "base/errors.h"
 #include "base/numbers.h"
+#include "base/text.h"
 
 namespace stretto::detail::trace {
-
-std::string clean_text(std::string_view text, std::size_t max_bytes) {
-  // The decoder reads up to four bytes without checking for the end.
-  const std::string padded = std::string(text.substr(0, max_bytes)) + std::string(4, '\0');
-  std::string clean;
-  for (std::size_t at = 0; at + 4 < padded.size();) {
-    rapidjson::StringStream in(&padded[at]);
-    unsigned code = 0;
-    const bool valid = rapidjson::UTF8<>::Decode(in, &code);
-    const std::size_t bytes = valid ? in.Tell() : 1;
-    const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-    clean += valid && !control ? padded.substr(at, bytes) : "?";
-    at += bytes;
-  }
-  return clean;
-}
 
 std::uint32_t TraceBuilder::channel(const std::string& key, std::string_view name,
                                     std::vector<int> ranks, std::string_view stream) {

@@ -15,10 +15,6 @@
 
 namespace stretto::detail::trace {
 
-// Returns valid UTF-8 of a bounded length, with a question mark for each control character or
-// invalid byte.
-std::string clean_text(std::string_view text, std::size_t max_bytes = 256);
-
 // Collects the files of one format into a Trace, and makes their contents consistent.
 class TraceBuilder {
  public:

@@ -1,7 +1,7 @@
 #include "trace/doctor.h"
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -19,12 +19,6 @@ namespace {
 
 constexpr std::size_t kMaxOfAKind = 8;
 constexpr std::size_t kMaxRanksDescribed = 3;
-
-// Capitalises the first letter, for the start of a sentence.
-std::string capitalised(std::string text) {
-  text[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(text[0])));
-  return text;
-}
 
 class Doctor {
  public:
@@ -53,13 +47,17 @@ class Doctor {
                label.empty() ? "" : " for " + quote(label));
   }
 
+  static RankCall last_of(const RankTrace& rank, Time before = kMaxTime) {
+    const auto is_early = [&](const Entry& entry) { return entry.issued <= before; };
+    const auto last = std::find_if(rank.calls.rbegin(), rank.calls.rend(), is_early);
+    return {&rank, last != rank.calls.rend() ? &*last : nullptr};
+  }
+
   std::string last_call(const RankTrace& rank, Time before = kMaxTime) const {
-    for (auto entry = rank.calls.rbegin(); entry != rank.calls.rend(); ++entry) {
-      if (entry->issued > before) continue;
-      const bool open = entry->state == State::kQueued || entry->state == State::kStarted;
-      return cat(open ? "is in " : "last called ", call_of({&rank, &*entry}));
-    }
-    return "had made no call";
+    const RankCall last = last_of(rank, before);
+    if (last.entry == nullptr) return "had made no call";
+    const bool open = last.entry->state == State::kQueued || last.entry->state == State::kStarted;
+    return cat(open ? "is in " : "last called ", call_of(last));
   }
 
   // When one rank dies, a launcher kills the others too. So a dead rank that was waiting for
@@ -81,13 +79,15 @@ class Doctor {
       if (rank.exit_state != ExitState::kError) continue;
       add({"death",
            {number},
-           cat("Rank ", number, " exited with an error. It ", last_call(rank), ".")});
+           cat("Rank ", number, " exited with an error. It ", last_call(rank), ".",
+               sites_of(std::array{last_of(rank)}))});
     }
     if (killed.empty()) return;
     add({"death", killed,
          cat(capitalised(rank_list(killed)), killed.size() > 1 ? " were" : " was",
              " killed or crashed, unless this is a copy of a running job's record. Rank ",
-             killed[0], " ", last_call(trace_.ranks.at(killed[0])), ".")});
+             killed[0], " ", last_call(trace_.ranks.at(killed[0])), ".",
+             sites_of(std::array{last_of(trace_.ranks.at(killed[0]))}))});
   }
 
   struct Edge {
@@ -136,13 +136,15 @@ class Doctor {
       if (!reached_by.contains(start)) continue;
       // Follows the edges backwards, so each rank and its words go in front of the rest.
       Finding cycle = {"cycle", {}, {}};
+      std::vector<RankCall> calls;
       do {
         const Edge& edge = reached_by.at(cycle.ranks.empty() ? start : cycle.ranks[0]);
+        calls.push_back(edge.from);
         cycle.ranks.insert(cycle.ranks.begin(), edge.from.rank->rank);
         cycle.text = cat("rank ", cycle.ranks[0], " waits for rank ", edge.to, " in ",
                          call_of(edge.from), cycle.text.empty() ? "." : "; ", cycle.text);
       } while (cycle.ranks[0] != start);
-      cycle.text = "The ranks wait for each other in a cycle: " + cycle.text;
+      cycle.text = "The ranks wait for each other in a cycle: " + cycle.text + sites_of(calls);
       in_cycle_.insert(cycle.ranks.begin(), cycle.ranks.end());
       add(std::move(cycle));
       return;
@@ -209,12 +211,15 @@ class Doctor {
                         : "",
                     "a rank is stopped or the network is at fault.");
       }
+      std::vector<RankCall> described = waiting;
       if (in_cycle_.empty()) {
         for (std::size_t i = 0; i < std::min(absent.size(), kMaxRanksDescribed); ++i) {
-          text += describe_rank(absent[i], entry.finished != 0 ? entry.finished : kMaxTime);
+          const Time before = entry.finished != 0 ? entry.finished : kMaxTime;
+          text += describe_rank(absent[i], before);
+          described.push_back(last_of(trace_.ranks.at(absent[i]), before));
         }
       }
-      add({"absence", absent.empty() ? unknown : absent, text});
+      add({"absence", absent.empty() ? unknown : absent, text + sites_of(described)});
     }
   }
 

@@ -1,6 +1,7 @@
 #include "trace/faults.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -54,10 +55,10 @@ class FaultFinder {
   bool check_collective(std::span<const RankCall> participants) {
     const Entry& any = any_entry(participants);
     if (const std::string text = disagreement_among(trace_, participants); !text.empty()) {
-      mismatches_.push_back(
-          {any.issued,
-           {"mismatch", minority(participants),
-            cat("The ranks first disagree in ", trace_.where(any), ": ", text, ".")}});
+      mismatches_.push_back({any.issued,
+                             {"mismatch", minority(participants),
+                              cat("The ranks first disagree in ", trace_.where(any), ": ", text,
+                                  ".", sites_of(participants))}});
       return false;
     }
     StuckCall stuck;
@@ -103,10 +104,11 @@ class FaultFinder {
         std::ranges::all_of(stuck.waiting, has_moved_on)) {
       return true;
     }
-    // Gloo marks a call that has timed out just like one that has finished. So if a rank is absent,
-    // those that have the call count as waiting.
-    if (stuck.waiting.empty() && !stuck.absent.empty() &&
-        trace_.format == Format::kFlightRecorder && any.finished == 0) {
+    // Gloo marks a call that has timed out just like one that has finished, and the watcher cannot
+    // see every call's end. So if a rank is absent, those that have the call count as waiting.
+    const bool may_not_have_ended =
+        any.has(Entry::kNoEnd) || (trace_.format == Format::kFlightRecorder && any.finished == 0);
+    if (stuck.waiting.empty() && !stuck.absent.empty() && may_not_have_ended) {
       std::ranges::copy_if(participants, std::back_inserter(stuck.waiting),
                            [](RankCall participant) { return participant.entry != nullptr; });
     }
@@ -136,11 +138,12 @@ class FaultFinder {
   void check_send_recv(const SendRecvPair& send_recv) {
     const auto& [send, receive] = send_recv;
     if (const std::string text = disagreement_in(trace_, send_recv); !text.empty()) {
-      mismatches_.push_back({receive.entry->issued,
-                             {"mismatch",
-                              {send.rank->rank, receive.rank->rank},
-                              cat("A receive does not fit its send in ",
-                                  trace_.where(*receive.entry), ": ", text, ".")}});
+      mismatches_.push_back(
+          {receive.entry->issued,
+           {"mismatch",
+            {send.rank->rank, receive.rank->rank},
+            cat("A receive does not fit its send in ", trace_.where(*receive.entry), ": ", text,
+                ".", sites_of(std::array{receive, send}))}});
       return;
     }
     for (const auto& [own, other] : {std::pair(send, receive), std::pair(receive, send)}) {
@@ -177,6 +180,18 @@ class FaultFinder {
 };
 
 }  // namespace
+
+std::string sites_of(std::span<const RankCall> calls) {
+  std::map<std::string_view, std::vector<int>> ranks_by_site;
+  for (const auto& [rank, entry] : calls) {
+    if (entry != nullptr) ranks_by_site[rank->site_of(*entry)].push_back(rank->rank);
+  }
+  ranks_by_site.erase("");
+  std::string text;
+  for (const auto& [site, ranks] : ranks_by_site)
+    text += cat("\n  ", rank_list(ranks), " called from ", site);
+  return text;
+}
 
 Faults faults_in(const Trace& trace) { return FaultFinder(trace).find(); }
 

@@ -24,4 +24,7 @@ struct Faults {
 
 Faults faults_in(const Trace& trace);
 
+// "\n  rank 1 called from train.py:88 in step" for each site, where the trace has them.
+std::string sites_of(std::span<const RankCall> calls);
+
 }  // namespace stretto::detail::trace

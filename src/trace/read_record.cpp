@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <span>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -76,9 +77,9 @@ class RecordReader {
 
   void read_header() {
     if (read_into(0, std::span(&header_, 1)) == 0) reject("it ends within its header");
-    if (header_.version != record::kVersion) {
-      reject("its format has version ", header_.version, ", but this Stretto reads only version ",
-             record::kVersion);
+    if (header_.version < 1 || header_.version > record::kVersion) {
+      reject("its format has version ", header_.version,
+             ", but this Stretto reads only versions 1 to ", record::kVersion);
     }
     if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 ||
         header_.positions >> 62 != 0 || header_.names_bytes > 64 * kMiB ||
@@ -92,7 +93,11 @@ class RecordReader {
     rank_.exit_state =
         source_.running ? ExitState::kRunning : static_cast<ExitState>(header_.exit_state);
     rank_.read_at = to_time(__int128_t{time_on(CLOCK_REALTIME).count()} + header_.host_offset);
-    rank_.first_error = clean_text(header_.first_error.view(), header_.first_error.bytes.size());
+    std::istringstream lines{std::string(header_.first_error.view())};
+    for (std::string line; std::getline(lines, line);) {
+      rank_.first_error +=
+          cat(rank_.first_error.empty() ? "" : "\n", clean_text(line, line.size()));
+    }
   }
 
   void read_names() {
@@ -104,8 +109,14 @@ class RecordReader {
       std::memcpy(&head, rest.data(), sizeof head);
       const std::size_t text_at = sizeof head + std::size_t{head.size} * sizeof(int);
       const std::size_t bytes = round_up(text_at + head.name_bytes + head.stream_bytes, 8);
-      if (bytes > rest.size() || head.own_rank >= head.size)
+      const bool names_site = head.size == 0 && header_.version >= 2;
+      if (bytes > rest.size() || (!names_site && head.own_rank >= head.size))
         reject("its list of groups is damaged");
+      if (names_site) {
+        rank_.sites[head.group] = clean_text(rest.substr(text_at, head.name_bytes));
+        rest.remove_prefix(bytes);
+        continue;
+      }
       std::vector<int> ranks(head.size);
       std::memcpy(ranks.data(), rest.data() + sizeof head, text_at - sizeof head);
       const std::uint32_t channel =
@@ -160,18 +171,26 @@ class RecordReader {
       return false;
     }
     const Time time = time_of(issue.time);
+    const auto flag = [](bool is_set, Entry::Flags which) { return is_set ? which : 0; };
+    const bool is_blocking = (issue.flags & record::Issue::kBlocking) != 0;
+    const int entry_flags =
+        flag(is_blocking, Entry::kBlocking) |
+        flag((flags & Signature::kWatched) != 0 && reduces(op), Entry::kNoReduction) |
+        flag((issue.flags & record::Issue::kNoSplits) != 0, Entry::kNoSplits) |
+        flag((issue.flags & record::Issue::kNoEnd) != 0, Entry::kNoEnd);
     positions_.push_back(position);
     rank_.calls.push_back(
         {.signature = issue.signature,
          .in = issue.in,
          .out = issue.out,
          .issued = time,
-         .waited = issue.blocking != 0 ? time : 0,
+         .waited = is_blocking ? time : 0,
          .tag = issue.tag,
          .channel = channels_[issue.channel],
          .part = static_cast<std::uint16_t>(std::min<std::uint32_t>(issue.part, UINT16_MAX)),
+         .site = issue.site,
          .state = State::kQueued,
-         .flags = static_cast<std::uint8_t>(issue.blocking != 0 ? Entry::kBlocking : 0)});
+         .flags = static_cast<std::uint8_t>(entry_flags)});
     issue_ = issue;
     more_.clear();
     words_wanted_ = divide_up(issue.label_bytes, sizeof(std::uint64_t));
@@ -185,7 +204,7 @@ class RecordReader {
     if (more_.size() < words_wanted_) return;
     words_wanted_ = 0;
     Entry& entry = rank_.calls.back();
-    entry.flags &= ~Entry::kNoSplits;
+    if (issue_.lengths[0] + issue_.lengths[1] > 0) entry.flags &= ~Entry::kNoSplits;
     CallDetails details;
     const std::uint64_t* next = more_.data();
     for (int i = 0; auto* list : {&details.in_splits, &details.out_splits, &details.in_shape,
@@ -205,7 +224,7 @@ class RecordReader {
     if (kind == Kind::kBegin) entry->started = time;
     if (kind == Kind::kWait) entry->waited = time;
     if (kind != Kind::kEnd) return;
-    entry->finished = time;
+    if (!entry->has(Entry::kNoEnd)) entry->finished = time;
     entry->state = event.error != 0 ? State::kFailed : State::kDone;
     if (entry->op() == Op::kRecv && event.source >= 0)
       entry->signature.root = static_cast<int>(event.source);

@@ -63,6 +63,7 @@ struct Entry {
     kNoReduction = 4,
     kNoSplits = 8,
     kNoDType = 16,
+    kNoEnd = 32,  // It counts as done from its issue on, though it may never have ended.
   };
 
   Op op() const { return signature.op; }
@@ -84,6 +85,7 @@ struct Entry {
   std::uint32_t channel = 0;
   std::uint32_t details = 0;  // An index into RankTrace::details.
   std::uint16_t part = 0;  // A call with several tensors has one entry for each, numbered from 0.
+  std::uint16_t site = 0;  // A key of RankTrace::sites.
   State state = State::kDone;
   std::uint8_t flags = 0;
 };
@@ -105,12 +107,18 @@ struct TracedChannel {
 
 struct RankTrace {
   const CallDetails& details_of(const Entry& entry) const { return details[entry.details]; }
+  // `train.py:88 in step`, or nothing if the trace does not tell.
+  std::string_view site_of(const Entry& entry) const {
+    const auto site = sites.find(entry.site);
+    return site != sites.end() ? site->second : std::string_view();
+  }
 
   int rank = 0;
   std::string file = {};
   std::string host = {};
   std::deque<Entry> calls = {};  // In the order of issue.
   std::vector<CallDetails> details = {CallDetails()};
+  std::map<std::uint16_t, std::string> sites = {};
   std::vector<Interval> kernels = {};  // The times at which a GPU ran compute kernels.
   bool wrapped = false;                // The ring has wrapped, so the first calls are overwritten.
   bool truncated = false;              // The file ends early, so the last calls are missing.

@@ -28,6 +28,7 @@ struct PacketHeader {
 
   Kind kind = Kind::kEager;
   DType dtype = DType::kUInt8;
+  std::uint16_t site = 0;  // In an announcement, the index of the send's site.
   std::int32_t tag = 0;
   std::uint64_t count = 0;     // In an announcement or in kData, the whole message's elements.
   std::uint32_t bytes = 0;     // The size of this packet's payload.
@@ -68,6 +69,9 @@ class Link {
   // The next packet, if it has arrived. It stays valid until `pop`.
   virtual Packet peek() = 0;
   virtual void pop() = 0;
+
+  // The text of a site that the peer has named in a packet.
+  virtual SiteText peer_site(std::uint16_t index) = 0;
 
   // A handle with which the peer can read these bytes directly, if that is possible and worth it.
   virtual std::optional<std::uint64_t> expose(const std::byte* /*data*/, std::size_t /*bytes*/) {

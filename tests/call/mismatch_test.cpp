@@ -11,7 +11,7 @@ void expect_mismatch(int size, const std::string& expected,
       rank.group.barrier();
       Floats data(100000, 1);
       const Launch launch = {.async = asynchronous, .owner = nullptr};
-      EXPECT_EQ(message_of(ErrorKind::kMismatch, [&] { call(rank.group, data, launch); }),
+      EXPECT_EQ(first_line_of(ErrorKind::kMismatch, [&] { call(rank.group, data, launch); }),
                 "group \"world\", call 2: " + expected);
       EXPECT_EQ(std::ranges::count(data, 1), data.size());
       EXPECT_THAT(error_of([&] { rank.group.barrier(); }).what(), HasSubstr(expected));
@@ -86,7 +86,7 @@ TEST(Mismatch, OfAReceiveReachesTheSenderByItsNextCall) {
         rank.rank == 0 ? rank.group.send(data, 1, 9) : rank.group.recv(data, 0, 9);
         rank.group.barrier();
       };
-      EXPECT_EQ(message_of(ErrorKind::kMismatch, exchange),
+      EXPECT_EQ(first_line_of(ErrorKind::kMismatch, exchange),
                 cat("group \"world\", point-to-point call 1: rank 1 called recv(float32[",
                     count + 1, "], from rank 0, tag 9), but rank 0 called send(float32[", count,
                     "], to rank 1, tag 9)"));
@@ -101,7 +101,7 @@ TEST(Mismatch, InASubgroupUsesGlobalRanksAndSparesOtherGroups) {
       Group pair = rank.group.subgroup({2, 1}, "dp");
       Floats data(rank.rank);
       EXPECT_EQ(
-          message_of(ErrorKind::kMismatch, [&] { pair.broadcast(data, 0); }),
+          first_line_of(ErrorKind::kMismatch, [&] { pair.broadcast(data, 0); }),
           "group \"dp\", call 1: rank 2 called broadcast(float32[2], root 2), but rank 1 called "
           "broadcast(float32[1], root 2)");
     }

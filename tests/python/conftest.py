@@ -7,7 +7,15 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
-for name in ("REPLACE_GLOO", "TIMEOUT", "LOOSE_DTYPES", "TRACE", "PRETEND_HOSTS", "NETWORK"):
+for name in (
+    "REPLACE_GLOO",
+    "TIMEOUT",
+    "LOOSE_DTYPES",
+    "TRACE",
+    "PRETEND_HOSTS",
+    "NETWORK",
+    "WATCH",
+):
     os.environ.pop(f"STRETTO_{name}", None)
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tools")]
 

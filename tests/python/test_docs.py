@@ -33,7 +33,7 @@ dist.init_process_group("stretto")
 dist.all_reduce(x := torch.ones(5))
 assert x.sum() == 10
 """
-RUN_HERE = ("pipelines", "embeddings", "traces")
+RUN_HERE = ("pipelines", "embeddings", "traces", "watch")
 # These take their commands from the pages too.
 RUN_ELSEWHERE = {
     "hosts": "test_hosts.py",

@@ -38,6 +38,17 @@ TEST(Deadlock, OfARingOfReceivesIsFoundAtAnyLength) {
   }
 }
 
+TEST(Deadlock, OfARingOfReceivesIsFoundAcrossHosts) {
+  for (const char* hosts : {"a,a,a,b,b,b", "a,b,c,d,e,f"}) {
+    run_ranks({.size = 6, .hosts = hosts}, [&](Rank& rank) {
+      Floats data(1);
+      EXPECT_THAT(
+          message_of(ErrorKind::kDeadlock, [&] { rank.group.recv(data, (rank.rank + 1) % 6); }),
+          AllOf(HasSubstr("rank 5 waits in"), HasSubstr("called from deadlock_test.cpp:")));
+    });
+  }
+}
+
 // Each call awaits another set of ranks, so that no two of them can be published as one.
 TEST(Deadlock, IsFoundWithCallsInFlightOnEverySubsetOfTheRanks) {
   constexpr int kSize = 6;

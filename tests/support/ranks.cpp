@@ -15,7 +15,11 @@ namespace {
 class FixedHooks final : public detail::LanguageHooks {
  public:
   explicit FixedHooks(bool single_threaded) : single_threaded_(single_threaded) {}
-  bool single_threaded() override { return single_threaded_; }
+  detail::ThreadExamination examine_threads(const detail::WaitingThreads& waiting) override {
+    using enum detail::ThreadState;
+    if (waiting.without_limit.empty()) return {waiting.any_with_limit ? kUnclear : kRunning};
+    return {single_threaded_ ? kBlocked : kUnclear};
+  }
 
  private:
   bool single_threaded_;
@@ -94,6 +98,7 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   threads.reserve(world.size);
   for (int number = 0; number < world.size; ++number) {
     threads.emplace_back([&, number] {
+      pthread_setname_np(pthread_self(), "rank");
       detail::Runtime runtime(process_table);
       runtime.set_hooks(program);
       try {

@@ -30,6 +30,12 @@ inline std::string message_of(ErrorKind kind, const std::function<void()>& body)
   return error.what();
 }
 
+// The lines after it are about call sites.
+inline std::string first_line_of(ErrorKind kind, const std::function<void()>& body) {
+  const std::string message = message_of(kind, body);
+  return message.substr(0, message.find('\n'));
+}
+
 // Sums one float, with all ranks giving 1.
 inline float count_ranks(Group& group) {
   Floats one = {1};

@@ -133,14 +133,15 @@ TEST(Doctor, SpellsOutMismatchesAndCycles) {
     return findings_in(record_job({.size = 3}, [&](Rank& rank) { error_of([&] { body(rank); }); }))
         .at(0);
   };
-  EXPECT_EQ(first_finding([](Rank& rank) {
-              Floats data(rank.rank == 1 ? 3 : 4);
-              rank.group.barrier();
-              rank.group.all_reduce(data, data);
-            }),
-            "The ranks first disagree in group \"world\", call 2: rank 1 called "
-            "all_reduce(float32[3], sum), "
-            "but ranks 0, 2 called all_reduce(float32[4], sum).");
+  EXPECT_THAT(first_finding([](Rank& rank) {
+                Floats data(rank.rank == 1 ? 3 : 4);
+                rank.group.barrier();
+                rank.group.all_reduce(data, data);
+              }),
+              StartsWith("The ranks first disagree in group \"world\", call 2: rank 1 called "
+                         "all_reduce(float32[3], sum), "
+                         "but ranks 0, 2 called all_reduce(float32[4], sum).\n  ranks 0-2 called "
+                         "from trace_test.cpp:"));
   EXPECT_THAT(first_finding([](Rank& rank) {
                 Floats data(3);
                 const std::vector<std::size_t> even = {1, 1, 1};
@@ -165,9 +166,9 @@ TEST(RecordReader, UsesWhatPrecedesATornTailAndRefusesOtherVersions) {
   EXPECT_EQ(torn.ranks.at(0).calls.size(), 5);
   EXPECT_THAT(torn.notes, ElementsAre(HasSubstr("it ends early")));
   EXPECT_THAT(tr::diagnose(torn), testing::IsEmpty());
-  file[8] = 2;
+  file[8] = 3;
   EXPECT_THAT(message_of(ErrorKind::kInvalidArgument, [&] { load_files({file}); }),
-              HasSubstr("file: its format has version 2"));
+              HasSubstr("file: its format has version 3"));
 }
 
 }  // namespace

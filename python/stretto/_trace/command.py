@@ -30,7 +30,12 @@ def add_to(stretto: Parser) -> None:
     summary = trace.command("summary", "count calls, bytes and time", "traces/ --json", _summary)
     report = trace.command("report", "write one HTML page", "traces/ -o report.html", _report)
     export = trace.command("export", "write another format", "traces/ --format chakra", _export)
-    for command in (doctor, replay, summary, report, export):
+    source = doctor.add_mutually_exclusive_group(required=True)
+    source.add_argument("path", nargs="?", type=Path, metavar="PATH", help=_PATH)
+    source.add_argument(
+        "--pid", type=int, help="ask a running job instead: one of its ranks, or its launcher"
+    )
+    for command in (replay, summary, report, export):
         command.add_argument("path", type=Path, metavar="PATH", help=_PATH)
     replay.add_argument(
         "--backend", default="stretto", help="one or more, with commas; default: %(default)s"
@@ -62,7 +67,7 @@ def _load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, dict[s
 
 def _headline(summary: dict[str, Any]) -> str:
     calls, ranks = sum(summary["calls"].values()), len(summary["by_rank"])
-    return f"{summary['format']}: {calls:,} calls of {ranks} {'rank' if ranks == 1 else 'ranks'}"
+    return f"{summary['format']}: {calls:,} calls of {_counted(ranks, 'rank')}"
 
 
 def _print_notes(notes: list[str]) -> None:
@@ -70,7 +75,30 @@ def _print_notes(notes: list[str]) -> None:
         print(f"note: {note}", file=sys.stderr)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _doctor_of_running_job(arguments: argparse.Namespace) -> int:
+    from . import running_job
+
+    job = _core.diagnose_running_job(running_job.find_arenas(arguments.pid))
+    if arguments.json:
+        print(json.dumps(job, indent=2))
+        return int(bool(job["findings"]))
+    print(f"A running job of {_counted(job['ranks'], 'rank')} on {_counted(job['hosts'], 'host')}")
+    verdicts = [finding["text"] for finding in job["findings"]] + job["notes"]
+    for text in verdicts or ["Nothing is wrong: no call has failed, or has waited for a second."]:
+        print(f"\n{text}")
+    print("\nWhere the ranks are, innermost frame first:")
+    for place in job["places"]:
+        print(f"  {place['text']}")
+    return int(bool(job["findings"]))
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
+    if arguments.pid is not None:
+        return _doctor_of_running_job(arguments)
     trace, summary = _load(arguments.path)
     findings = trace.findings()
     if not findings and not summary["calls"]:

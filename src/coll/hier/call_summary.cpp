@@ -1,6 +1,7 @@
 #include "coll/hier/call_summary.h"
 
 #include "base/text.h"
+#include "call/partings.h"
 #include "call/route.h"
 #include "coll/hier/staged_reduction.h"
 
@@ -20,7 +21,9 @@ CallSummarizer::Head CallSummarizer::own_head() const {
 
   Head head = {.call = {signature, longest_segment(call_)},
                .balance = balance_of(call_, rank_, size_),
-               .details = hash_of(device_stream_of(call_)) + fused_};
+               .details = hash_of(device_stream_of(call_)) + fused_,
+               .line = call_.site.line(),
+               .lines = line_term(rank_, call_.site.line())};
   if (!signature.moves_data()) return head;
   if (as_input <= (from_root(signature.op) ? capacity_ : capacity_ / size_)) {
     head.content = Content::kInputs;
@@ -68,6 +71,8 @@ CallSummarizer::Head CallSummarizer::merged_head(std::span<const NetBuffer> summ
   for (const NetBuffer& summary : summaries.subspan(1)) {
     const Head& head = head_of(summary);
     all.balance += head.balance;
+    all.lines += head.lines;
+    all.lines_differ |= head.lines_differ || head.line != all.line;
     all.differ |=
         head.differ || head.details != all.details || !agree(all.call, head.call, loose_dtypes_);
     const bool fits = all.content == Content::kInputs ? all.bytes + head.bytes <= capacity_
@@ -106,16 +111,17 @@ void CallSummarizer::combine_partial_results(std::byte* out, std::span<const Net
   StagedReduction(call_, size_).combine(out, parts, count, last);
 }
 
-CallSummarizer::Outcome CallSummarizer::conclude(std::span<const NetBuffer> summaries) const {
+CallSummarizer::Conclusion CallSummarizer::conclude(std::span<const NetBuffer> summaries) const {
   const Head all = merged_head(summaries);
-  if (all.differ || all.balance != 0) return Outcome::kDisagreed;
-  if (all.content == Content::kNothing) return Outcome::kAgreed;
+  if (all.differ || all.balance != 0) return {Outcome::kDisagreed};
+  const auto different_lines = all.lines_differ ? std::optional(all.lines) : std::nullopt;
+  if (all.content == Content::kNothing) return {Outcome::kAgreed, different_lines};
   if (all.content == Content::kInputs) {
     finish_from_inputs(summaries);
   } else {
     finish_from_partial_results(summaries);
   }
-  return Outcome::kFinished;
+  return {Outcome::kFinished, different_lines};
 }
 
 void CallSummarizer::finish_from_partial_results(std::span<const NetBuffer> summaries) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "call/check.h"
@@ -33,9 +34,14 @@ class CallSummarizer {
   NetBuffer merge(std::span<const NetBuffer> summaries) const;
 
   enum class Outcome : std::uint8_t { kDisagreed, kAgreed, kFinished };
+  struct Conclusion {
+    Outcome outcome = Outcome::kDisagreed;
+    // The sum of the ranks' line_terms, if they made the call from different lines.
+    std::optional<std::uint32_t> different_lines = {};
+  };
   // Takes summaries that cover all ranks, and writes the call's output if they are enough for it.
   // Every rank must pass the same list: merging some entries first would add a rounding step.
-  Outcome conclude(std::span<const NetBuffer> summaries) const;
+  Conclusion conclude(std::span<const NetBuffer> summaries) const;
 
  private:
   enum class Content : std::uint8_t { kNothing, kInputs, kPartialResult };
@@ -47,6 +53,9 @@ class CallSummarizer {
     std::uint32_t bytes = 0;
     Content content = Content::kNothing;
     bool differ = false;
+    bool lines_differ = false;
+    std::uint16_t line = 0;   // Site::line, of the first rank.
+    std::uint32_t lines = 0;  // The sum of the ranks' line_terms.
   };
 
   // The start of one rank's input. A table of uint32 follows, with the offset of each segment and

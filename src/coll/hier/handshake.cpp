@@ -8,6 +8,7 @@
 #include "call/route.h"
 #include "coll/hier/call_summary.h"
 #include "coll/hier/hierarchical_collective.h"
+#include "coll/hier/site_summary.h"
 
 namespace stretto::detail {
 namespace {
@@ -18,9 +19,8 @@ using Phase = HierarchicalCollective::Phase;
 constexpr int kMaxHostsAtOnce = 4;
 
 // Sends `own` to the first ranks of these hosts, and gets the summary of each of the hosts.
-Coroutine exchange_summaries(HierarchicalCollective& self, std::span<const int> hosts, int step,
+Coroutine exchange_summaries(HierarchicalCollective& self, std::span<const int> hosts, MatchKey key,
                              NetBuffer own, std::vector<NetBuffer>& summaries) {
-  const MatchKey key = self.key(Phase::kHandshake, step);
   for (const int host : hosts) {
     if (host != self.group().host()) self.send(self.group().topology().delegate(host, 0), key, own);
   }
@@ -33,19 +33,20 @@ Coroutine exchange_summaries(HierarchicalCollective& self, std::span<const int> 
 
 // Hosts beyond the largest power of two hand their summaries in first, and are told the result
 // last.
-Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& summarizer,
+template <class Summarizer>
+Coroutine merge_over_hosts(HierarchicalCollective& self, Phase phase, const Summarizer& summarizer,
                            NetBuffer& summary) {
   const Topology& topology = self.group().topology();
   const int own = self.group().host();
   std::vector<int> hosts = iota(topology.hosts() <= kMaxHostsAtOnce ? topology.hosts() : 2);
   std::vector<NetBuffer> summaries;
   if (topology.hosts() <= kMaxHostsAtOnce) {
-    co_await exchange_summaries(self, hosts, 0, summary, summaries);
+    co_await exchange_summaries(self, hosts, self.key(phase, 0), summary, summaries);
     summary = summarizer.merge(summaries);
     co_return;
   }
   const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(topology.hosts())));
-  const MatchKey extra_key = self.key(Phase::kHandshake, 0);
+  const MatchKey extra_key = self.key(phase, 0);
   const int extra_partner =
       (own ^ power) < topology.hosts() ? topology.delegate(own ^ power, 0) : -1;
   if (own >= power) {
@@ -56,24 +57,25 @@ Coroutine merge_over_hosts(HierarchicalCollective& self, const CallSummarizer& s
   if (extra_partner >= 0) {
     NetBuffer theirs;
     co_await self.receive(extra_partner, extra_key, theirs);
-    summary = summarizer.merge({{summary, theirs}});
+    summary = summarizer.merge(std::vector{summary, theirs});
   }
   for (int bit = 1; bit < power; bit *= 2) {
     hosts[0] = own & ~bit;
     hosts[1] = own | bit;
-    co_await exchange_summaries(self, hosts, bit, summary, summaries);
+    co_await exchange_summaries(self, hosts, self.key(phase, bit), summary, summaries);
     summary = summarizer.merge(summaries);
   }
   if (extra_partner >= 0) self.send(extra_partner, extra_key, summary);
 }
 
 // Turns this rank's summary into the one of all ranks.
-Coroutine merge_over_ranks(HierarchicalCollective& self, const CallSummarizer& summarizer,
+template <class Summarizer>
+Coroutine merge_over_ranks(HierarchicalCollective& self, Phase phase, const Summarizer& summarizer,
                            NetBuffer& summary) {
   const GroupState& group = self.group();
   const std::size_t local_ranks = group.local_ranks().size();
   if (local_ranks == 1) {
-    co_await merge_over_hosts(self, summarizer, summary);
+    co_await merge_over_hosts(self, phase, summarizer, summary);
     co_return;
   }
   const bool leads = group.topology().local_rank_of(group.rank()) == 0;
@@ -91,7 +93,7 @@ Coroutine merge_over_ranks(HierarchicalCollective& self, const CallSummarizer& s
       summaries.push_back(NetBuffer::borrowing(slots.data() + i * slot, slot));
     }
     summary = summarizer.merge(summaries);
-    co_await merge_over_hosts(self, summarizer, summary);
+    co_await merge_over_hosts(self, phase, summarizer, summary);
     slots.put(0, summary.data(), summary.bytes());
   }
   const Call broadcast({Op::kBroadcast}, own_slot, own_slot);
@@ -103,12 +105,15 @@ Coroutine merge_over_ranks(HierarchicalCollective& self, const CallSummarizer& s
 struct MismatchReport {
   SignatureAndCount call;
   StreamName device_stream;
+  SiteText site;
 };
 
 NetBuffer make_report(const HierarchicalCollective& self) {
   const Call& call = self.programs_call();
   const std::vector<Counts> counts = counts_of(call, self.group().rank(), self.group().size());
-  const MismatchReport report = {{call.signature, longest_segment(call)}, {device_stream_of(call)}};
+  const MismatchReport report = {{call.signature, longest_segment(call)},
+                                 {device_stream_of(call)},
+                                 text_of_site(call.site.index())};
   std::size_t at = sizeof report + counts.size() * sizeof(Counts);
   NetBuffer buffer(at + self.upcoming_calls().size() * sizeof(SignatureAndCount));
   buffer.put(0, &report, sizeof report);
@@ -144,9 +149,11 @@ Coroutine report_mismatch(HierarchicalCollective& self) {
   self.send(0, key, make_report(self));
   std::vector<NetBuffer> reports(group.size());
   std::vector<SignatureAndCount> calls;
+  SitesByRank sites;
   for (int rank = 0; rank < group.size(); ++rank) {
     co_await self.receive(rank, key, reports[rank]);  // Only the first rank gets any.
     calls.push_back(reports[rank].head<MismatchReport>().call);
+    sites[group.global(rank)] = reports[rank].head<MismatchReport>().site;
   }
   const auto stream = [&](int rank) {
     return reinterpret_cast<const MismatchReport*>(reports[rank].data())->device_stream.view();
@@ -158,7 +165,18 @@ Coroutine report_mismatch(HierarchicalCollective& self) {
   if (!mismatch) mismatch = compare_streams(group.describe(call), group.global_ranks(), stream);
   if (!mismatch) mismatch = compare_counts(call.signature.op, group.global_ranks(), counts);
   if (!mismatch) mismatch = compare_upcoming_calls(group, reports);
-  throw self.fail_with(mismatch.value_or(Mismatch{{}, "the calls disagree"}));
+  throw self.channel().fail_with(mismatch.value_or(Mismatch{{}, "the calls disagree"}), sites);
+}
+
+// The ranks tell each other their sites now, since some may be gone when an error needs them.
+Coroutine note_parting(HierarchicalCollective& self) {
+  const GroupState& group = self.group();
+  const SiteSummarizer summarizer(group.size());
+  NetBuffer summary = SiteSummarizer::own(group.global(group.rank()), self.call().site);
+  co_await merge_over_ranks(self, Phase::kReportingSites, summarizer, summary);
+  Channel& channel = self.channel();
+  channel.transport().runtime().status().note_parting(
+      describe_parting(channel.where(), SiteSummarizer::sites_in(summary)));
 }
 
 }  // namespace
@@ -170,13 +188,19 @@ Coroutine handshake(HierarchicalCollective& self, bool& finished) {
   if (group.size() <= kMaxHostsAtOnce && group.size() == group.topology().hosts()) {
     // Every rank gets every summary, so the copy that merges them can be saved.
     const std::vector<int> hosts = iota(group.size());
-    co_await exchange_summaries(self, hosts, 0, summaries[0], summaries);
+    co_await exchange_summaries(self, hosts, self.key(Phase::kHandshake, 0), summaries[0],
+                                summaries);
   } else {
-    co_await merge_over_ranks(self, summarizer, summaries[0]);
+    co_await merge_over_ranks(self, Phase::kHandshake, summarizer, summaries[0]);
   }
-  const CallSummarizer::Outcome outcome = summarizer.conclude(summaries);
-  if (outcome == CallSummarizer::Outcome::kDisagreed) co_await report_mismatch(self);
-  finished = outcome == CallSummarizer::Outcome::kFinished;
+  const CallSummarizer::Conclusion conclusion = summarizer.conclude(summaries);
+  if (conclusion.outcome == CallSummarizer::Outcome::kDisagreed) co_await report_mismatch(self);
+  Channel& channel = self.channel();
+  if (conclusion.different_lines && group.is_set_up() &&
+      channel.partings.is_new_parting(channel.calls, *conclusion.different_lines)) {
+    co_await note_parting(self);
+  }
+  finished = conclusion.outcome == CallSummarizer::Outcome::kFinished;
 }
 
 }  // namespace stretto::detail

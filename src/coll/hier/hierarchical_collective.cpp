@@ -13,10 +13,10 @@ namespace stretto::detail {
 Coroutine HierarchicalCollective::run() {
   group().throw_if_error();
   // The calls that finish the group's set-up are not the program's.
-  if (group().is_set_up()) channel_.count_call_across_hosts();
+  if (group().is_set_up()) channel_.count_call_across_hosts(calls_.site);
   started_ = true;
   std::size_t followers = 0;  // The next Calls, which have been run with an earlier one.
-  while ((call_ = programs_call_ = calls_.next()) != nullptr) {
+  while ((call_ = programs_call_ = calls_.next_with_site()) != nullptr) {
     if (group().is_set_up()) channel_.log_start(*call_, longest_segment(*call_));
     if (followers > 0) {
       --followers;
@@ -213,6 +213,7 @@ Awaiting HierarchicalCollective::awaiting() {
   if (awaits_receivers_) {
     for (const int address : transfers_->borrowers()) now.ranks.push_back(net_.rank_at(address));
   }
+  now.ends_by_itself = awaits_receivers_;
   now.progress = steps_;
   now.stream = channel_.stream();
   now.number = channel_.calls;

@@ -52,6 +52,7 @@ class HierarchicalCollective final : public SupervisedCall {
   enum class Phase : std::uint8_t {
     kHandshake,
     kReportingMismatch,
+    kReportingSites,
     kToOwner,
     kFromOwner,
     kBundle,
@@ -94,7 +95,7 @@ class HierarchicalCollective final : public SupervisedCall {
   Coroutine on_host(const Call& call);
   // Waits until no more than `limit` of this call's messages have yet to leave the process.
   Suspend until_unsent(std::size_t limit);
-  Error fail_with(const Mismatch& mismatch) const { return channel_.fail_with(mismatch); }
+  Channel& channel() const { return channel_; }
 
  private:
   // The chunks that this call has exchanged with one peer.

@@ -19,11 +19,13 @@ class Algorithm {
         element_bytes_(size_of(call.signature.dtype)) {}
   virtual ~Algorithm() = default;
 
-  // Writes this rank's part of `round`, before it is posted. Round 0 must also set the header's
-  // `choices`, which nothing else clears, and may fill its payload.
+  // Writes this rank's part of `round`, before it is posted. Round 0 may also fill the header's
+  // payload.
   virtual void stage(std::size_t round) = 0;
   // Reads the round that has arrived, and says whether it was the last.
   virtual bool collect(std::size_t round) = 0;
+  // The Header::Choices that were made in staging round 0.
+  std::uint32_t choices() const { return choices_; }
 
  protected:
   // Offers this rank's input for zero-copy reading, by writing each peer's Offset into the next
@@ -46,7 +48,7 @@ class Algorithm {
 
   // The input that `rank` has exposed to this one, or null if it has staged its input instead.
   const std::byte* exposed_by(int rank) const {
-    if ((channel_.header(rank).choices & Header::kZeroCopyInput) == 0) return nullptr;
+    if ((channel_.header(rank).choices() & Header::kZeroCopyInput) == 0) return nullptr;
     return in_arena_of(rank,
                        reinterpret_cast<const Offset*>(channel_.buffer(rank))[channel_.rank()]);
   }
@@ -96,6 +98,7 @@ class Algorithm {
   const Call& call_;
   const Route route_;
   const std::size_t element_bytes_;
+  std::uint32_t choices_ = 0;
 };
 
 }  // namespace stretto::detail

@@ -29,7 +29,7 @@ Progress Collective::advance() {
   if (group().has_ended()) group().throw_if_error();
   if (phase_ == Phase::kQueued) {
     start();
-    call_ = calls_->next();
+    call_ = calls_->next_with_site();
     if (call_ == nullptr) return Progress::kDone;
   }
   if (phase_ == Phase::kConnecting) {
@@ -41,7 +41,7 @@ Progress Collective::advance() {
   call_->check_buffers();
   if (!step()) return Progress::kMoved;
   call_ = nullptr;  // The finished call must not be described if `next` throws.
-  if (calls_ != nullptr) call_ = calls_->next();
+  if (calls_ != nullptr) call_ = calls_->next_with_site();
   if (call_ == nullptr) return Progress::kDone;
   begin();
   return Progress::kMoved;
@@ -86,6 +86,7 @@ void Collective::stage_first_round() {
   const std::uint64_t balance = balance_of(*call_, channel_.rank(), channel_.size());
   algorithm_->stage(0);
   Header& header = channel_.next_header();
+  header.set(call_->site, algorithm_->choices());
   header.signature = call_->signature;
   header.count = longest_segment(*call_);
   header.balance = balance;
@@ -115,6 +116,7 @@ bool Collective::read_headers() {
   const Signature signature = call_->signature;
   const std::size_t count = longest_segment(*call_);
   bool identical = true;
+  bool same_lines = true;
   std::uint64_t balance = 0;
   std::uint32_t choices = 0;
   zero_copy_ranks_.clear();
@@ -122,9 +124,10 @@ bool Collective::read_headers() {
     const Header& header = channel_.header(rank);
     identical &= header.signature.word() == signature.word() &&
                  (header.count == count || counts_vary(signature.op));
+    same_lines &= header.site().line() == call_->site.line();
     balance += header.balance;
-    choices |= header.choices;
-    if (header.choices != 0) zero_copy_ranks_.push_back(rank);
+    choices |= header.choices();
+    if (header.choices() != 0) zero_copy_ranks_.push_back(rank);
   }
   if (!identical) check_signatures();
   if (balance != 0) {
@@ -133,6 +136,7 @@ bool Collective::read_headers() {
     channel_.post();
     return false;
   }
+  if (!same_lines) channel_.note_different_lines();
   if ((choices & Header::kWantsTwoShot) != 0) {
     algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
     stage_first_round();
@@ -153,6 +157,7 @@ void Collective::check_signatures() const {
 }
 
 void Collective::stage_counts() {
+  channel_.next_header().set(call_->site, /*choices=*/0);
   std::byte* const buffer = channel_.next_buffer(channel_.size() * sizeof(Counts));
   std::ranges::copy(counts_of(*call_, channel_.rank(), channel_.size()),
                     reinterpret_cast<Counts*>(buffer));
@@ -186,6 +191,7 @@ Awaiting Collective::awaiting() {
   now.ranks = channel_.missing();
   now.progress = channel_.round();
   now.stream = channel_.stream();
+  if (phase_ == Phase::kData && round_ == 0) now.sites.merge(channel_.posted_sites());
   if (phase_ == Phase::kSourceLost) {
     for (const int rank : zero_copy_ranks_) now.ranks.push_back(group().local_ranks()[rank]);
   }

@@ -6,9 +6,8 @@ void DirectAlgorithm::stage(std::size_t round) {
   if (round == 0) {
     zero_copy_ = !cells_.in_header &&
                  expose(cells_.segment_bytes, [&](int rank) { return route_.sent_to(rank); });
-    Header& header = channel_.next_header();
-    header.choices = zero_copy_ ? Header::kZeroCopyInput : 0;
-    if (has_factor()) header.details.factor = call_.factor;
+    if (zero_copy_) choices_ = Header::kZeroCopyInput;
+    if (has_factor()) channel_.next_header().details.factor = call_.factor;
   }
   if (zero_copy_) return;
   // From its third round on, a one-way call writes over lines that only its receivers have read.

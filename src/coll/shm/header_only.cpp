@@ -7,7 +7,6 @@
 namespace stretto::detail {
 
 void HeaderOnlyCollective::stage(std::size_t /*round*/) {
-  channel_.next_header().choices = 0;
   new (channel_.next_buffer(sizeof(StreamName))) StreamName(device_stream_of(call_));
 }
 

@@ -46,7 +46,7 @@ template <Op kOp, bool kPair>
   }
   std::uint64_t balance = counts_vary(kOp) ? even_balance(signature, count, me, size) : 0;
   Header& own = channel.next_header();
-  own.choices = 0;
+  own.set(call.site, /*choices=*/0);
   own.signature = signature;
   own.count = count;
   own.balance = balance;
@@ -59,14 +59,17 @@ template <Op kOp, bool kPair>
     return Reached::kFirstPost;
   }
   std::uint64_t differences = 0;
+  std::uint32_t site_differences = 0;
   for (int rank = 0; rank < size; ++rank) {
     if (rank == me) continue;
     const Header& header = channel.header(rank);
     differences |=
-        (header.signature.word() ^ signature.word()) | (header.count ^ count) | header.choices;
+        (header.signature.word() ^ signature.word()) | (header.count ^ count) | header.choices();
+    site_differences |= header.site().bits() ^ call.site.bits();
     balance += header.balance;
   }
   if ((differences | balance) != 0) return Reached::kFirstPost;
+  if (Site(site_differences).line() != 0) channel.note_different_lines();
 
   if (kPair && !cells.in_header && bytes <= kMaxClaimedBytes && flows(signature, 1 - me, me)) {
     prefetch_for_writing(cells.from(channel, 1 - me), bytes);  // It is this rank's next buffer.

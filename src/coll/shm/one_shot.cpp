@@ -6,7 +6,7 @@ void OneShot::stage(std::size_t round) {
   DirectAlgorithm::stage(round);
   // Peers read all of this input, so the result cannot be written over it. With two-shot it can be.
   if (round == 0 && zero_copy_ && !cells_.per_peer && call_.in.data == call_.out.data) {
-    channel_.next_header().choices |= Header::kWantsTwoShot;
+    choices_ |= Header::kWantsTwoShot;
   }
 }
 

@@ -31,7 +31,6 @@ void TwoShot::choose() {
       header.details.result = *offset;
     }
   }
-  header.choices = choices_;
 }
 
 void TwoShot::stage(std::size_t round) {
@@ -50,8 +49,8 @@ void TwoShot::read_headers() {
   std::uint32_t common_choices = choices_;
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const Header& header = channel_.header(rank);
-    common_choices &= header.choices;
-    const bool zero_copy_result = (header.choices & Header::kZeroCopyResult) != 0;
+    common_choices &= header.choices();
+    const bool zero_copy_result = (header.choices() & Header::kZeroCopyResult) != 0;
     channel_.sources[rank] = {
         .input = rank == channel_.rank() ? call_.in.data : exposed_by(rank),
         .result = zero_copy_result ? in_arena_of(rank, header.details.result) : nullptr};

@@ -36,7 +36,6 @@ class TwoShot final : public Algorithm {
   const std::size_t slice_bytes_;
   std::size_t cell_bytes_;
   const bool receives_;
-  std::uint32_t choices_ = 0;
 };
 
 }  // namespace stretto::detail

@@ -16,8 +16,11 @@ struct MatchKey {
     kHello,  // The first message in each direction of a connection.
     kPing,
     kPong,
-    kExitNews,     // A rank has exited or died. Any rank may pass this on.
-    kFailureNews,  // A group has failed. Any rank may pass this on.
+    kExitNews,       // A rank has exited or died. Any rank may pass this on.
+    kFailureNews,    // A group has failed. Any rank may pass this on.
+    kExceptionNews,  // The exception that has ended a rank's program. Any rank may pass this on.
+    kQuestion,
+    kAnswer,
 
     // A group's.
     kFailure,  // The sender has accepted this failure.
@@ -25,6 +28,7 @@ struct MatchKey {
     kWatch,  // The sender awaits the receiver, and wants to know if that has left the group.
     kStatusRequest,
     kStatusReply,
+    kSite,  // The text of the site whose index is `sequence`, before the first packet that has it.
     kPacket,      // A packet of the Matcher's. Its header is in `sequence` and `step`.
     kDataPacket,  // A fragment of the rendezvous message whose number on the link is `sequence`.
   };

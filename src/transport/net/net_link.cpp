@@ -11,7 +11,7 @@ namespace {
 struct PackedHeader {
   PacketHeader::Kind kind;
   DType dtype;
-  std::uint16_t unused;
+  std::uint16_t site;
   std::int32_t tag;
 };
 
@@ -41,7 +41,8 @@ bool NetLink::try_send(const PacketHeader& header, const void* payload) {
   const NetBuffer borrowed =
       NetBuffer::borrowing(static_cast<const std::byte*>(payload), header.bytes);
   if (header.kind != PacketHeader::Kind::kData) {
-    const PackedHeader packed = {header.kind, header.dtype, 0, header.tag};
+    if (sites_sent_.insert(header.site).second) transport_.send_site(peer_, header.site);
+    const PackedHeader packed = {header.kind, header.dtype, header.site, header.tag};
     const MatchKey key = {0, MatchKey::kPacket, header.count, std::bit_cast<std::uint64_t>(packed)};
     transport_.send(peer_, key, transport_.copy_if_lent(borrowed), transfers_);
     return true;
@@ -77,7 +78,8 @@ Packet NetLink::peek() {
     front_header_ = {.kind = PacketHeader::Kind::kData, .bytes = bytes};
   } else {
     const auto packed = std::bit_cast<PackedHeader>(front_->key.step);
-    front_header_ = {packed.kind, packed.dtype, packed.tag, front_->key.sequence, bytes};
+    front_header_ = {packed.kind, packed.dtype,         packed.site,
+                     packed.tag,  front_->key.sequence, bytes};
   }
   return {&front_header_, front_->buffer.data()};
 }

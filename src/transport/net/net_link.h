@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "transport/net/net_transport.h"
 
@@ -26,6 +27,7 @@ class NetLink final : public Link {
   void expect_data(std::span<std::byte> buffer, const BufferGuard* guard) override;
   Packet peek() override;
   void pop() override;
+  SiteText peer_site(std::uint16_t index) override { return transport_.site_of(peer_, index); }
 
  private:
   NetTransport& transport_;
@@ -39,6 +41,8 @@ class NetLink final : public Link {
   std::size_t bytes_sent_ = 0;  // Of the next of those messages.
   std::uint64_t messages_received_ = 0;
   std::deque<std::size_t> bytes_expected_;  // Of each of the next messages.
+
+  std::set<std::uint16_t> sites_sent_ = {0};
 
   std::optional<NetMessage> front_;
   PacketHeader front_header_;

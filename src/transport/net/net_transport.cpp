@@ -3,18 +3,10 @@
 #include <string>
 
 #include "base/text.h"
+#include "base/wire.h"
 #include "transport/net/net_link.h"
 
 namespace stretto::detail {
-namespace {
-
-// The fields of a PeerStatus. Its description follows.
-struct StatusReply {
-  std::uint64_t calls;
-  std::uint64_t uses_stream;
-};
-
-}  // namespace
 
 NetTransport::NetTransport(Runtime& runtime, GroupState& group, PeerMonitor& local_peers,
                            std::shared_ptr<Network> network, std::vector<int> addresses)
@@ -136,6 +128,19 @@ std::future<PeerStatus> NetTransport::ask(int rank, std::string_view stream) {
   return reply;
 }
 
+PeerProcess NetTransport::process_of(int rank) {
+  return reaches(rank) ? PeerProcess(network_, addresses_[rank]) : PeerProcess();
+}
+
+void NetTransport::send_site(int to, std::uint16_t index) {
+  send_control(to, MatchKey::kSite, wire::encode(text_of_site(index)), index);
+}
+
+SiteText NetTransport::site_of(int rank, std::uint16_t index) {
+  const std::scoped_lock lock(mutex_);
+  return sites_[{rank, index}];
+}
+
 // Every rank that accepts a failure passes it on, in case the first one dies while it is sending.
 void NetTransport::announce_failure(const Failure& failure) {
   const std::string encoded = failure.encode();
@@ -144,6 +149,7 @@ void NetTransport::announce_failure(const Failure& failure) {
 }
 
 void NetTransport::announce_close() {
+  network_->spread_own_exception();
   has_announced_close_.store(true);
   send_to_connected(MatchKey::kClose, "");
 }
@@ -179,20 +185,15 @@ void NetTransport::receive(NetMessage message) {
   if (channel == MatchKey::kClose) return (*peers_)[from].state.store(PeerState::kLeftGroup);
   if (channel == MatchKey::kStatusRequest) {
     const PeerStatus status = local_peers_.ask(group_.rank(), message.buffer.text()).get();
-    const std::string& text = status.description;
-    return network_->send(message.from, {group_key_, MatchKey::kStatusReply, message.key.sequence},
-                          NetBuffer::of(StatusReply{status.calls, status.uses_stream ? 1U : 0U},
-                                        text.data(), text.size()));
+    return send_control(from, MatchKey::kStatusReply, wire::encode(status), message.key.sequence);
   }
   const std::scoped_lock lock(mutex_);
   if (channel == MatchKey::kStatusReply) {
     PeerStatus status;
-    if (message.buffer.bytes() > 0) {
-      const auto reply = message.buffer.head<StatusReply>();
-      status = {true, reply.uses_stream != 0, reply.calls,
-                std::string(message.buffer.text().substr(sizeof reply))};
-    }
+    if (message.buffer.bytes() > 0) status = wire::decode<PeerStatus>(message.buffer.text());
     unanswered_.extract(message.key.sequence).mapped().set_value(std::move(status));
+  } else if (channel == MatchKey::kSite) {
+    sites_[{from, message.key.sequence}] = message.buffer.head<SiteText>();
   } else if (channel == MatchKey::kPacket || channel == MatchKey::kDataPacket) {
     packets_[from].push_back(std::move(message));
   } else {

@@ -59,6 +59,9 @@ class NetTransport final : public Transport, public PeerMonitor {
   // The oldest message on the channels kPacket and kDataPacket.
   std::optional<NetMessage> take_packet(int from);
 
+  void send_site(int to, std::uint16_t index);
+  SiteText site_of(int rank, std::uint16_t index);
+
   bool reaches(int rank) const override { return !group_.is_local(rank); }
   std::unique_ptr<Link> open_link(int rank, const Tuning& tuning) override;
   void wake_on_packet(Sleepers who) override { network_->wake_on_change(who); }
@@ -68,6 +71,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   bool is_active(int rank) const { return reported_state(rank) == PeerState::kActive; }
   PeerState state_of(int rank) override;
   std::future<PeerStatus> ask(int rank, std::string_view stream) override;
+  PeerProcess process_of(int rank) override;
   void announce_failure(const Failure& failure) override;
   void announce_close() override;
 
@@ -101,6 +105,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   std::map<StreamId, std::uint64_t> collectives_;  // The Calls so far on each stream.
   std::map<std::pair<MatchKey, int>, NetBuffer> inbox_;
   std::map<int, std::deque<NetMessage>> packets_;
+  std::map<std::pair<int, std::uint64_t>, SiteText> sites_;  // By rank and index.
   std::uint64_t status_requests_ = 0;
   std::map<std::uint64_t, std::promise<PeerStatus>> unanswered_;
 };

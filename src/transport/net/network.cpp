@@ -41,7 +41,8 @@ Network::~Network() {
   engine_->stop();
 }
 
-void Network::start() {
+void Network::start(ProcessStatus* status) {
+  status_ = status;
   engine_->start(*this);
   started_ = true;
   engine_->before_finalize([this] { say_farewell({ExitState::kClean, true}); });
@@ -195,6 +196,13 @@ void Network::deliver(NetMessage message) {
       return on_pong(message);
     case MatchKey::kExitNews:
       return spread_exit(static_cast<int>(message.key.sequence), message.buffer.head<Farewell>());
+    case MatchKey::kQuestion:
+      return on_question(message);
+    case MatchKey::kAnswer:
+      return on_answer(message);
+    case MatchKey::kExceptionNews:
+      pass_on_exception(static_cast<int>(message.key.sequence), message.buffer);
+      return;
     case MatchKey::kFailureNews:
       if (!pass_on_failure(message.key.group, message.buffer)) return;
       [[fallthrough]];

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,7 @@
 #include "call/call.h"
 #include "sched/exit_hook.h"
 #include "shm/doorbell.h"
+#include "status/status_page.h"
 #include "transport/net/buffer_pool.h"
 #include "transport/net/engine.h"
 #include "transport/net/transfers.h"
@@ -39,15 +41,15 @@ namespace stretto::detail {
 //
 // The order of locks is `delivery_mutex_`, `news_mutex_`, a peer's `sending`, the engine's own,
 // `posted_mutex_`.
-class Network final : public ExitHook, private NetEngine::Listener {
+class Network final : public ExitHook, public RemoteProcesses, private NetEngine::Listener {
  public:
   Network(Doorbell& bell, std::unique_ptr<NetEngine> engine, int address, int size);
   ~Network() override;
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
-  // Call it once, before anything else.
-  void start();
+  // Call it once, before anything else. `status` answers the peers' questions, unless it is null.
+  void start(ProcessStatus* status = nullptr);
 
   const NetEngine::Traits& traits() const { return traits_; }
   const BufferPool& pool() const { return pool_; }
@@ -87,6 +89,9 @@ class Network final : public ExitHook, private NetEngine::Listener {
   void attach(std::uint64_t group, Receiver receiver);
   void detach(std::uint64_t group);
 
+  // It is in network_questions.cpp.
+  PendingAnswer ask(int address, const std::string& question) override;
+
   // The rest is in network_liveness.cpp.
   struct Connection {
     ExitState exit_state = ExitState::kRunning;
@@ -102,6 +107,12 @@ class Network final : public ExitHook, private NetEngine::Listener {
 
   // Makes a failure, as Failure::encode writes it, known to all ranks of the world.
   void spread_failure(std::uint64_t group, const std::string& failure);
+
+  // Makes this process's exception known to all ranks, if it has one. It travels ahead of any later
+  // news that the process has left.
+  void spread_own_exception();
+  std::string exception_of(int address) override;
+  ExitState exit_state_of(int address) const override;
 
   // How far the peer's wall clock is ahead of this one's; zero if it does not answer.
   Duration clock_offset(int peer);
@@ -153,10 +164,14 @@ class Network final : public ExitHook, private NetEngine::Listener {
   void settle_loss(int from);
   void on_ping(const NetMessage& ping);
   void on_pong(const NetMessage& pong);
+  void on_question(const NetMessage& question);
+  void on_answer(const NetMessage& answer);
 
   // These take `news_mutex_`.
   void greet(int to);
   void spread_exit(int address, Farewell farewell);
+  // Returns false if that rank's exception is known already.
+  bool pass_on_exception(int address, const NetBuffer& exception);
   // Returns false if a failure of this group has been passed on before.
   bool pass_on_failure(std::uint64_t group, const NetBuffer& failure);
 
@@ -179,6 +194,7 @@ class Network final : public ExitHook, private NetEngine::Listener {
   BufferPool pool_;
   std::vector<Peer> peers_;
   bool started_ = false;
+  ProcessStatus* status_ = nullptr;
   std::atomic<std::uint64_t> version_ = 0;
   WakeRequest wake_;
 
@@ -190,8 +206,14 @@ class Network final : public ExitHook, private NetEngine::Listener {
   std::atomic<std::uint64_t> pings_ = 0;
   std::atomic<bool> said_last_ = false;
 
+  std::mutex questions_mutex_;
+  std::uint64_t questions_ = 0;
+  // By the asked rank and the question's sequence.
+  std::map<std::pair<int, std::uint64_t>, std::promise<std::string>> unanswered_;
+
   std::mutex news_mutex_;
-  std::map<std::uint64_t, NetBuffer> failures_;  // By group.
+  std::map<MatchKey, NetBuffer> news_;  // The failures and exceptions that have been passed on.
+  std::map<int, std::string> exceptions_;
 
   std::mutex delivery_mutex_;  // Held while a receiver runs.
   std::map<std::uint64_t, std::uint64_t> next_epochs_;

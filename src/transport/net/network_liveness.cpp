@@ -55,9 +55,7 @@ void Network::greet_locked(int to) {
   if (peers_[to].is_greeted.load()) return;
   if (!peers_[to].is_heard.load()) engine_->require_means_to_connect();
   send_now(to, {0, MatchKey::kHello}, {});
-  for (const auto& [group, failure] : failures_) {
-    send_now(to, {group, MatchKey::kFailureNews}, failure);
-  }
+  for (const auto& [key, news] : news_) send_now(to, key, news);
   for (std::size_t address = 0; address < peers_.size(); ++address) {
     const Farewell news = peers_[address].news.load();
     if (news != Farewell()) send_now(to, {0, MatchKey::kExitNews, address}, NetBuffer::of(news));
@@ -108,9 +106,46 @@ void Network::spread_exit(int address, Farewell farewell) {
 
 bool Network::pass_on_failure(std::uint64_t group, const NetBuffer& failure) {
   const std::scoped_lock lock(news_mutex_);
-  if (!failures_.emplace(group, failure).second) return false;
-  tell_neighbours({group, MatchKey::kFailureNews}, failure);
+  const MatchKey key = {group, MatchKey::kFailureNews};
+  if (!news_.emplace(key, failure).second) return false;
+  tell_neighbours(key, failure);
   return true;
+}
+
+// Once one rank has raised, all others often do. So only the first few exceptions are passed on.
+bool Network::pass_on_exception(int address, const NetBuffer& exception) {
+  constexpr std::size_t kMaxPassedOn = 8;
+  const std::scoped_lock lock(news_mutex_);
+  if (!exceptions_.emplace(address, exception.text()).second) return false;
+  if (traits_.connects_lazily && exceptions_.size() <= kMaxPassedOn) {
+    const MatchKey key = {0, MatchKey::kExceptionNews, static_cast<std::uint64_t>(address)};
+    news_[key] = exception;
+    tell_neighbours(key, exception);
+  }
+  return true;
+}
+
+void Network::spread_own_exception() {
+  const std::string text = status_ != nullptr ? status_->exception() : "";
+  const NetBuffer exception(text.data(), text.size());
+  if (text.empty() || engine_->stopped() || !pass_on_exception(address_, exception)) return;
+  const MatchKey key = {0, MatchKey::kExceptionNews, static_cast<std::uint64_t>(address_)};
+  for (int to = 0; to < std::ssize(peers_); ++to) {
+    if (to != address_ && has_connected_to(to)) send(to, key, exception);
+  }
+}
+
+std::string Network::exception_of(int address) {
+  const std::scoped_lock lock(news_mutex_);
+  const auto found = exceptions_.find(address);
+  return found != exceptions_.end() ? found->second : "";
+}
+
+// A rank that has destroyed its world has closed its connections, and may still run.
+ExitState Network::exit_state_of(int address) const {
+  const Connection connection = connection_to(address);
+  const bool has_left = !connection.is_open && connection.exit_state == ExitState::kRunning;
+  return has_left ? ExitState::kExiting : connection.exit_state;
 }
 
 void Network::spread_failure(std::uint64_t group, const std::string& failure) {
@@ -183,6 +218,7 @@ void Network::ping_connected(Farewell farewell, Clock::time_point deadline) {
 void Network::say_farewell(Farewell farewell) noexcept try {
   if (!started_ || engine_->stopped() || said_last_.load()) return;
   if (farewell.is_last && said_last_.exchange(true)) return;
+  spread_own_exception();
   ping_connected(farewell, Clock::now() + kClosingGrace);
   if (!traits_.connects_lazily) return;
   {

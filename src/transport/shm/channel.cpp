@@ -64,9 +64,34 @@ Channel::Channel(ShmTransport& transport, StreamId stream, std::shared_ptr<TaskQ
 
 std::string Channel::where() const { return cat(group_.label(stream_), ", call ", calls); }
 
-Error Channel::fail_with(const Mismatch& mismatch) const {
-  return group_.fail(
-      Failure::of_call(ErrorKind::kMismatch, mismatch.ranks, where(), mismatch.text));
+std::map<int, Site> Channel::posted_sites() const {
+  std::map<int, Site> sites;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (has_posted(rank)) sites[group_.local_ranks()[rank]] = header(rank).site();
+  }
+  return sites;
+}
+
+SitesByRank Channel::sites() const {
+  SitesByRank sites;
+  for (const auto& [rank, site] : posted_sites()) {
+    sites[group_.global(rank)] = read_site(*transport_.peers()[rank].process, site.index());
+  }
+  return sites;
+}
+
+Error Channel::fail_with(const Mismatch& mismatch, const SitesByRank& sites) const {
+  const std::string reason = mismatch.text + transport_.runtime().status().explain(sites);
+  return group_.fail(Failure::of_call(ErrorKind::kMismatch, mismatch.ranks, where(), reason));
+}
+
+void Channel::note_different_lines() noexcept try {
+  std::uint32_t lines = 0;
+  for (int rank = 0; rank < size_; ++rank) lines += line_term(rank, header(rank).site().line());
+  if (partings.is_new_parting(calls, lines)) {
+    transport_.runtime().status().note_parting(describe_parting(where(), sites()));
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the call matters more.
 }
 
 bool Channel::connect() {

@@ -4,12 +4,15 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "call/check.h"
+#include "call/partings.h"
+#include "call/site_wording.h"
 #include "call/streams.h"
 #include "kernels/bypass.h"
 #include "kernels/copy.h"
@@ -21,6 +24,8 @@ namespace stretto::detail {
 // What a rank posts in a round. Only the first round of a call fills in more than `round`.
 struct alignas(kFalseSharingBytes) Header {
   static constexpr std::size_t kPayloadBytes = 32;
+  static constexpr int kChoiceBits = 3;
+  static_assert(Site::kIndexBits + Site::kLineBits + kChoiceBits <= 32);
 
   // A rank's own choices, which need not agree.
   enum Choices : std::uint8_t {
@@ -33,8 +38,16 @@ struct alignas(kFalseSharingBytes) Header {
     Offset result;
   };
 
+  // The two share a word that is written whole. Bit-fields would have to load it first, and so wait
+  // for a cache line that the peers have been polling.
+  void set(Site site, std::uint32_t choices) {
+    site_and_choices = site.bits() << kChoiceBits | choices;
+  }
+  Site site() const { return Site(site_and_choices >> kChoiceBits); }
+  std::uint32_t choices() const { return site_and_choices & ((1U << kChoiceBits) - 1); }
+
   std::atomic<std::uint32_t> round = 0;
-  std::uint32_t choices = 0;
+  std::uint32_t site_and_choices = 0;
   Signature signature;
   std::uint64_t count = 0;    // The elements of the longest segment.
   std::uint64_t balance = 0;  // See balance_of in call/check.h.
@@ -50,6 +63,7 @@ struct ChannelBlock {
   Offset next = 0;
   StreamName stream;
   std::atomic<std::uint64_t> calls_across_hosts = 0;  // For PeerStatus::calls.
+  std::atomic<std::uint16_t> site_across_hosts = 0;
   alignas(kFalseSharingBytes) WakeRequest wake;
   std::array<Header, 2> headers;
 };
@@ -124,7 +138,10 @@ class Channel {
   }
 
   // Counts a collective across hosts, where the peers can see it.
-  void count_call_across_hosts() { own_->calls_across_hosts.store(++calls); }
+  void count_call_across_hosts(Site site) {
+    own_->site_across_hosts.store(site.index(), std::memory_order_relaxed);
+    own_->calls_across_hosts.store(++calls);
+  }
 
   // For two ranks: has both lines of the next round fetched side by side.
   void prefetch_next_headers() {
@@ -154,8 +171,13 @@ class Channel {
   void relabel() { label_ = group_.record_label(stream_); }
   // `group "dp", stream "tables", call 3`.
   std::string where() const;
-  // Fails the group because of the present call.
-  Error fail_with(const Mismatch& mismatch) const;
+  // Fails the group because of the present call. By default the sites are those in the headers.
+  Error fail_with(const Mismatch& mismatch) const { return fail_with(mismatch, sites()); }
+  Error fail_with(const Mismatch& mismatch, const SitesByRank& sites) const;
+  // Call it when the headers of a first round agree in all but the lines of their sites.
+  [[gnu::cold]] void note_different_lines() noexcept;
+  // The sites of the ranks that have posted a first round, by group rank.
+  std::map<int, Site> posted_sites() const;
 
   // False in a group that spans hosts, where a call on this channel is only a step of the program's
   // call, and is neither counted nor recorded.
@@ -181,6 +203,7 @@ class Channel {
   std::array<Bypass, 2> collecting;
 
   std::uint64_t calls = 0;
+  PartingFilter partings;
   WorkCounters counters;
 
  private:
@@ -206,6 +229,7 @@ class Channel {
     }
   }
   bool connect();
+  SitesByRank sites() const;
 
   ShmTransport& transport_;
   GroupState& group_;

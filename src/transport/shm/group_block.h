@@ -40,7 +40,7 @@ struct GroupBlock {
   alignas(kFalseSharingBytes) std::atomic<int> error_flag = 0;
   std::atomic<PeerState> state = PeerState::kActive;  // Or else kFailed or kLeftGroup.
   alignas(kFalseSharingBytes) WakeRequest wake_on_packet;
-  alignas(kFalseSharingBytes) Published<Text<kMaxRanks + 4608>> failure;  // Failure::encode
+  alignas(kFalseSharingBytes) Published<Text<kMaxRanks + 11 * kKiB>> failure;  // Failure::encode
 };
 
 // Where a rank's GroupBlock is, or once was: a store keeps what earlier groups and runs wrote.

@@ -70,7 +70,8 @@ bool RingLink::try_send(const PacketHeader& header, const void* payload) {
   } else {
     transport_.kernels().copy(to, from, header.bytes);
   }
-  slot.header = {header.kind, header.dtype, header.tag, header.count, header.bytes, position};
+  slot.header = {header.kind,  header.dtype, header.site, header.tag,
+                 header.count, header.bytes, position};
   slot.number.store(++out_.sent, std::memory_order_release);
   out_.head = start + room;
   out_.head_after_slot[out_.sent % RingBlock::kSlots] = out_.head;

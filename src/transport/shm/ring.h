@@ -55,6 +55,7 @@ class RingLink final : public Link {
 
   Packet peek() override;
   void pop() override;
+  SiteText peer_site(std::uint16_t index) override { return read_site(*peer_.process, index); }
 
   std::optional<std::uint64_t> expose(const std::byte* data, std::size_t bytes) override;
   const std::byte* resolve(std::uint64_t handle) override {

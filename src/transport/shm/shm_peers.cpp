@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/system.h"
-#include "status/blocked_call.h"
+#include "status/process_report.h"
 #include "transport/shm/channel.h"
 
 namespace stretto::detail {
@@ -115,18 +115,16 @@ std::future<PeerStatus> ShmPeers::ask(int rank, std::string_view stream) {
                        .description = describe_process(*peer.process, group_.global(rank))};
   if (const Offset channel = status.joined ? find_channel(peer, stream) : 0) {
     status.uses_stream = true;
-    status.calls = peer.process->mapping().at<ChannelBlock>(channel)->calls_across_hosts.load();
+    const ChannelBlock& block = *peer.process->mapping().at<ChannelBlock>(channel);
+    status.calls = block.calls_across_hosts.load();
+    status.site = read_site(*peer.process, block.site_across_hosts.load());
   }
   return std::move(status).as_ready_future();
 }
 
-std::uint64_t ShmPeers::process_id(int rank) {
-  return peers_[rank].process ? peers_[rank].process->header().id : 0;
-}
-
 void ShmPeers::announce_failure(const Failure& failure) {
   own().failure.write({failure.encode()});
-  runtime_.status().set_last_error(failure.text);
+  runtime_.status().note_failure(failure.text);
   for (const ShmPeer& peer : peers_) {
     // A peer that has not paired with this rank could not read the failure yet.
     if (peer.block == nullptr || peer.block->slot(group_.rank()).nonce.load() != address_.nonce) {

@@ -52,7 +52,7 @@ class ShmPeers final : public PeerMonitor {
   PeerState state_of(int rank) override;
   std::optional<Failure> failure_of(int rank) override;
   std::future<PeerStatus> ask(int rank, std::string_view stream) override;
-  std::uint64_t process_id(int rank) override;
+  PeerProcess process_of(int rank) override { return PeerProcess(peers_[rank].process); }
   void announce_failure(const Failure& failure) override;
   void announce_close() override;
 

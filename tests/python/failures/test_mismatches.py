@@ -18,7 +18,9 @@ def test_a_mismatch_is_named_on_every_rank_and_other_groups_go_on():
     for _first_and_refused in range(2):
         with fails() as caught:
             dist.all_reduce(x, group=group)
-        assert str(caught.value) == message
+        first_line, sites = str(caught.value).split("\n")
+        assert first_line == message
+        assert sites.startswith("  ranks 0-3 called from test_mismatches.py:")
     assert x.eq(1).all()
     dist.all_reduce(x[:300])
     assert x[0] == SIZE

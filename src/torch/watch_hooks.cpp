@@ -1,0 +1,188 @@
+// The hooks that announce a group's calls to the watcher. They never throw.
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <list>
+#include <optional>
+#include <stdexcept>
+
+#include "base/system.h"
+#include "torch/backward.h"
+#include "torch/releases.h"
+#include "torch/sites.h"
+#include "torch/watch.h"
+#include "torch/watched_call.h"
+
+namespace stretto::adapter {
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+
+namespace {
+
+using detail::watch::CallLog;
+
+// PyTorch's own hooks count up from zero.
+constexpr std::int64_t kHookId = 0x5374726574746f;
+
+// The group owns it, through its hooks.
+class GroupHooks {
+ public:
+  GroupHooks(const c10d::ProcessGroup& group, const std::string& id,
+             const std::vector<WatchedBackend>& backends, std::shared_ptr<CallEnds> ends)
+      : rank_(group.getRank()), size_(group.getSize()), ends_(std::move(ends)) {
+    for (const WatchedBackend& backend : backends) {
+      Route& route = routes_.emplace_back();
+      for (const c10::Device device : backend.devices) route.devices.push_back(device.type());
+      route.group = ends_->log().add_group(id, backend.info);
+      route.works.is_stream_ordered = backend.info.is_stream_ordered;
+    }
+    // This is where torch.distributed.barrier goes.
+    for (const c10::Device device : group.getDeviceTypes()) {
+      if (!device.is_cpu()) barrier_device_ = device.type();
+    }
+  }
+  ~GroupHooks() {
+    if (fork_.in_child()) return;
+    for (const Route& route : routes_) ends_->log().retire_group(route.group);
+  }
+  GroupHooks(const GroupHooks&) = delete;
+  GroupHooks& operator=(const GroupHooks&) = delete;
+
+  void before(const c10d::PreHookArgs& arguments) {
+    unless_broken([&] { announce(arguments); });
+  }
+  void after(const c10d::PostHookArgs& arguments) {
+    unless_broken([&] { observe(arguments); });
+  }
+
+ private:
+  struct Route {
+    std::vector<c10::DeviceType> devices;
+    CallLog::GroupHandle group;
+    CallEnds::Backend works;
+  };
+
+  // A call between its two hooks. If the backend throws, the second one never comes.
+  struct Announced {
+    const GroupHooks* hooks;
+    std::int64_t id;
+    Route* route;
+    CallEnds::Call call;
+    detail::Issuer issuer;
+    bool is_blocking;
+  };
+  static std::vector<Announced>& announced_on_this_thread() {
+    thread_local std::vector<Announced> calls;
+    return calls;
+  }
+
+  template <class Body>
+  void unless_broken(Body body) {
+    if (fork_.in_child() || ends_->log().is_closed()) return;
+    try {
+      body();
+    } catch (const std::exception& error) {
+      ends_->log().give_up(error.what());
+    }
+  }
+
+  Route* route_for(c10::DeviceType device) {
+    const auto serves = [&](const Route& route) {
+      return std::ranges::count(route.devices, device) > 0;
+    };
+    const auto route = std::ranges::find_if(routes_, serves);
+    return route != routes_.end() ? &*route : nullptr;
+  }
+
+  void announce(const c10d::PreHookArgs& arguments) {
+    constexpr std::size_t kMaxAnnounced = 16;
+    const std::optional<detail::Op> op = op_of(arguments.name);
+    const auto& tensors =
+        arguments.input_tensors.empty() ? arguments.output_tensors : arguments.input_tensors;
+    const bool has_tensor = !tensors.empty() && op != detail::Op::kBarrier;
+    if (!op || (!has_tensor && op != detail::Op::kBarrier)) return;
+    const c10::DeviceType device_type =
+        has_tensor ? tensors[0].device().type()
+                   : device_of_barrier(arguments).value_or(barrier_device_);
+    Route* const route = route_for(device_type);
+    if (route == nullptr) return;
+
+    const CallOrigin origin = origin_of_call();
+    auto call = announcement_of(
+        {*op, arguments.input_tensors, arguments.output_tensors, static_cast<int>(arguments.root)},
+        rank_, size_);
+    call.site = origin.site;
+    call.thread = origin.thread;
+    call.is_blocking = !arguments.async_op;
+    call.is_on_device = device_type != c10::kCPU;
+    call.stream = pthread_self();
+    if (call.is_on_device && has_tensor) {
+      const c10::Device device = tensors[0].device();
+      const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+      if (stream.is_capturing()) return ends_->log().note_captured_call(route->group);
+      call.stream = stream.hash();
+    }
+    call.is_in_progress = track_statement();
+    const bool is_on_device = call.is_on_device;
+    auto handle = ends_->log().announce(route->group, std::move(call));
+    if (!handle) return;
+    std::vector<Announced>& announced = announced_on_this_thread();
+    if (announced.size() == kMaxAnnounced) announced.erase(announced.begin());
+    announced.push_back({this,
+                         arguments.op_id,
+                         route,
+                         {std::move(handle), is_transfer(*op), is_on_device},
+                         origin.issuer,
+                         !arguments.async_op});
+  }
+
+  void observe(const c10d::PostHookArgs& arguments) {
+    std::vector<Announced>& announced = announced_on_this_thread();
+    const auto is_this_call = [&](const Announced& each) {
+      return each.hooks == this && each.id == arguments.op_id;
+    };
+    // A refused call of a destroyed group may have the same key, but is older.
+    const auto found = std::find_if(announced.rbegin(), announced.rend(), is_this_call);
+    if (found == announced.rend()) return;
+    const Announced call = std::move(*found);
+    announced.erase(std::prev(found.base()), announced.end());
+    ends_->observe(call.call, arguments.work, call.route->works);
+    if (call.is_blocking || !arguments.work || current_backward() < 0) return;
+    const auto on_begin = [ends = ends_, handle = call.call.handle,
+                           is_ddp = call.issuer == detail::Issuer::kDdp] {
+      if (is_ddp) ends->log().note_wait_of_issuer(handle);
+    };
+    expect_wait_at_end_of_backward(
+        {detail::WaitingThreads::Calls::kWatched, on_begin,
+         [ends = ends_, handle = call.call.handle] { return ends->log().is_running(handle); }});
+  }
+
+  int rank_;
+  int size_;
+  std::shared_ptr<CallEnds> ends_;
+  std::list<Route> routes_;
+  c10::DeviceType barrier_device_ = c10::kCPU;
+  detail::ForkGuard fork_;
+};
+
+}  // namespace
+
+void add_watch_hooks(c10d::ProcessGroup& group, const std::string& id,
+                     const std::vector<WatchedBackend>& backends,
+                     const std::shared_ptr<CallEnds>& ends) {
+  const auto hooks = std::make_shared<GroupHooks>(group, id, backends, ends);
+  group.registerPreHook(kHookId, [hooks](const c10d::PreHookArgs& call) { hooks->before(call); });
+  group.registerPostHook(kHookId, [hooks](const c10d::PostHookArgs& call) { hooks->after(call); });
+}
+
+#else
+
+void add_watch_hooks(c10d::ProcessGroup& /*group*/, const std::string& /*id*/,
+                     const std::vector<WatchedBackend>& /*backends*/,
+                     const std::shared_ptr<CallEnds>& /*ends*/) {
+  throw std::runtime_error("this PyTorch has no hooks");
+}
+
+#endif
+
+}  // namespace stretto::adapter

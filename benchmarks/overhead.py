@@ -1,30 +1,19 @@
 """What a small all-reduce costs from Python, beside a backend that does nothing."""
 
-import importlib
-import sys
-from pathlib import Path
 from typing import Any
 
+import do_nothing
 import torch
 import torch.distributed as dist
 from launch import run_as_ranks
 
 import stretto
-from stretto import _compiler, _timing
+from stretto import _timing
 from stretto._timing import Contender
-
-SOURCE = Path(__file__).with_name("null_backend.cpp")
-FOLDER = Path(sys.prefix) / f"null-backend-{torch.__version__}"
 
 
 def measure() -> None:
-    sys.path.append(str(FOLDER))
-    null = importlib.import_module("null_backend").Backend
-    dist.Backend.register_backend(
-        "null", lambda _, rank, size, __: null(rank, size), devices=["cpu"]
-    )
-    # Stretto does without PyTorch's flight-recorder hook, so the baseline does too.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("null")
+    do_nothing.register()
     _timing.join()
     nothing: Any = dist.new_group(backend="null")
     ours: Any = dist.new_group()
@@ -40,8 +29,5 @@ def measure() -> None:
 
 
 if __name__ == "__main__":
-    if not (FOLDER / "null_backend.so").exists():
-        FOLDER.mkdir(exist_ok=True)
-        pytorch = Path(torch.__file__).parent
-        _compiler.build(_compiler.find(), pytorch, [[SOURCE]], FOLDER / "null_backend.so")
+    do_nothing.build()
     run_as_ranks(measure)

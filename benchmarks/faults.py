@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
@@ -33,7 +34,8 @@ def deadlock(rank: int) -> Callable[[], object]:
 
 
 def deadlock_through_ddp(rank: int) -> Callable[[], object]:
-    side, model = dist.new_group(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    side: Any = dist.new_group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     loss = model(torch.ones(4)).sum()
     # The model must outlive this function, or its hooks would be removed.
     return (lambda: dist.barrier(side)) if rank else (lambda: (loss.backward(), model))
@@ -44,7 +46,7 @@ def mismatch(rank: int) -> Callable[[], object]:
 
 
 def death(rank: int) -> Callable[[], object]:
-    return (lambda: _exit_at_once(0)) if rank else dist.barrier
+    return lambda: _exit_at_once(0) if rank else dist.barrier()
 
 
 FAULTS: dict[str, Fault] = {

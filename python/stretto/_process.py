@@ -35,6 +35,6 @@ def _prepare_once(pid: int) -> None:
         import_path=[_folder(path) for path in sys.path if isinstance(path, str) and path],
     )
     adapter.serve_python(threading.main_thread().ident, folders)
-    adapter.observe_waits_for_futures(torch._C.Future)  # type: ignore[attr-defined]
+    adapter.observe_waits_for_futures(torch._C.Future)
     _exit.install(adapter)
     _exceptions.install()

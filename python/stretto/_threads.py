@@ -84,7 +84,7 @@ def _waits_for_another_thread(stack: list[FrameType]) -> bool:
 
 
 def _cpu_time(thread: int) -> int:
-    """It goes by Linux's id of the clock: pthread_getcpuclockid may crash once a thread has ended."""
+    """It uses Linux's id of the clock, as pthread_getcpuclockid may crash on an ended thread."""
     ids = [each.native_id for each in threading.enumerate() if each.ident == thread]
     if not ids or ids[0] is None:
         return time.monotonic_ns()  # It never counts as standing still.

@@ -34,7 +34,7 @@ def _never_failing(what: str) -> Iterator[None]:
 
 def _backend_names(group: ProcessGroup) -> dict[str, str]:
     """By the type of device."""
-    config = c10d.BackendConfig(c10d._world.pg_backend_config[group])  # type: ignore[arg-type]
+    config = c10d.BackendConfig(c10d._world.pg_backend_config[group])
     return {device: str(name) for device, name in config.get_device_backend_map().items()}
 
 

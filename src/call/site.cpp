@@ -42,6 +42,15 @@ std::uint64_t hash_line(const SourceLine& source) {
 
 }  // namespace
 
+Issuer issuer_in_pytorch(std::string_view file, std::string_view function) {
+  if (file.starts_with("distributed/fsdp/")) return Issuer::kFsdp;
+  if (file.starts_with("distributed/algorithms/ddp_comm_hooks/")) return Issuer::kDdp;
+  if (file != "nn/parallel/distributed.py") return Issuer::kProgram;
+  // A flight-recorder dump names a method without its class.
+  const bool constructs = function == "DistributedDataParallel.__init__" || function == "__init__";
+  return constructs ? Issuer::kDdpConstructor : Issuer::kDdp;
+}
+
 std::string SiteText::describe(bool with_caller) const {
   std::string text(place.view());
   if (with_caller && !caller.view().empty()) text += cat(", under ", caller.view());

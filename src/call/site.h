@@ -14,6 +14,9 @@ namespace stretto::detail {
 // The part of PyTorch that makes a call on the program's behalf, if any.
 enum class Issuer : std::uint8_t { kProgram, kDdp, kDdpConstructor, kFsdp };
 
+// Whose code a function of PyTorch is. `file` is relative to the folder of the package.
+STRETTO_API Issuer issuer_in_pytorch(std::string_view file, std::string_view function);
+
 // A call site in words. They are the user's text, so they are cleaned, and cut to fit.
 struct SiteText {
   bool is_known() const { return !place.view().empty(); }

@@ -36,14 +36,6 @@ bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
-detail::Issuer issuer_in_pytorch(std::string_view file, std::string_view function) {
-  if (file.starts_with("distributed/fsdp/")) return detail::Issuer::kFsdp;
-  if (function == "DistributedDataParallel.__init__") return detail::Issuer::kDdpConstructor;
-  const bool is_ddp = file == "nn/parallel/distributed.py" ||
-                      file.starts_with("distributed/algorithms/ddp_comm_hooks/");
-  return is_ddp ? detail::Issuer::kDdp : detail::Issuer::kProgram;
-}
-
 Code::Origin origin_of(std::string_view file, const Folders& folders) {
   if (file.starts_with(folders.torch) || file.starts_with(folders.stretto))
     return Code::Origin::kPyTorch;
@@ -62,8 +54,8 @@ Code::Origin origin_of(std::string_view file, const Folders& folders) {
 void classify(Code& code, const Folders& folders) {
   code.origin = origin_of(code.file, folders);
   if (code.file.starts_with(folders.torch)) {
-    code.issuer =
-        issuer_in_pytorch(std::string_view(code.file).substr(folders.torch.size()), code.function);
+    code.issuer = detail::issuer_in_pytorch(
+        std::string_view(code.file).substr(folders.torch.size()), code.function);
     code.runs_backward = code.function == "_engine_run_backward";
   }
   std::size_t longest = 0;
@@ -146,7 +138,7 @@ bool FrameReader::read(const void* from, void* to, std::size_t bytes) const {
 template <class T>
 std::optional<T> FrameReader::read(const void* from) const {
   T value;
-  return read(from, &value, sizeof value) ? std::optional(value) : std::nullopt;
+  return read(from, static_cast<void*>(&value), sizeof(T)) ? std::optional(value) : std::nullopt;
 }
 
 std::optional<Frame> FrameReader::frame_at(const void* address) const {
@@ -163,8 +155,10 @@ std::optional<Frame> FrameReader::innermost(const PyThreadState* thread) const {
 #if PY_VERSION_HEX >= 0x030D0000
   const auto address = read<const void*>(&thread->current_frame);
 #else
-  const _PyCFrame* const outer = read<const _PyCFrame*>(&thread->cframe).value_or(nullptr);
-  const auto address = read<const void*>(outer != nullptr ? &outer->current_frame : nullptr);
+  const _PyCFrame* const outer =
+      read<const _PyCFrame*>(static_cast<const void*>(&thread->cframe)).value_or(nullptr);
+  const auto address = read<const void*>(
+      outer != nullptr ? static_cast<const void*>(&outer->current_frame) : nullptr);
 #endif
   return frame_at(address.value_or(nullptr));
 }
@@ -222,7 +216,7 @@ std::vector<FrameReader::Thread> FrameReader::threads() const {
       interpreter != nullptr ? PyInterpreterState_ThreadHead(interpreter) : nullptr;
   while (state != nullptr && threads.size() < kMaxThreads) {
     threads.push_back({state, read<unsigned long>(&state->thread_id).value_or(0)});
-    state = read<const PyThreadState*>(&state->next).value_or(nullptr);
+    state = read<const PyThreadState*>(static_cast<const void*>(&state->next)).value_or(nullptr);
   }
   return threads;
 }

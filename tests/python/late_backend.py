@@ -59,11 +59,13 @@ def stream():
 
 
 class LateBackend(Backend):
+    supports_coalescing = False  # In PyTorch 2.14, the inherited property calls itself.
+
     def __init__(self, store, rank, size, timeout, *, blocks):
         super().__init__(rank, size)
         self.gloo, self.blocks = dist.ProcessGroupGloo(store, rank, size, timeout), blocks
 
-    def getBackendName(self):  # noqa: N802
+    def getBackendName(self):
         return "late"
 
     def issue(self, start, result, is_async):

@@ -19,7 +19,7 @@ def load_batch():
     time.sleep(600)
 dist.init_process_group(sys.argv[1])
 side, rank = dist.new_group(group_desc="side"), dist.get_rank()
-pathlib.Path(f"{rank}.draft").write_text(str(os.getpid())); os.rename(f"{rank}.draft", f"{rank}.pid")
+(draft := pathlib.Path(f"{rank}.draft")).write_text(str(os.getpid())); draft.rename(f"{rank}.pid")
 if sys.argv[2] == "idle" or (sys.argv[2], rank) == ("absence", 2):
     load_batch()
 if (sys.argv[2], rank) == ("cycle", 2):

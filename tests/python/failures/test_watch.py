@@ -153,6 +153,9 @@ def test_receives_that_wait_for_each_other_are_a_deadlock():
 @pytest.mark.parametrize("backend", ["gloo", "late"])
 @pytest.mark.parametrize("victim", [FIRST, LAST])
 def test_a_dead_rank_is_named(victim, backend):
+    if backend == "late" and torch.__version__ < "2.15":
+        pytest.skip("C++ cannot ask a Work that is written in Python whether it has ended")
+
     def step(rank):
         dist.all_reduce(torch.ones(1), async_op=True).wait()
         time.sleep(3)  # The watcher is being set up.

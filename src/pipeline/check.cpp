@@ -157,7 +157,9 @@ void Schedule::check_transfer_order() const {
       const Position last = std::exchange(last_sends[send.rank], send);
       if (send.index < last.index) {
         reject(where({rank, index}), ": receives are in another order than their sends; ",
-               where(send), " is sent before ", where(last));
+               where(send), " is sent before ", where(last),
+               ". PyTorch would silently swap the two tensors; if this file was made with "
+               "defer_pp_recv=True, turn that off");
       }
     }
   }

@@ -12,21 +12,6 @@
 namespace stretto::detail::pipeline {
 namespace {
 
-struct Style {
-  std::string_view meaning;
-  // A rank's stages alternate between two shades.
-  std::array<std::string_view, 2> fill;
-  std::array<int, 2> terminal_colour;
-};
-
-// The styles are indexed by Kind.
-constexpr std::array<Style, 4> kStyles = {{
-    {"F forward", {"#9ecae1", "#5fa8d6"}, {153, 75}},
-    {"I input gradient", {"#fdd0a2", "#fda55b"}, {223, 215}},
-    {"W weight gradient", {"#c7e9c0", "#7cc87c"}, {157, 114}},
-    {"B whole backward", {"#dadaeb", "#aaa6d2"}, {189, 147}},
-}};
-
 // One computation. Its edges are measured in characters from the start of the step.
 struct Box {
   const Action* action;
@@ -73,6 +58,62 @@ Chart lay_out(const Schedule& schedule, const Costs& costs) {
     }
   }
   return chart;
+}
+
+constexpr double kCharacterPixels = 7;
+constexpr double kTickPixels = 70;
+constexpr int kRowPixels = 26;
+constexpr int kMarginPixels = 80;
+constexpr int kLegendEntryPixels = 190;
+constexpr std::string_view kIdleFill = "#f0f0f0";
+
+std::string svg_text(long x, int y, std::string_view words, std::string_view anchor) {
+  return cat(R"(<text x=")", x, R"(" y=")", y, R"(" text-anchor=")", anchor, R"(">)", words,
+             "</text>\n");
+}
+
+std::string svg_box(long x, int y, long length, std::string_view fill, std::string_view title,
+                    std::string_view stroke = "#fff") {
+  return cat(R"(<rect x=")", x, R"(" y=")", y, R"(" width=")", length, R"(" height="22" fill=")",
+             fill, R"(" stroke=")", stroke, R"("><title>)", title, "</title></rect>\n");
+}
+
+std::string svg_pair(long x, int y, long length) {
+  return svg_box(x + 1, y, std::max<long>(length - 2, 1), "none", "overlapped pair", "#000");
+}
+
+std::string svg_line(long x1, int y1, long x2, int y2) {
+  return cat(R"(<path d="M)", x1, " ", y1, "L", x2, " ", y2, R"(" stroke="#555"/>)", "\n");
+}
+
+// The least of 1, 2 and 5 times a power of ten that is not below `least`.
+double round_step(double least) {
+  const double power = std::pow(10, std::floor(std::log10(least)));
+  for (const double factor : {1, 2, 5}) {
+    if (factor * power >= least) return factor * power;
+  }
+  return 10 * power;
+}
+
+std::string svg_legend(int y, double makespan) {
+  std::string svg;
+  long x = kMarginPixels;
+  for (const Style& style : kStyles) {
+    svg += svg_box(x, y, 22, style.fill[0], style.meaning) +
+           svg_box(x + 22, y, 22, style.fill[1], style.meaning);
+    svg += svg_text(x + 48, y + 15, style.meaning, "start");
+    x += kLegendEntryPixels;
+  }
+  y += kRowPixels;
+  x = kMarginPixels + kLegendEntryPixels;
+  return svg + svg_box(kMarginPixels, y, 44, kIdleFill, "idle") +
+         svg_text(kMarginPixels + 48, y + 15, "idle", "start") + svg_pair(x, y, 44) +
+         svg_text(x + 48, y + 15, "overlapped pair", "start") +
+         svg_text(kMarginPixels, y + 38,
+                  cat("A cell is stage, kind, microbatch. A rank's stages are light and dark in "
+                      "turn. The step takes ",
+                      makespan, "."),
+                  "start");
 }
 
 }  // namespace
@@ -123,51 +164,47 @@ std::string draw_text(const Schedule& schedule, const Costs& costs, int columns,
 }
 
 std::string draw_svg(const Schedule& schedule, const Costs& costs) {
-  constexpr double kCharacterPixels = 7;
-  constexpr int kRowPixels = 26;
-  constexpr int kMarginPixels = 80;
-  constexpr int kLegendEntryPixels = 150;
   const Chart chart = lay_out(schedule, costs);
   const auto x_of = [&](double characters) {
     return kMarginPixels + std::lround(characters * kCharacterPixels);
   };
-  const int bottom = kRowPixels * schedule.ranks() + 6;
-  const auto width = std::max<long>(x_of(chart.width), kMarginPixels + 4 * kLegendEntryPixels) + 10;
-  const auto label = [](long x, int y, const std::string& words, std::string_view anchor) {
-    return cat(R"(<text x=")", x, R"(" y=")", y, R"(" text-anchor=")", anchor, R"(">)", words,
-               "</text>\n");
-  };
-  const auto rectangle = [](long x, int y, long length, std::string_view fill,
-                            std::string_view title) {
-    return cat(R"(<rect x=")", x, R"(" y=")", y, R"(" width=")", length, R"(" height="22" fill=")",
-               fill, R"(" stroke="#fff"><title>)", title, "</title></rect>\n");
-  };
+  const auto y_of = [](int rank) { return kRowPixels * rank + 6; };
+  const int bottom = y_of(schedule.ranks());
+  const auto width = std::max<long>(x_of(chart.width), kMarginPixels + 4 * kLegendEntryPixels) + 24;
 
-  std::string svg =
-      cat(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", width, R"(" height=")", bottom + 56,
-          R"(" font-family="monospace" font-size="11">)", "\n",
-          R"(<rect width="100%" height="100%" fill="#fff"/>)", "\n");
+  // With no width of its own, the picture scales to the window or the page that shows it.
+  std::string svg = cat(R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 )", width, " ",
+                        bottom + 100, R"(" font-family="monospace" font-size="11">)", "\n",
+                        R"(<rect width="100%" height="100%" fill="#fff"/>)", "\n");
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
-    svg += label(kMarginPixels - 8, kRowPixels * rank + 21, cat("rank ", rank), "end");
-    svg += rectangle(kMarginPixels, kRowPixels * rank + 6, x_of(chart.width) - kMarginPixels,
-                     "#f0f0f0", "idle");
+    svg += svg_text(kMarginPixels - 8, y_of(rank) + 15, cat("rank ", rank), "end");
+    svg += svg_box(kMarginPixels, y_of(rank), x_of(chart.width) - kMarginPixels, kIdleFill, "idle");
   }
   for (const Box& box : chart.boxes) {
     const std::string name = name_of(*box.action);
-    svg += rectangle(x_of(box.left), kRowPixels * box.rank + 6, x_of(box.right) - x_of(box.left),
-                     box.style().fill.at(box.shade), name);
+    svg += svg_box(x_of(box.left), y_of(box.rank), x_of(box.right) - x_of(box.left),
+                   box.style().fill.at(box.shade), name);
     if (box.right - box.left < static_cast<double>(name.size())) continue;
-    svg += label(x_of((box.left + box.right) / 2), kRowPixels * box.rank + 21, name, "middle");
+    svg += svg_text(x_of((box.left + box.right) / 2), y_of(box.rank) + 15, name, "middle");
   }
-  svg += label(kMarginPixels, bottom + 12, "0", "start");
-  svg += label(x_of(chart.width), bottom + 12, cat(chart.makespan), "end");
-  long x = kMarginPixels;
-  for (const Style& style : kStyles) {
-    svg += rectangle(x, bottom + 24, 22, style.fill[0], style.meaning);
-    svg += label(x + 26, bottom + 39, std::string(style.meaning), "start");
-    x += kLegendEntryPixels;
+  for (auto box = chart.boxes.begin(); box != chart.boxes.end(); ++box) {
+    if (!box->action->paired) continue;
+    // An action that takes no time has no box.
+    const auto next = std::next(box);
+    const double right =
+        next != chart.boxes.end() && next->action == box->action + 1 ? next->right : box->right;
+    svg += svg_pair(x_of(box->left), y_of(box->rank), x_of(right) - x_of(box->left));
   }
-  return svg + "</svg>\n";
+  svg += svg_line(kMarginPixels, bottom, x_of(chart.width), bottom);
+  const double step = round_step(chart.makespan * kTickPixels /
+                                 std::max(chart.width * kCharacterPixels, kTickPixels));
+  for (int tick = 0; chart.makespan > 0 && tick * step <= chart.makespan * (1 + 1e-9); ++tick) {
+    const long x = x_of(tick * step / chart.makespan * chart.width);
+    svg +=
+        svg_line(x, bottom, x, bottom + 4) + svg_text(x, bottom + 16, cat(tick * step), "middle");
+  }
+  svg += svg_text(kMarginPixels - 16, bottom + 16, "time", "end");
+  return svg + svg_legend(bottom + 28, chart.makespan) + "</svg>\n";
 }
 
 }  // namespace stretto::detail::pipeline

@@ -194,5 +194,15 @@ TEST(ScheduleDrawing, ShowsEachActionAtItsTime) {
   EXPECT_THAT(draw_svg(schedule, {}), AllOf(HasSubstr(">1W0</text>"), HasSubstr("</svg>")));
 }
 
+TEST(Draw, AnSvgScalesAndMarksOverlappedPairs) {
+  const std::string svg = draw_svg(pp::read_csv("0F0,(0F1;0B0)OVERLAP_F_B,0B1"), {});
+  EXPECT_THAT(svg,
+              testing::ContainsRegex("^<svg xmlns=\"[^\"]*\" viewBox=\"0 0 [0-9]+ [0-9]+\" font"));
+  // The pair spans one forward and one whole backward, of 28 and 56 pixels.
+  EXPECT_THAT(svg, HasSubstr(R"(<rect x="109" y="6" width="82" height="22" fill="none")"));
+  EXPECT_THAT(svg, AllOf(HasSubstr(">5</text>"), HasSubstr(">idle</text>"),
+                         HasSubstr(">overlapped pair</text>")));
+}
+
 }  // namespace
 }  // namespace stretto::test

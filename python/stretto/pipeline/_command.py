@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _core
 from .._parser import Parser, WrongCallError, add_json
+from .._units import counted
 from ._schedule import UNIT_COSTS, Schedule, native_costs, read_file
 
 
@@ -98,9 +99,11 @@ def _metrics(schedule: _core.Schedule, arguments: argparse.Namespace) -> dict[st
 
 def _summary(metrics: dict[str, Any], arguments: argparse.Namespace) -> str:
     text = (
-        "{ranks} ranks, {stages} stages, {microbatches} microbatches; bubble rate "
-        "{bubble_rate:.4f}, makespan {makespan:.6g}, peak memory {peak_memory:.4g}"
-    ).format_map(metrics)
+        f"{counted(metrics['ranks'], 'rank')}, {counted(metrics['stages'], 'stage')}, "
+        f"{counted(metrics['microbatches'], 'microbatch', 'microbatches')}; "
+        f"bubble rate {metrics['bubble_rate']:.4f}, makespan {metrics['makespan']:.6g}, "
+        f"peak memory {metrics['peak_memory']:.4g}"
+    )
     return text if arguments.costs else f"{text}, at unit costs"
 
 

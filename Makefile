@@ -43,7 +43,7 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: help demo test test-cpp test-python test-releases sanitize-threads sanitize-memory lint \
-	standalone format soak fuzz mutants test-arm compat wheel test-wheel offline gpu-check bench \
+	standalone format soak fuzz mutants test-arm compat wheel test-wheel offline gpu-check bench pictures \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -61,7 +61,7 @@ test-cpp: core
 	@$(CTEST) build/core
 
 test-python: core install
-	@$(PYTHON) tools/environment.py system iproute2 nftables openmpi-bin
+	@$(PYTHON) tools/environment.py system iproute2 nftables openmpi-bin chromium
 	@$(RUN) python -m pytest -n $(TEST_JOBS) --dist worksteal $(PYTEST)
 
 test-releases:  ## The Python tests on each supported release of PyTorch (5 GB each)
@@ -92,10 +92,10 @@ format: $(VENV)/ready  ## Reformat all code
 soak: core  ## 10 million random calls and 1,000 kills
 	@build/core/tests/stretto_soak 10000000 1000 $(SEED)
 
-fuzz: $(VENV)/ready  ## libFuzzer on the readers of records and schedules; SECONDS=N for each
+fuzz: $(VENV)/ready  ## libFuzzer on the readers of traces and schedules; SECONDS=N for each
 	@$(PYTHON) tools/environment.py system clang-16 libclang-rt-16-dev
 	$(call build,fuzz,$(SANITIZED) -DCMAKE_CXX_COMPILER=clang++-16 \
-		-DSTRETTO_SANITIZE="fuzzer-no-link;address;undefined",fuzz_record fuzz_schedule)
+		-DSTRETTO_SANITIZE="fuzzer-no-link;address;undefined",fuzz_record fuzz_pytorch fuzz_schedule)
 	@$(FIXED_ADDRESSES) $(BIN)/python tools/fuzz.py build/fuzz $(or $(SECONDS),60)
 
 mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
@@ -146,6 +146,10 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@build/core/benchmarks/bench_many_hosts
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
+
+pictures: install  ## The pictures of the report and of a schedule in docs
+	@$(PYTHON) tools/environment.py system chromium
+	@$(RUN) python tools/pictures.py
 
 install: $(VENV)/installed  ## Install the package into .venv
 	@CXX="$(CCACHE) $(CXX)" $(BIN)/python -c "import stretto._adapter as adapter; adapter.load()"

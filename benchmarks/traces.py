@@ -1,5 +1,6 @@
 """What keeping the record costs, and how fast traces are read: traces.py BUILD_FOLDER."""
 
+import importlib
 import json
 import os
 import statistics
@@ -7,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 
 def nanoseconds(folder: str, calls: int, **settings: str) -> float:
@@ -15,16 +18,42 @@ def nanoseconds(folder: str, calls: int, **settings: str) -> float:
     return float(subprocess.check_output(command, env=os.environ | settings))
 
 
-def summarise(path: Path, calls: int) -> tuple[float, float]:
-    """Seconds, and peak MiB."""
-    command = [sys.executable, "-m", "stretto", "trace", "summary", str(path), "--json"]
+def run_command(*words: str) -> tuple[dict[str, Any], float, float]:
+    """What it printed, its seconds, and its peak MiB."""
+    command = [sys.executable, "-m", "stretto", *words, "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read() if process.stdout else b""
         peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-    if json.loads(output)["calls"]["all_reduce"] != calls:
+    return json.loads(output), time.perf_counter() - start, peak
+
+
+def summarise(path: Path, calls: int) -> tuple[float, float]:
+    summary, seconds, peak = run_command("trace", "summary", str(path))
+    if summary["calls"]["all_reduce"] != calls:
         raise RuntimeError("wrong result")
-    return time.perf_counter() - start, peak
+    return seconds, peak
+
+
+def write_hung_job(folder: Path, shape: tuple[int, int, int], steps: int) -> list[int]:
+    """Returns the faulty ranks. The tests have the simulator."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+    job = importlib.import_module("hung_job").hung_job(1, shape, ["frozen", "gpu"], steps)
+    job.write_dumps(folder)
+    return list(job.shown())
+
+
+def diagnose_dumps(shape: tuple[int, int, int], steps: int) -> None:
+    # The simulator's memory would count towards the doctor's peak, so it runs in another process.
+    with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1) as pool:
+            faulty = pool.submit(write_hung_job, Path(folder), shape, steps).result()
+        sizes = [file.stat().st_size for file in Path(folder).iterdir()]
+        diagnosis, seconds, peak = run_command("doctor", folder)
+    if diagnosis["suspects"] != faulty:
+        raise RuntimeError("wrong result")
+    print(f"{len(sizes)} dumps of {steps} steps, {sum(sizes) / 1e6:.0f} MB:", end=" ")
+    print(f"diagnosed in {seconds:.1f} s and {peak:.0f} MiB")
 
 
 def profile_training(folder: str) -> None:
@@ -52,6 +81,8 @@ def grow(folder: str, size: int) -> tuple[Path, int]:
 
 
 def main() -> None:
+    diagnose_dumps((8, 125, 10), steps=7)
+    diagnose_dumps((8, 5, 10), steps=113)
     with tempfile.TemporaryDirectory() as folder:
         pairs = [
             (

@@ -33,7 +33,7 @@ add_executable(stretto_soak soak.cpp)
 target_link_libraries(stretto_soak PRIVATE test_support stretto_core)
 
 # Without libFuzzer they are only compiled, so that they keep up with the code.
-foreach(name record schedule)
+foreach(name record pytorch schedule)
   if(STRETTO_SANITIZE MATCHES fuzzer)
     add_executable(fuzz_${name} fuzz/fuzz_${name}.cpp)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
@@ -41,6 +41,7 @@ foreach(name record schedule)
     add_library(fuzz_${name} OBJECT fuzz/fuzz_${name}.cpp)
   endif()
   target_link_libraries(fuzz_${name} PRIVATE stretto_core)
+  target_include_directories(fuzz_${name} PRIVATE .)
 endforeach()
 
 if(TARGET stretto_mpi)

@@ -70,6 +70,10 @@ void note_exception(std::string_view text) {
   if (Runtime* const runtime = existing_runtime()) runtime->status().note_exception(text);
 }
 
+void record_span(std::string_view label, Duration begin) {
+  if (Runtime* const runtime = existing_runtime()) runtime->record().add_span(label, begin);
+}
+
 void announce_mpi_finalize() {
   if (Runtime* const runtime = existing_runtime()) {
     runtime->endpoint().self()->header().liveness.announce_mpi_finalize();

@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "base/clock.h"
 #include "sched/language_hooks.h"
 #include "shm/liveness.h"
 #include "stretto/export.h"
@@ -25,6 +26,9 @@ STRETTO_API void begin_exit(ExitState state);
 
 // See ProcessStatus::note_exception. It does nothing in a process that has had no group.
 STRETTO_API void note_exception(std::string_view text);
+
+// See Record::add_span. It does nothing in a process that has had no group.
+void record_span(std::string_view label, Duration begin);
 
 // Tells the ranks on this host that they would wait for this process in vain.
 STRETTO_API void announce_mpi_finalize();

@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "comm/process.h"
 #include "record/annotation.h"
+#include "record/format.h"
 
 namespace stretto::detail::pipeline {
 namespace {
@@ -74,11 +76,12 @@ class Executor::Step {
       const Annotated annotated({label});
       Payload input = input_message >= 0 ? take_input(input_message) : nullptr;
       failed_ |= input_message >= 0 && !input;
-      const auto start = Clock::now();
+      const Duration start = time_on(CLOCK_MONOTONIC);
       Payload result = failed_ ? nullptr : runner_.compute(action, std::move(input));
       failed_ = !result;
+      if (!failed_) record_span(label, start);
       if (output_message >= 0) send_output(output_message, std::move(result));
-      if (!failed_ && !forward_only_) record_time(action, Clock::now() - start);
+      if (!failed_ && !forward_only_) record_time(action, time_on(CLOCK_MONOTONIC) - start);
 
       if (action.kind == Kind::kForward && action.stage == executor_.last_stage_) {
         ++last_forwards;
@@ -188,7 +191,10 @@ class Executor::Step {
 };
 
 bool Executor::run(StageRunner& stages, StageComm& comm, bool forward_only) {
-  return Step(*this, stages, comm, forward_only).run();
+  const Duration start = time_on(CLOCK_MONOTONIC);
+  const bool has_succeeded = Step(*this, stages, comm, forward_only).run();
+  record_span(record::Span::kStep, start);
+  return has_succeeded;
 }
 
 std::map<int, StageCost> Executor::measured() const {

@@ -109,9 +109,14 @@ void bind_trace(py::module_& module) {
       .def("add", &add_file)
       .def("refuse", &tr::Loader::refuse)
       .def("summary", &tr::Loader::summary)
-      .def("findings", [](tr::Loader& self) { return list_of(tr::diagnose(self.trace())); })
+      .def("diagnosis",
+           [](tr::Loader& self) { return tr::diagnosis_json(tr::diagnose(self.trace())); })
       .def("channels", &channels_of)
-      .def("timeline", [](tr::Loader& self) { return tr::to_timeline(self.trace()); })
+      .def("timeline",
+           [](tr::Loader& self, const std::vector<int>& suspects) {
+             return tr::to_timeline(self.trace(), suspects);
+           })
+      .def("tables", [](tr::Loader& self) { return tr::to_tables(self.trace()); })
       .def("perfetto", [](tr::Loader& self) { return py::bytes(tr::to_perfetto(self.trace())); })
       .def("chakra",
            [](tr::Loader& self, int rank) { return py::bytes(tr::to_chakra(self.trace(), rank)); })

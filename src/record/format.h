@@ -39,8 +39,9 @@ struct FileHeader {
 };
 
 // The ranks of the group follow as int32, then its name and the stream's, and zeros to a whole
-// word. An entry whose `size` is zero names a call site instead: `group` is the site's index, and
-// the name is its text.
+// word. An entry whose `size` is zero names a call site instead: `group` is the site's index,
+// `own_rank` its Issuer, the name its place, and the stream's name its caller, a newline and its
+// thread.
 struct ChannelName {
   std::uint64_t group;  // The same on all ranks.
   std::uint32_t size;
@@ -49,7 +50,7 @@ struct ChannelName {
   std::uint32_t stream_bytes;
 };
 
-enum class Kind : std::uint8_t { kStart = 1, kIssue, kMore, kBegin, kEnd, kWait };
+enum class Kind : std::uint8_t { kStart = 1, kIssue, kMore, kBegin, kEnd, kWait, kSpan };
 
 using Words = std::array<std::uint64_t, 7>;
 using Label = Text<24>;
@@ -108,6 +109,15 @@ struct Event {
   std::int64_t source = -1;
   std::uint64_t error = 0;  // An ErrorKind, plus one.
   std::array<std::uint64_t, 3> unused = {};
+};
+
+// A pipeline has run a step, or has computed an action such as "0F3".
+struct Span {
+  static constexpr std::string_view kStep = "step";
+
+  std::int64_t begin;
+  std::int64_t end;
+  Text<40> label;
 };
 
 constexpr std::uint64_t stamp_of(Kind kind, std::uint64_t position, const Words& words) {

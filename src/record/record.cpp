@@ -120,10 +120,21 @@ void Record::name_sites() {
 // Sites may take only the first half of the room, so that groups always find some.
 void Record::append_new_sites() {
   for (const std::size_t count = count_sites(); sites_ < count; ++sites_) {
-    const std::string text = text_of_site(sites_).describe();
-    append_name({sites_, 0, 0, static_cast<std::uint32_t>(text.size()), 0}, text,
-                header_->names_bytes / 2);
+    const SiteText site = text_of_site(sites_);
+    const std::string rest = cat(site.caller.view(), "\n", site.thread.view());
+    append_name({.group = sites_,
+                 .size = 0,
+                 .own_rank = static_cast<std::uint32_t>(site.issuer),
+                 .name_bytes = static_cast<std::uint32_t>(site.place.view().size()),
+                 .stream_bytes = static_cast<std::uint32_t>(rest.size())},
+                cat(site.place.view(), rest), header_->names_bytes / 2);
   }
+}
+
+void Record::add_span(std::string_view label, Duration begin) {
+  if (ring_.load(std::memory_order_acquire) != &in_file_) return;
+  const record::Span span = {begin.count(), time_on(CLOCK_MONOTONIC).count(), label};
+  in_file_.write(in_file_.take(1), record::Kind::kSpan, std::bit_cast<record::Words>(span));
 }
 
 bool Record::append_name(const record::ChannelName& head, std::string_view rest,

@@ -66,7 +66,9 @@ class Record {
   // file.
   void note_host_offset(Duration offset);
 
-  // The rest is for the file. These three do nothing if there is none.
+  // The rest is for the file. These four do nothing if there is none.
+  // The span ends now. `begin` is a time on CLOCK_MONOTONIC.
+  void add_span(std::string_view label, Duration begin);
   void name_sites();
   void note_exit_state(ExitState exit_state);
   void note_error(const std::string& message);

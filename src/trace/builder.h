@@ -22,6 +22,10 @@ class TraceBuilder {
       : trace_{format}, keep_details_(keep_details) {}
 
   Trace& trace() { return trace_; }
+  // Without details, only what a summary needs is kept.
+  bool keeps_details() const { return keep_details_; }
+  // Adds a note, unless the trace has it already.
+  void note(const std::string& text);
 
   // Returns the index of a channel, which is added if it is new. `key` identifies the group in all
   // files. `ranks` is empty if this file does not list the members.
@@ -36,12 +40,19 @@ class TraceBuilder {
   // Equal details are stored once.
   std::uint32_t intern_details(RankTrace& rank, CallDetails details);
 
-  // A later file of the same rank replaces an earlier one.
+  // Returns the index for `Entry::site`, which is zero once the table is full.
+  std::uint16_t intern_site(const SiteText& site);
+
+  // Whether this file takes up where an earlier one of the same process has ended, as the cycles of
+  // a profiler do.
+  bool continues(const RankTrace& rank) const;
+  // A later file of the same rank continues an earlier one, or else replaces it.
   RankTrace& add(RankTrace rank);
   Trace finish() &&;
 
  private:
   void infer_group_ranks();
+  void make_consistent(RankTrace& rank);
 
   Trace trace_;
   bool keep_details_;
@@ -50,6 +61,9 @@ class TraceBuilder {
   std::map<std::uint32_t, std::set<int>> seen_in_;  // The known members, by group.
   std::set<std::uint32_t> worlds_;
   std::map<CallDetails, std::uint32_t> details_;
+  std::map<std::string, std::uint16_t> sites_;
+  std::set<std::string> notes_;
+  std::map<int, Time> last_issues_;  // By rank.
 };
 
 }  // namespace stretto::detail::trace

@@ -13,6 +13,7 @@
 
 #include "base/text.h"
 #include "trace/export.h"
+#include "trace/json_out.h"
 #include "trace/protobuf.h"
 
 namespace stretto::detail::trace {
@@ -28,7 +29,10 @@ constexpr int kNodeType = 3;
 constexpr int kNodeDataDeps = 5;
 constexpr int kNodeStartMicros = 6;
 constexpr int kNodeDurationMicros = 7;
+constexpr int kNodeInputs = 8;
 constexpr int kNodeAttribute = 10;
+
+constexpr int kInputsValues = 1;
 
 constexpr int kAttributeName = 1;
 constexpr int kAttributeInt32 = 7;
@@ -36,6 +40,7 @@ constexpr int kAttributeInt64 = 9;
 constexpr int kAttributeBool = 27;
 constexpr int kAttributeString = 29;
 
+constexpr int kMetadataNode = 1;
 constexpr int kComputeNode = 4;
 constexpr int kSendNode = 5;
 constexpr int kRecvNode = 6;
@@ -76,6 +81,35 @@ int chakra_node_type(Op op) {
   return et::kCollectiveNode;
 }
 
+// ASTRA-sim needs decimal names, and takes "0" for the group of all ranks.
+std::string chakra_name_of(const Trace& trace, std::uint32_t group) {
+  const auto has_all_ranks = [&](const TracedGroup& each) {
+    return each.is_sorted && !each.ranks.empty() &&
+           each.ranks.back() + 1 == std::ssize(each.ranks) &&
+           each.ranks.back() >= std::max(trace.ranks.rbegin()->first, trace.world_size - 1);
+  };
+  const bool is_world =
+      std::ranges::find_if(trace.groups, has_all_ranks) - trace.groups.begin() == group;
+  return cat(is_world ? 0 : group + 1);
+}
+
+// As in a trace that Chakra has converted from PyTorch's, the node's input is a list in Python's
+// notation whose one item is a JSON text.
+void describe_groups(Proto& node, const Trace& trace,
+                     const std::map<std::uint32_t, std::string>& names) {
+  JsonOut groups;
+  groups.array([&] {
+    for (const auto& [index, name] : names) {
+      const std::vector<int>& ranks = trace.groups[index].ranks;
+      groups.object("pg_name", name, "ranks", ranks, "group_size", ranks.size(), "group_count",
+                    names.size());
+    }
+  });
+  node.text(et::kNodeName, "## process_group:init ##")
+      .number(et::kNodeType, et::kMetadataNode)
+      .message(et::kNodeInputs, Proto().text(et::kInputsValues, cat("['", groups.text(), "']")));
+}
+
 void describe_to_chakra(Proto& node, const Trace& trace, int rank, const Entry& entry) {
   const Op op = entry.op();
   const TracedGroup& group = trace.group_of(entry.channel);
@@ -84,7 +118,6 @@ void describe_to_chakra(Proto& node, const Trace& trace, int rank, const Entry& 
   node.text(et::kNodeName, name_of(op)).number(et::kNodeType, chakra_node_type(op));
   add_attribute(node, "is_cpu_op", et::kAttributeBool, 0);
   add_attribute(node, "comm_size", et::kAttributeInt64, bytes);
-  add_attribute(node, "pg_name", cat(trace.channels[entry.channel].group));
   add_attribute(node, "pg_desc", group.name);
   add_attribute(node, "dtype", name_of(entry.signature.dtype));
   if (!is_transfer(op)) {
@@ -120,8 +153,18 @@ std::string to_chakra(const Trace& trace, int rank) {
     for (const std::uint64_t id : dependencies) node.number(et::kNodeDataDeps, id);
     return node;
   };
+  std::map<std::uint32_t, std::string> group_names;
+  for (const Entry& entry : calls) {
+    const std::uint32_t group = trace.channels[entry.channel].group;
+    if (!group_names.contains(group)) group_names[group] = chakra_name_of(trace, group);
+  }
+  Proto groups = new_node(origin, origin);
+  describe_groups(groups, trace, group_names);
+  file.framed(groups.bytes);
+  dependencies = {nodes};
   for (const auto& [time, is_wait, index] : program_events(calls)) {
     const Entry& entry = calls[index];
+    if (entry.has(Entry::kNoOp)) continue;
     if (micros(time - now) > 0 || dependencies.size() > kMaxDependencies) {
       Proto compute = new_node(now, time);
       compute.text(et::kNodeName, "compute").number(et::kNodeType, et::kComputeNode);
@@ -144,6 +187,7 @@ std::string to_chakra(const Trace& trace, int rank) {
       }
     }
     describe_to_chakra(node, trace, rank, entry);
+    add_attribute(node, "pg_name", group_names.at(trace.channels[entry.channel].group));
     file.framed(node.bytes);
   }
   return file.bytes;

@@ -44,23 +44,36 @@ std::string different_calls(const Trace& trace, std::span<const RankCall> partic
   return describe_calls(std::move(calls));
 }
 
-std::string different_splits(const Trace& trace, std::span<const RankCall> participants) {
+// Calls `visit(sender, sent, receiver, expected)` for each piece whose two ends differ in its size,
+// until that returns false.
+template <class Visit>
+void for_each_misfit(const Trace& trace, std::span<const RankCall> participants, Visit visit) {
   const TracedGroup& group = trace.group_of(participants[0].entry->channel);
   std::vector<int> group_ranks;
   group_ranks.reserve(participants.size());
   for (const RankCall& participant : participants)
     group_ranks.push_back(group.group_rank_of(participant.rank->rank));
-  for (std::size_t g = 0; g < participants.size(); ++g) {
-    for (std::size_t t = 0; t < participants.size(); ++t) {
-      const std::uint64_t sent = send_count(trace, participants[g], group_ranks[t]);
-      const std::uint64_t received = recv_count(trace, participants[t], group_ranks[g]);
-      if (sent == received) continue;
-      return cat("the sizes in ", name_of(participants[0].entry->op()), " disagree: rank ",
-                 participants[g].rank->rank, " sends ", sent, " elements to rank ",
-                 participants[t].rank->rank, ", which expects ", received);
+  for (std::size_t from = 0; from < participants.size(); ++from) {
+    for (std::size_t to = 0; to < participants.size(); ++to) {
+      const std::uint64_t sent = send_count(trace, participants[from], group_ranks[to]);
+      const std::uint64_t expected = recv_count(trace, participants[to], group_ranks[from]);
+      if (sent != expected &&
+          !visit(participants[from].rank->rank, sent, participants[to].rank->rank, expected))
+        return;
     }
   }
-  return {};
+}
+
+std::string different_splits(const Trace& trace, std::span<const RankCall> participants) {
+  std::string text;
+  for_each_misfit(trace, participants,
+                  [&](int sender, std::uint64_t sent, int receiver, std::uint64_t expected) {
+                    text = cat("the sizes in ", name_of(participants[0].entry->op()),
+                               " disagree: rank ", sender, " sends ", sent, " elements to rank ",
+                               receiver, ", which expects ", expected);
+                    return false;
+                  });
+  return text;
 }
 
 }  // namespace
@@ -94,11 +107,11 @@ std::string disagreement_among(const Trace& trace, std::span<const RankCall> all
   bool uneven = false;
   bool known = true;
   for (const RankCall& participant : all) {
-    if (participant.entry == nullptr) continue;
+    if (participant.entry == nullptr || participant.entry->has(Entry::kNoOp)) continue;
     participants.push_back(participant);
     const CallDetails& details = participant.rank->details_of(*participant.entry);
     uneven |= !details.in_splits.empty() || !details.out_splits.empty();
-    known &= !participant.entry->has(Entry::kNoSplits);
+    known &= !participant.entry->has(Entry::kNoSplits) && !participant.entry->has(Entry::kNoCount);
   }
   if (participants.size() < 2) return {};
   std::string text = different_calls(trace, participants, known && !uneven);
@@ -109,6 +122,20 @@ std::string disagreement_among(const Trace& trace, std::span<const RankCall> all
   const bool asymmetric = participants[0].entry->op() == Op::kAllToAll &&
                           std::ranges::any_of(participants, is_asymmetric);
   return uneven || asymmetric ? different_splits(trace, participants) : text;
+}
+
+std::vector<int> ranks_with_odd_splits(const Trace& trace, std::span<const RankCall> participants) {
+  std::map<int, std::size_t> misfits;
+  std::size_t most = 0;
+  for_each_misfit(trace, participants, [&](int sender, std::uint64_t, int receiver, std::uint64_t) {
+    for (const int rank : {sender, receiver}) most = std::max(most, ++misfits[rank]);
+    return true;
+  });
+  std::vector<int> ranks;
+  for (const auto& [rank, count] : misfits) {
+    if (count == most) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 std::vector<SendRecvPair> pair_sends_and_recvs(const Trace& trace) {
@@ -131,7 +158,7 @@ std::vector<SendRecvPair> pair_sends_and_recvs(const Trace& trace) {
       return participant.entry->state == State::kDone;
     };
     const auto has_wrapped = [](const auto& side) {
-      return !side.empty() && side[0].rank->wrapped;
+      return !side.empty() && (side[0].rank->wrapped || side[0].rank->only_unfinished);
     };
     const auto lead =
         std::ranges::any_of(sides, has_wrapped)

@@ -2,245 +2,191 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
-#include <cstdint>
-#include <deque>
-#include <map>
 #include <set>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "base/text.h"
-#include "trace/faults.h"
+#include "trace/findings.h"
+#include "trace/json_out.h"
 
 namespace stretto::detail::trace {
 namespace {
 
-constexpr std::size_t kMaxOfAKind = 8;
-constexpr std::size_t kMaxRanksDescribed = 3;
+using Outcome = Diagnosis::Outcome;
 
-class Doctor {
+// Gives each suspect one reason, in a sentence of the verdict.
+class Reasons {
  public:
-  explicit Doctor(const Trace& trace) : trace_(trace), faults_(faults_in(trace)) {}
+  // The two predicates are for one rank and for several.
+  void add(std::vector<int> ranks, std::string_view of_one, std::string_view of_several) {
+    std::erase_if(ranks, [&](int rank) { return !suspects_.insert(rank).second; });
+    if (ranks.empty()) return;
+    const std::string_view predicate = ranks.size() == 1 ? of_one : of_several;
+    with_pronoun_ = text_.empty() ? cat(ranks.size() == 1 ? " It " : " They ", predicate, ".") : "";
+    text_ += cat(" ", capitalised(short_rank_list(ranks)), " ", predicate, ".");
+  }
 
-  std::vector<Finding> examine() && {
-    for (const Finding& mismatch : faults_.mismatches) add(mismatch);
-    report_deaths();
-    report_cycle();
-    report_stuck_calls();
-    report_errors();
-    if (findings_.empty()) {
-      if (const auto straggler = find_straggler(trace_)) add(*straggler);
-    }
-    return std::move(findings_);
+  std::vector<int> suspects() const { return {suspects_.begin(), suspects_.end()}; }
+
+  std::string text() const {
+    if (suspects_.empty()) return "";
+    return cat(suspects_.size() == 1 ? "The suspect is " : "The suspects are ",
+               short_rank_list(suspects()), ".", with_pronoun_.empty() ? text_ : with_pronoun_);
   }
 
  private:
-  void add(Finding finding) {
-    if (++count_by_kind_[finding.kind] <= kMaxOfAKind) findings_.push_back(std::move(finding));
-  }
-
-  std::string call_of(RankCall participant) const {
-    const std::string& label = participant.rank->details_of(*participant.entry).label;
-    return cat(trace_.where(*participant.entry), ": ", trace_.describe(*participant.entry),
-               label.empty() ? "" : " for " + quote(label));
-  }
-
-  static RankCall last_of(const RankTrace& rank, Time before = kMaxTime) {
-    const auto is_early = [&](const Entry& entry) { return entry.issued <= before; };
-    const auto last = std::find_if(rank.calls.rbegin(), rank.calls.rend(), is_early);
-    return {&rank, last != rank.calls.rend() ? &*last : nullptr};
-  }
-
-  std::string last_call(const RankTrace& rank, Time before = kMaxTime) const {
-    const RankCall last = last_of(rank, before);
-    if (last.entry == nullptr) return "had made no call";
-    const bool open = last.entry->state == State::kQueued || last.entry->state == State::kStarted;
-    return cat(open ? "is in " : "last called ", call_of(last));
-  }
-
-  // When one rank dies, a launcher kills the others too. So a dead rank that was waiting for
-  // another rank is a victim, and is not reported.
-  void report_deaths() {
-    std::set<int> victims;
-    for (const StuckCall& stuck : faults_.stuck_calls) {
-      const bool explained = !stuck.absent.empty() || !stuck.unknown.empty();
-      for (const RankCall& participant : stuck.waiting) {
-        if (explained || participant.entry->state == State::kFailed)
-          victims.insert(participant.rank->rank);
-      }
-    }
-    std::vector<int> killed;
-    for (const auto& [number, rank] : trace_.ranks) {
-      if (victims.contains(number) || !rank.first_error.empty() || !faults_.mismatches.empty())
-        continue;
-      if (rank.exit_state == ExitState::kKilled) killed.push_back(number);
-      if (rank.exit_state != ExitState::kError) continue;
-      add({"death",
-           {number},
-           cat("Rank ", number, " exited with an error. It ", last_call(rank), ".",
-               sites_of(std::array{last_of(rank)}))});
-    }
-    if (killed.empty()) return;
-    add({"death", killed,
-         cat(capitalised(rank_list(killed)), killed.size() > 1 ? " were" : " was",
-             " killed or crashed, unless this is a copy of a running job's record. Rank ",
-             killed[0], " ", last_call(trace_.ranks.at(killed[0])), ".",
-             sites_of(std::array{last_of(trace_.ranks.at(killed[0]))}))});
-  }
-
-  struct Edge {
-    RankCall from;
-    int to;
-  };
-
-  // The wait-for graph. A rank has an edge to each rank that is absent from the call it is blocked
-  // in. If the trace shows no such call, all of the rank's stuck calls count.
-  std::multimap<int, Edge> waits() const {
-    std::multimap<int, Edge> edges;
-    for (const bool blocked : {true, false}) {
-      const auto known = edges;
-      for (const StuckCall& stuck : faults_.stuck_calls) {
-        for (const RankCall& participant : stuck.waiting) {
-          if ((participant.entry->waited != 0) != blocked || known.contains(participant.rank->rank))
-            continue;
-          for (const int rank : stuck.absent)
-            edges.insert({participant.rank->rank, {participant, rank}});
-        }
-      }
-    }
-    return edges;
-  }
-
-  void report_cycle() {
-    const auto edges = waits();
-    const auto end_of = [](const Entry& entry) {
-      return entry.finished != 0 ? entry.finished : kMaxTime;
-    };
-    std::set<int> cleared;
-    for (const auto& [start, first] : edges) {
-      if (!cleared.insert(start).second) continue;
-      // A breadth-first search from `start` finds the shortest cycle through that rank.
-      std::map<int, Edge> reached_by;
-      for (std::deque<int> queue = {start}; !queue.empty(); queue.pop_front()) {
-        for (auto [edge, end] = edges.equal_range(queue.front()); edge != end; ++edge) {
-          // Waits at different times make no cycle.
-          const Entry& own = *edge->second.from.entry;
-          if (own.issued > end_of(*first.from.entry) || first.from.entry->issued > end_of(own))
-            continue;
-          if (reached_by.try_emplace(edge->second.to, edge->second).second)
-            queue.push_back(edge->second.to);
-        }
-      }
-      if (!reached_by.contains(start)) continue;
-      // Follows the edges backwards, so each rank and its words go in front of the rest.
-      Finding cycle = {"cycle", {}, {}};
-      std::vector<RankCall> calls;
-      do {
-        const Edge& edge = reached_by.at(cycle.ranks.empty() ? start : cycle.ranks[0]);
-        calls.push_back(edge.from);
-        cycle.ranks.insert(cycle.ranks.begin(), edge.from.rank->rank);
-        cycle.text = cat("rank ", cycle.ranks[0], " waits for rank ", edge.to, " in ",
-                         call_of(edge.from), cycle.text.empty() ? "." : "; ", cycle.text);
-      } while (cycle.ranks[0] != start);
-      cycle.text = "The ranks wait for each other in a cycle: " + cycle.text + sites_of(calls);
-      in_cycle_.insert(cycle.ranks.begin(), cycle.ranks.end());
-      add(std::move(cycle));
-      return;
-    }
-  }
-
-  std::string describe_rank(int number, Time before) const {
-    const RankTrace& rank = trace_.ranks.at(number);
-    std::string text = cat(" Rank ", number);
-    if (!rank.host.empty()) text += cat(" (on ", rank.host, ")");
-    if (rank.exit_state == ExitState::kRunning) {
-      text += " still runs, and";
-    } else if (trace_.format == Format::kRecord && rank.exit_state == ExitState::kClean &&
-               before == kMaxTime) {
-      text += " has exited, and";
-    }
-    return cat(text, " ", last_call(rank, before), ".");
-  }
-
-  std::string describe_non_members(std::uint32_t channel) const {
-    std::vector<int> ranks;
-    for (const auto& [number, rank] : trace_.ranks) {
-      if (trace_.group_of(channel).group_rank_of(number) < 0) ranks.push_back(number);
-    }
-    if (ranks.empty()) return ", but all that have files arrived.";
-    return cat(". If it has any of ", rank_list(ranks), ", that one never arrived.");
-  }
-
-  void report_stuck_calls() {
-    for (const auto& [waiting, absent, unknown] : faults_.stuck_calls) {
-      const Entry& entry = *waiting[0].entry;
-      // A call is left out if a death, a mismatch or a cycle already explains it.
-      if (absent.empty() && unknown.empty() &&
-          (count_by_kind_.contains("death") || !faults_.mismatches.empty()))
-        continue;
-      if (in_cycle_.contains(waiting[0].rank->rank) && waiting.size() == 1) continue;
-      if (!faults_.mismatches.empty() && entry.state == State::kFailed) continue;
-      std::vector<int> present;
-      present.reserve(waiting.size());
-      for (const RankCall& participant : waiting) present.push_back(participant.rank->rank);
-      std::string text =
-          cat(capitalised(rank_list(present)),
-              entry.waited == 0 && trace_.format == Format::kRecord ? " started " : " waited in ",
-              call_of(waiting[0]));
-      if (waiting[0].rank->exit_state == ExitState::kRunning && entry.finished == 0) {
-        text +=
-            cat(", for ", seconds(Duration(waiting[0].rank->read_at - entry.issued)), " so far");
-      }
-      if (!absent.empty()) {
-        text += cat(
-            ", but ", rank_list(absent),
-            entry.state == State::kFailed ? " never arrived before it failed." : " never arrived.");
-      } else if (!unknown.empty()) {
-        text += cat(". All others arrived, so the suspect is ", rank_list(unknown),
-                    ", of which the trace does not tell.");
-      } else if (trace_.group_of(entry.channel).guessed) {
-        text += ". The trace does not list the group's ranks" + describe_non_members(entry.channel);
-      } else {
-        const bool partly_known =
-            (entry.flags & (Entry::kNoRoot | Entry::kNoReduction | Entry::kNoSplits)) != 0;
-        text += cat(". All its ranks arrived, so ",
-                    partly_known
-                        ? "they disagree on a root, reduction or split, which this trace lacks, or "
-                        : "",
-                    "a rank is stopped or the network is at fault.");
-      }
-      std::vector<RankCall> described = waiting;
-      if (in_cycle_.empty()) {
-        for (std::size_t i = 0; i < std::min(absent.size(), kMaxRanksDescribed); ++i) {
-          const Time before = entry.finished != 0 ? entry.finished : kMaxTime;
-          text += describe_rank(absent[i], before);
-          described.push_back(last_of(trace_.ranks.at(absent[i]), before));
-        }
-      }
-      add({"absence", absent.empty() ? unknown : absent, text + sites_of(described)});
-    }
-  }
-
-  void report_errors() {
-    std::map<std::string, std::vector<int>> errors;
-    for (const auto& [number, rank] : trace_.ranks) {
-      if (!rank.first_error.empty()) errors[rank.first_error].push_back(number);
-    }
-    for (const auto& [error, ranks] : errors)
-      add({"error", {}, cat("The first error on ", rank_list(ranks), " was: ", error)});
-  }
-
-  const Trace& trace_;
-  Faults faults_;
-  std::set<int> in_cycle_;
-  std::map<std::string, std::size_t> count_by_kind_;
-  std::vector<Finding> findings_;
+  std::set<int> suspects_;
+  std::string text_;
+  std::string with_pronoun_;  // It replaces the text if all suspects have one reason.
 };
+
+template <class Causes, class RanksOf>
+std::vector<int> all_ranks(const Causes& causes, RanksOf ranks_of) {
+  std::vector<int> ranks;
+  for (const auto& cause : causes)
+    std::ranges::copy(std::invoke(ranks_of, cause), std::back_inserter(ranks));
+  return ranks;
+}
+
+// The reasons for which the trace has evidence, as opposed to a lack of it.
+Reasons shown_reasons(const Causes& causes) {
+  Reasons reasons;
+  reasons.add(all_ranks(causes.mismatched, std::identity()), "made a different call than its peers",
+              "made calls that disagree with their peers'");
+  reasons.add(causes.deaths.raised, "exited with an error", "exited with errors");
+  reasons.add(causes.deaths.killed, "was killed or crashed", "were killed or crashed");
+  reasons.add(all_ranks(causes.stalled, &Causes::AtCall::ranks),
+              "is stuck in a call that no other rank holds up, as when a GPU fails",
+              "are stuck in calls that no other rank holds up, as when a GPU fails");
+  reasons.add(all_ranks(causes.absent, &Causes::AtCall::ranks),
+              "did not make a call that others wait in, and waits for nobody",
+              "did not make calls that others wait in, and wait for nobody");
+  reasons.add(all_ranks(causes.rings, &Causes::Ring::suspects),
+              "issued its calls in another order than its peers, which is a deadlock",
+              "are in a deadlock");
+  return reasons;
+}
+
+// A sentence for each piece of evidence that is missing.
+std::string describe_gaps(const Trace& trace, const Faults& faults,
+                          const std::vector<int>& suspects) {
+  constexpr std::size_t kMaxGapsShown = 3;
+  std::string text;
+  std::vector<int> missing = trace.missing_ranks();
+  std::erase_if(missing, [&](int rank) { return std::ranges::binary_search(suspects, rank); });
+  if (!missing.empty()) text += " " + trace.describe_missing(missing);
+  std::vector<int> truncated;
+  for (const auto& [number, rank] : trace.ranks) {
+    if (rank.truncated) truncated.push_back(number);
+  }
+  if (!truncated.empty())
+    text += cat(" The end of the file is missing for ", short_rank_list(truncated), ".");
+  if (!faults.outdated.empty() && !faults.stuck_calls.empty()) {
+    text += cat(" The dumps are from different moments: ",
+                short_rank_list({faults.outdated.begin(), faults.outdated.end()}),
+                " went on after dumping.");
+  }
+  if (!trace.knows_groups)
+    text += " The trace does not record groups, so the ranks' calls cannot be compared.";
+  for (std::size_t i = 0; i < std::min(trace.gaps.size(), kMaxGapsShown); ++i)
+    text += " " + trace.gaps[i];
+  if (trace.gaps.size() > kMaxGapsShown)
+    text += cat(" The notes name ", trace.gaps.size() - kMaxGapsShown, " more such files.");
+  return text;
+}
+
+void judge(const Trace& trace, const Faults& faults, const Causes& causes, Diagnosis& diagnosis) {
+  Reasons reasons = shown_reasons(causes);
+  const std::size_t with_evidence = reasons.suspects().size();
+  std::vector<int> unknown = all_ranks(causes.unknown, &Causes::AtCall::ranks);
+  std::ranges::copy(causes.without_dump, std::back_inserter(unknown));
+  // A log is expected to be silent about the guilty ranks, but not about most.
+  const bool is_logged_absence = trace.format == Format::kLog && !unknown.empty() &&
+                                 trace.gaps.empty() &&
+                                 2 * unknown.size() <= static_cast<std::size_t>(trace.world_size);
+  if (trace.format == Format::kLog)
+    reasons.add(unknown, "logged no timeout, while others waited for it",
+                "logged no timeout, while others waited for them");
+  std::vector<int> without_file;
+  std::ranges::copy_if(unknown, std::back_inserter(without_file),
+                       [&](int rank) { return !trace.ranks.contains(rank); });
+  const char* const lacks =
+      trace.format == Format::kFlightRecorder ? "left no dump" : "left no file";
+  reasons.add(without_file, lacks, lacks);
+  reasons.add(unknown, "has a file that does not tell whether it made a stuck call",
+              "have files that do not tell whether they made a stuck call");
+
+  diagnosis.suspects = reasons.suspects();
+  const std::string gaps = describe_gaps(trace, faults, diagnosis.suspects);
+  const auto is_error = [](const Finding& finding) { return finding.kind == "error"; };
+  if (with_evidence > 0 || is_logged_absence) {
+    diagnosis.outcome = Outcome::kFault;
+    diagnosis.verdict = reasons.text() + gaps;
+  } else if (!diagnosis.suspects.empty()) {
+    diagnosis.outcome = Outcome::kInconclusive;
+    diagnosis.verdict = cat("The evidence is inconclusive. ", reasons.text(), gaps);
+  } else if (!causes.unexplained.empty()) {
+    diagnosis.outcome = Outcome::kInconclusive;
+    diagnosis.verdict =
+        "The evidence is inconclusive. Calls are stuck, but no rank stands out as their cause." +
+        gaps;
+  } else if (std::ranges::any_of(diagnosis.findings, is_error)) {
+    diagnosis.outcome = Outcome::kFault;
+    diagnosis.verdict = "Stretto raised an error, and the trace shows no other fault." + gaps;
+  } else if (const auto straggler = find_straggler(trace)) {
+    diagnosis.outcome = Outcome::kFault;
+    diagnosis.suspects = straggler->ranks;
+    diagnosis.findings.push_back(*straggler);
+    diagnosis.verdict = cat("The suspect is ", rank_list(straggler->ranks),
+                            ". It is slow, and the others keep waiting for it.", gaps);
+  } else if (!gaps.empty()) {
+    diagnosis.outcome = Outcome::kInconclusive;
+    diagnosis.verdict = "The evidence is inconclusive, though what is there shows no fault." + gaps;
+  } else {
+    diagnosis.verdict =
+        "Nothing is wrong in what it shows: no mismatch, stuck call, dead rank or straggler.";
+  }
+}
 
 }  // namespace
 
-std::vector<Finding> diagnose(const Trace& trace) { return Doctor(trace).examine(); }
+Diagnosis diagnose(const Trace& trace) {
+  const Faults faults = faults_in(trace);
+  const StuckCalls graph(trace, faults.stuck_calls);
+  const Causes causes = find_causes(trace, faults, graph);
+  Diagnosis diagnosis;
+  diagnosis.findings = findings_for(trace, faults, causes);
+  judge(trace, faults, causes, diagnosis);
+  if (diagnosis.findings.empty()) return diagnosis;
+  for (const auto& [rank, parts] : graph.parts()) {
+    if (!std::ranges::binary_search(diagnosis.suspects, rank)) diagnosis.waiting.push_back(rank);
+  }
+  if (!diagnosis.suspects.empty() && !diagnosis.waiting.empty()) {
+    diagnosis.verdict += cat("\n", capitalised(short_rank_list(diagnosis.waiting)),
+                             diagnosis.waiting.size() == 1 ? " merely waits." : " merely wait.");
+  }
+  diagnosis.waits = summarise_waits(trace, faults.stuck_calls, graph, diagnosis.suspects);
+  return diagnosis;
+}
+
+std::string diagnosis_json(const Diagnosis& diagnosis) {
+  constexpr std::array kOutcomes = {"healthy", "fault", "inconclusive"};
+  JsonOut out;
+  const auto findings = [&] {
+    for (const auto& [kind, ranks, text] : diagnosis.findings)
+      out.object("kind", kind, "ranks", ranks, "text", text);
+  };
+  const auto waits = [&] {
+    for (const WaitingRanks& node : diagnosis.waits) {
+      out.object("ranks", short_rank_list(node.ranks), "call", node.call, "site", node.site,
+                 "suspect", node.are_suspects, "distance", node.distance, "awaits", node.awaits);
+    }
+  };
+  out.object(
+      "outcome", kOutcomes.at(static_cast<std::size_t>(diagnosis.outcome)), "verdict",
+      diagnosis.verdict, "suspects", diagnosis.suspects, "waiting", diagnosis.waiting, "findings",
+      [&] { out.array(findings); }, "waits", [&] { out.array(waits); });
+  return out.text();
+}
 
 }  // namespace stretto::detail::trace

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "stretto/export.h"
 #include "trace/trace.h"
+#include "trace/wait_summary.h"
 
 namespace stretto::detail::trace {
 
@@ -15,8 +17,20 @@ struct Finding {
   std::string text;
 };
 
-// Says why the job hung, died or is slow. The likeliest cause comes first.
-STRETTO_API std::vector<Finding> diagnose(const Trace& trace);
+struct Diagnosis {
+  enum class Outcome : std::uint8_t { kHealthy, kFault, kInconclusive };
+
+  Outcome outcome = Outcome::kHealthy;
+  std::string verdict;
+  std::vector<int> suspects;  // Those of all findings.
+  std::vector<int> waiting;   // The other ranks that have a stuck call.
+  std::vector<Finding> findings;
+  WaitSummary waits;
+};
+
+// Says why the job hung, died or is slow.
+STRETTO_API Diagnosis diagnose(const Trace& trace);
+STRETTO_API std::string diagnosis_json(const Diagnosis& diagnosis);
 
 // Finds a rank that cost every other rank at least a tenth of the recorded time, if there is one.
 std::optional<Finding> find_straggler(const Trace& trace);

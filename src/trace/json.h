@@ -1,74 +1,95 @@
 #pragma once
 
-// Streaming JSON input, for files that are too large to hold and values that may be anything.
+// The values of a JSON document or a pickle, which may be anything.
 //
-// RapidJSON parses the text, but the values are held in JsonValue. RapidJSON's own document.h must
-// not be included: in release 1.1.0, which Debian ships, GCC 14 and Clang 19 refuse to compile it.
+// RapidJSON's own document.h must not be included: in release 1.1.0, which Debian ships, GCC 14 and
+// Clang 19 refuse to compile it.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory_resource>
 #include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "trace/source.h"
-
 namespace stretto::detail::trace {
 
-struct JsonMember;
+inline constexpr int kMaxNesting = 64;
 
-// A parsed value, which owns its contents.
-struct JsonValue {
-  using Null = std::monostate;
-  using Array = std::vector<JsonValue>;
-  using Object = std::vector<JsonMember>;
+struct JsonContainer;
 
-  std::variant<Null, bool, std::int64_t, double, std::string, Array, Object> data;
-};
-
-struct JsonMember {
-  std::string key;
-  JsonValue value;
-};
-
-// A view of a value that may be missing, or of another type than the caller asks for. Every
-// accessor then returns an empty result, so lookups can be chained without checks.
+// A value that may be missing, or of another type than the caller asks for. Every accessor then
+// returns an empty result, so lookups can be chained without checks. It does not own its contents.
 class Json {
  public:
+  using Data =
+      std::variant<std::monostate, bool, std::int64_t, double, std::string_view, JsonContainer*>;
+
   Json() = default;
-  Json(const JsonValue& value) : value_(&value) {}
+  explicit Json(Data data) : data_(data) {}
 
-  explicit operator bool() const { return value_ != nullptr && as<JsonValue::Null>() == nullptr; }
-  bool is_array() const { return as<JsonValue::Array>() != nullptr; }
-  bool is_text() const { return as<std::string>() != nullptr; }
+  explicit operator bool() const { return data_.index() != 0; }
+  bool is_text() const { return std::holds_alternative<std::string_view>(data_); }
+  bool is_array() const;
+  // Null unless it is an array or an object.
+  JsonContainer* container() const {
+    const auto* found = std::get_if<JsonContainer*>(&data_);
+    return found != nullptr ? *found : nullptr;
+  }
 
-  const JsonValue& raw() const { return *value_; }
   Json operator[](std::string_view key) const;
   Json operator[](std::size_t index) const {
     return index < items().size() ? items()[index] : Json();
   }
-  std::span<const JsonValue> items() const;
-  std::string_view text() const;
+  std::span<const Json> items() const;
+  // Calls `visit(key, value)` for each member of an object.
+  template <class Visit>
+  void for_each_member(Visit visit) const {
+    const std::span<const Json> all = keys_and_values();
+    for (std::size_t i = 0; i + 1 < all.size(); i += 2) visit(all[i].text(), all[i + 1]);
+  }
+  std::string_view text() const {
+    const auto* found = std::get_if<std::string_view>(&data_);
+    return found != nullptr ? *found : "";
+  }
   // Booleans count as 0 and 1.
   std::optional<std::int64_t> integer() const;
   std::optional<double> number() const;
 
  private:
-  template <class T>
-  const T* as() const {
-    return value_ != nullptr ? std::get_if<T>(&value_->data) : nullptr;
-  }
+  std::span<const Json> keys_and_values() const;
 
-  const JsonValue* value_ = nullptr;
+  Data data_;
 };
 
-// Parses a whole text. The result is null if the text is not JSON, or is nested too deeply.
-JsonValue parse_json(std::string_view text);
+struct JsonContainer {
+  std::pmr::vector<Json> contents;  // An object has its keys and values in turn.
+  bool is_object = false;
+  // A pickle can refer to one container many times. These two are noted when it is first measured.
+  int nesting = 0;
+  std::uint64_t expanded_size = 0;
+};
 
-// Receives the parts of a document as they are read.
+// Owns the contents of values, and frees them all at once.
+class JsonStore {
+ public:
+  Json text(std::string_view text);
+  Json array() { return container(false); }
+  Json object() { return container(true); }
+  Json copy(Json value);
+  void clear() { memory_.release(); }
+
+ private:
+  Json container(bool is_object);
+
+  std::array<std::byte, 8192> first_block_;
+  std::pmr::monotonic_buffer_resource memory_{first_block_.data(), first_block_.size()};
+};
+
+// Receives the parts of a document as they are read. A value is valid only during the call.
 class JsonVisitor {
  public:
   virtual ~JsonVisitor() = default;
@@ -82,9 +103,5 @@ class JsonVisitor {
   // Receives each top-level member that `opens` did not ask for.
   virtual void member(std::string_view key, Json value) = 0;
 };
-
-// Reads a document into the visitor. Returns the reason if it could not be read to its end, and
-// otherwise an empty text. Throws kInvalidArgument if an item is too large or nested too deeply.
-std::string visit_json(const Source& source, JsonVisitor& visitor);
 
 }  // namespace stretto::detail::trace

@@ -3,11 +3,14 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "stretto/export.h"
 #include "trace/builder.h"
+#include "trace/dumped_job.h"
+#include "trace/logged_job.h"
 #include "trace/source.h"
 #include "trace/summary.h"
 
@@ -33,11 +36,18 @@ class STRETTO_API Loader {
 
   TraceBuilder& builder_for(Format format);
   void read(const Source& source);
+  void read_document(const Source& source, std::string_view start);
+  void add_rank(Format format, RankTrace rank);
+  void add_notes(Trace& trace) const;
 
   bool totals_only_;
   std::map<Format, TraceBuilder> builders_;
   std::map<Format, std::map<int, Totals>> totals_;
+  DumpedJob dumps_;
+  LoggedJob logs_;
+  std::vector<std::string> logs_read_;
   std::vector<std::string> refusals_;
+  std::set<int> unreadable_ranks_;  // Those in the names of empty and damaged files.
   std::optional<Trace> trace_;
 };
 

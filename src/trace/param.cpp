@@ -93,6 +93,7 @@ std::string to_param(const Trace& trace, int rank) {
     }
     for (const auto& [time, is_wait, index] : program_events(own.calls)) {
       const Entry& entry = own.calls[index];
+      if (entry.has(Entry::kNoOp)) continue;
       out.object(
           [&, is_wait = is_wait] {
             if (is_wait) {

@@ -8,12 +8,14 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "base/text.h"
+#include "trace/parse_json.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -60,28 +62,67 @@ std::optional<Entry> entry_named(std::string_view operation, std::string_view dt
   using enum Op;
   const std::string name = letters_and_digits(operation);
   // Some names contain others, so the order matters.
-  for (const Op op : {kBarrier, kReduceScatter, kAllReduce, kAllGather, kAllToAll, kBroadcast,
-                      kReduce, kGather, kScatter, kSend, kRecv}) {
-    if (name.find(letters_and_digits(name_of(op))) == std::string::npos) continue;
+  static const auto* const names = [] {
+    auto* all = new std::vector<std::pair<Op, std::string>>;
+    for (const Op op : {kBarrier, kReduceScatter, kAllReduce, kAllGather, kAllToAll, kBroadcast,
+                        kReduce, kGather, kScatter, kSend, kRecv}) {
+      all->emplace_back(op, letters_and_digits(name_of(op)));
+    }
+    return all;
+  }();
+  for (const auto& [op, letters] : *names) {
+    if (name.find(letters) == std::string::npos) continue;
     if (op == kBarrier) return Entry();
     if (std::max(in, out) > kMaxElements) return std::nullopt;
+    // PyTorch's second backend for NCCL swaps the two sides of an all-gather into a list.
+    if (op == kAllGather && out > 0 && in % out == 0) std::swap(in, out);
     const auto type = dtype_named(dtype);
     const int flags = (type ? 0 : Entry::kNoDType) | (reduces(op) ? Entry::kNoReduction : 0) |
                       (has_root(op) || is_transfer(op) ? Entry::kNoRoot : 0);
     return Entry{.signature = {op, type.value_or(DType::kUInt8)},
                  .in = op == kRecv ? 0 : in,
                  .out = op == kSend ? 0 : out,
-                 .flags = static_cast<std::uint8_t>(flags)};
+                 .flags = static_cast<std::uint16_t>(flags)};
   }
   return std::nullopt;
 }
 
-std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
-  JsonValue parsed;
-  if (list.is_text()) {
-    parsed = parse_json(list.text());
-    list = parsed;
+std::optional<Entry> entry_with_parameters(Json args) {
+  return entry_named(args["Collective name"].text(), args["dtype"].text(),
+                     args["In msg nelems"].integer().value_or(0),
+                     args["Out msg nelems"].integer().value_or(0));
+}
+
+Entry unknown_entry(bool is_transfer) {
+  if (!is_transfer) return {.signature = {}, .flags = Entry::kNoOp};
+  return {.signature = {Op::kRecv}, .flags = Entry::kNoOp | Entry::kNoRoot};
+}
+
+std::optional<std::int64_t> leading_number(std::string_view text) {
+  std::int64_t number = 0;
+  const auto result = std::from_chars(text.data(), text.data() + text.size(), number);
+  return result.ec == std::errc() ? std::optional(number) : std::nullopt;
+}
+
+std::uint64_t elements_of_shape(Json shape) {
+  __uint128_t count = 1;
+  for (const Json extent : shape.items()) {
+    count = std::min<__uint128_t>(count * static_cast<std::uint64_t>(extent.integer().value_or(0)),
+                                  kMaxElements);
   }
+  return static_cast<std::uint64_t>(count);
+}
+
+std::uint64_t elements_of_shapes(Json shapes) {
+  std::uint64_t total = 0;
+  for (const Json shape : shapes.items())
+    total = std::min(total + elements_of_shape(shape), kMaxElements);
+  return total;
+}
+
+std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
+  JsonStore store;
+  if (list.is_text()) list = parse_json(list.text(), store);
   std::vector<std::uint64_t> counts;
   for (const Json item : list.items()) counts.push_back(item.integer().value_or(-1));
   const auto too_large = [](std::uint64_t count) { return count > kMaxElements; };
@@ -108,29 +149,63 @@ std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int6
   return ranks;
 }
 
-void set_splits(Entry& entry, Json in, Json out, RankTrace& rank, TraceBuilder& builder) {
-  const auto scaled = [&](Json given, std::uint64_t total) {
-    auto splits = counts_in(given);
-    if (!splits) {
-      if (entry.op() == Op::kAllToAll) entry.flags |= Entry::kNoSplits;
-      return std::vector<std::uint64_t>();
-    }
+void set_splits(Entry& entry, std::string_view operation, Splits in, Splits out, RankTrace& rank,
+                TraceBuilder& builder) {
+  // The second backend for NCCL gives the sizes of the call's tensors in place of its splits. For
+  // an uneven all-to-all of single tensors that says nothing, and neither for a coalesced call.
+  const Op op = entry.op();
+  if (op == Op::kAllToAll && (!in || !out || operation.ends_with("_v_single"))) {
+    entry.flags |= Entry::kNoSplits;
+    return;
+  }
+  if (operation.find("coalesced") != std::string_view::npos) return;
+  if (op == Op::kAllGather && in && out && in->size() > out->size()) std::swap(in, out);
+  const auto scaled = [&](Splits splits, std::uint64_t total, bool is_per_peer) {
+    if (!splits || !is_per_peer) return std::vector<std::uint64_t>();
     const std::uint64_t rows = std::reduce(splits->begin(), splits->end());
     for (std::uint64_t& split : *splits) split *= rows > 0 ? total / rows : 1;
-    return *splits;
+    return std::move(*splits);
   };
-  entry.details = builder.intern_details(rank, {scaled(in, entry.in), scaled(out, entry.out)});
+  entry.details =
+      builder.intern_details(rank, {scaled(std::move(in), entry.in, input_is_per_peer(op)),
+                                    scaled(std::move(out), entry.out, output_is_per_peer(op))});
+}
+
+std::vector<Entry> transfers_in_batch(std::string_view operation, std::string_view dtype,
+                                      const Splits& sends, const Splits& receives) {
+  if (operation != "batch_op_issue") return {};
+  if (!sends || !receives) return {unknown_entry(true)};
+  std::vector<Entry> transfers;
+  for (const auto& [name, counts] : {std::pair("send", *sends), std::pair("recv", *receives)}) {
+    for (const std::uint64_t count : counts)
+      transfers.push_back(entry_named(name, dtype, count, count).value_or(unknown_entry(true)));
+  }
+  return transfers;
 }
 
 int rank_in_name(const std::string& file) {
-  constexpr const char* kDigits = "0123456789";
-  const std::string name = file.substr(file.find_last_of('/') + 1);
-  // Where a search finds nothing, npos + 1 is 0.
-  const std::size_t end = name.find_last_of(kDigits) + 1;
-  int rank = -1;
-  if (end > 0)
-    std::from_chars(&name[name.find_last_not_of(kDigits, end - 1) + 1], &name[end], rank);
-  return rank < kMaxTracedRanks ? rank : -1;
+  const std::size_t name_start = file.find_last_of('/') + 1;
+  int after_rank = -1;
+  int last = -1;
+  int in_folder = -1;
+  std::string word;  // The letters since the last number or folder.
+  for (std::size_t at = 0; at < file.size(); ++at) {
+    const auto c = static_cast<unsigned char>(file[at]);
+    if (c == '/') word.clear();
+    if (std::isalpha(c) != 0) word += static_cast<char>(std::tolower(c));
+    if (std::isdigit(c) == 0) continue;
+    const int number = to_rank(leading_number(std::string_view(file).substr(at)).value_or(-1));
+    const bool is_other =
+        word.ends_with("pid") || word.ends_with("localrank") || word.ends_with("noderank");
+    if (number >= 0 && !is_other) {
+      if (word.ends_with("rank")) (at < name_start ? in_folder : after_rank) = number;
+      if (at >= name_start) last = number;
+    }
+    word.clear();
+    at = std::min(file.find_first_not_of("0123456789", at), file.size()) - 1;
+  }
+  if (after_rank >= 0) return after_rank;
+  return last >= 0 ? last : in_folder;
 }
 
 void number_in_order(RankTrace& rank) {
@@ -142,12 +217,41 @@ void number_in_order(RankTrace& rank) {
   }
 }
 
+void number_collectives_apart(Trace& trace) {
+  std::set<std::uint32_t> shared;
+  for (const auto& [number, rank] : trace.ranks) {
+    std::map<std::uint32_t, std::uint64_t> last_collectives;
+    std::set<std::uint32_t> after_transfer;
+    for (const Entry& entry : rank.calls) {
+      if (is_transfer(entry.op())) {
+        after_transfer.insert(entry.channel);
+        continue;
+      }
+      // A gap in the numbers after a transfer shows that the transfer may have taken one.
+      const std::uint64_t last = std::exchange(last_collectives[entry.channel], entry.number);
+      if (after_transfer.erase(entry.channel) > 0 && entry.number > last + 1)
+        shared.insert(entry.channel);
+    }
+  }
+  for (auto& [number, rank] : trace.ranks) {
+    std::map<std::uint32_t, std::uint64_t> counts;
+    for (Entry& entry : rank.calls) {
+      if (!shared.contains(entry.channel) || is_transfer(entry.op())) continue;
+      if (entry.part == 0) ++counts[entry.channel];
+      entry.number = counts[entry.channel];
+    }
+  }
+}
+
+std::string title_of_group(const std::string& name, const std::string& description) {
+  return description.empty() || description == "undefined" ? name : description;
+}
+
 // Disjoint groups that were made together may share a name, so the key has the first rank too.
 std::uint32_t channel_for(TraceBuilder& builder, const std::string& name,
                           const std::string& description, const std::vector<int>& ranks) {
-  const bool described = !description.empty() && description != "undefined";
   return builder.channel(cat(name, "/", ranks.empty() ? 0 : ranks[0]),
-                         described ? description : name, ranks);
+                         title_of_group(name, description), ranks);
 }
 
 }  // namespace stretto::detail::trace

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "trace/parse_json.h"
 #include "trace/pytorch.h"
 
 namespace stretto::detail::trace {
@@ -62,6 +63,8 @@ class ExecutionTraceReader final : public PyTorchReader {
     return key != "name" || text == "record_param_comms" || text == kGroupsNode;
   }
 
+  bool recognises(Json top) const override { return top["schema"].is_text(); }
+
   void item(Json node) override {
     // Older schemas have "inputs" and "input_types"; newer ones nest "values" and "types" in
     // "inputs".
@@ -83,23 +86,28 @@ class ExecutionTraceReader final : public PyTorchReader {
     const std::uint64_t in = has_tensors ? elements_in(values[0]) : 0;
     const Json sequence = input(kSequenceInput);
     const Json group = input(kGroupInput);
-    RawCall raw = {
-        .entry = entry_named(
-            operation, in > 0 ? types("inputs", "input_types") : types("outputs", "output_types"),
-            in, elements_in(values_of("outputs")[0])),
-        .id = to_time(node["id"].integer().value_or(0)),
-        .number = static_cast<std::uint64_t>(
-            (sequence.is_array() ? sequence[0] : sequence).integer().value_or(0)),
-        .transfer = sequence[1].integer() == 1,
-        .group_rank = input(kRankInput).integer().value_or(0)};
+    const std::string_view dtype =
+        in > 0 ? types("inputs", "input_types") : types("outputs", "output_types");
+    const Splits in_splits = counts_in(input(kInSplitsInput));
+    const Splits out_splits = counts_in(input(kOutSplitsInput));
+    RawCall raw = {.entry = entry_named(operation, dtype, in, elements_in(values_of("outputs")[0])),
+                   .id = to_time(node["id"].integer().value_or(0)),
+                   .number = static_cast<std::uint64_t>(
+                       (sequence.is_array() ? sequence[0] : sequence).integer().value_or(0)),
+                   .transfer = sequence[1].integer() == 1,
+                   .group_rank = input(kRankInput).integer().value_or(0)};
     if (group.is_array()) raw.group = group[0].text();
     if (const auto pointer = group.integer().value_or(0)) raw.group = cat("@", pointer);
+    for (const Entry& transfer : transfers_in_batch(operation, dtype, in_splits, out_splits)) {
+      groups_.try_emplace(raw.group);
+      raw_calls_.push_back({transfer, raw.id, raw.number, raw.transfer, std::nullopt, raw.group});
+    }
     if (!raw.entry) {
       if (operation == "wait") raw_calls_.push_back(std::move(raw));
       return;
     }
     if (input(kIsAsyncInput).integer() == 0) raw.entry->flags |= Entry::kBlocking;
-    set_splits(*raw.entry, input(kInSplitsInput), input(kOutSplitsInput), rank_, builder_);
+    set_splits(*raw.entry, operation, in_splits, out_splits, rank_, builder_);
     Group& known = groups_[raw.group];
     known.name = group[1].text();
     known.min_size = std::max(known.min_size, input(kInSplitsInput).items().size());
@@ -149,13 +157,14 @@ class ExecutionTraceReader final : public PyTorchReader {
     Time id;
     std::uint64_t number;
     bool transfer;
-    std::int64_t group_rank;  // The root or the peer; in a call that has neither, this rank's own.
+    // The root or the peer; in a call that has neither, this rank's own. A batch has none.
+    std::optional<std::int64_t> group_rank;
     std::string group = {};
   };
 
   void read_groups(std::string_view text) {
-    const JsonValue parsed = parse_json(text);
-    const Json list(parsed);
+    JsonStore store;
+    const Json list = parse_json(text, store);
     for (const Json group : list.items()) {
       const std::vector<int> ranks = ranks_in(group["ranks"]);
       groups_[std::string(group["pg_name"].text())].ranks =
@@ -183,9 +192,8 @@ class ExecutionTraceReader final : public PyTorchReader {
     entry.number = raw.number;
     entry.issued = raw.id;
     if (entry.has(Entry::kBlocking)) entry.waited = raw.id;
-    const int group_rank =
-        static_cast<int>(std::clamp<std::int64_t>(raw.group_rank, -1, kMaxTracedRanks));
-    if (entry.has(Entry::kNoRoot)) {
+    const int group_rank = to_rank(raw.group_rank.value_or(-1));
+    if (raw.group_rank && entry.has(Entry::kNoRoot)) {
       entry.signature.root = group_rank;
       entry.flags &= ~Entry::kNoRoot;
     } else if (rank_.rank < 0 && group_rank >= 0) {

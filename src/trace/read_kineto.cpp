@@ -1,6 +1,6 @@
 // Reads torch.profiler's trace. Each call is a `record_param_comms` operator, which has the
 // parameters. The times come from the call's kernel on a GPU, and from a span such as
-// "stretto:all_reduce" on the CPU.
+// "stretto:all_reduce" on the CPU. CallsFromSpans takes over where there are no parameters.
 
 #include <algorithm>
 #include <cmath>
@@ -15,61 +15,91 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "trace/kineto_spans.h"
 #include "trace/pytorch.h"
 
 namespace stretto::detail::trace {
 namespace {
 
+enum class Category : std::uint8_t { kOther, kKernel, kRuntime, kOperator };
+
+Category category_named(std::string_view name) {
+  if (name == "cpu_op" || name == "user_annotation" || name == "Operator")
+    return Category::kOperator;
+  if (name == "kernel" || name == "Kernel") return Category::kKernel;
+  const bool is_runtime = name == "cuda_runtime" || name == "cuda_driver" || name == "Runtime";
+  return is_runtime ? Category::kRuntime : Category::kOther;
+}
+
+bool is_span_of_call(std::string_view name) {
+  return name.starts_with("stretto:") || name.starts_with("gloo:") || name.starts_with("nccl:");
+}
+
+// PyTorch's pipelines mark each action with a span such as "PP:0F3", "Forward 3" or "Backward 3".
+// This returns the action, or nothing for any other span.
+std::string action_in(std::string_view name) {
+  if (name.starts_with("PP:")) return clean_text(name.substr(3));
+  const bool is_action = name.starts_with("Forward ") || name.starts_with("Backward ");
+  const auto microbatch =
+      is_action ? leading_number(name.substr(name.find(' ') + 1)) : std::nullopt;
+  return microbatch ? cat(name[0], *microbatch) : "";
+}
+
 class KinetoReader final : public PyTorchReader {
  public:
   explicit KinetoReader(TraceBuilder& builder) : builder_(builder) {}
 
+  bool recognises(Json top) const override { return has_events_ || top["distributedInfo"]; }
+
   bool keeps(std::string_view key, std::string_view text) override {
-    if (key == "ph") return text == "X";
-    if (key == "cat") {
-      is_kernel_ = text == "kernel" || text == "Kernel";
-      return is_kernel_ || text == "cpu_op" || text == "user_annotation" || text == "Operator";
-    }
-    // PyTorch writes the category before the name, so most operators can be dropped by their name.
-    // An event in another order is kept like a kernel, which only takes longer.
-    const bool is_kernel = std::exchange(is_kernel_, true);
-    return key != "name" || is_kernel || text == "record_param_comms" ||
-           text.starts_with("stretto:") || text.starts_with("gloo:");
+    const bool is_kept = is_wanted(key, text);
+    if (!is_kept) category_ = Category::kKernel;
+    return is_kept;
   }
 
   void item(Json event) override {
-    is_kernel_ = true;
+    category_ = Category::kKernel;
     const Json args = event["args"];
     const std::string_view name = event["name"].text();
-    const double micros = event["ts"].number().value_or(0);
-    const Interval time = {nanoseconds(micros),
-                           nanoseconds(micros + std::max(event["dur"].number().value_or(0), 0.0))};
-    const std::int64_t external_id = args["External id"].integer().value_or(-1);
-    const std::string_view category = event["cat"].text();
-    if (category == "kernel" || category == "Kernel") {
-      const bool communicates =
-          args["Collective name"] || name.starts_with("nccl") || name.starts_with("rccl");
-      if (communicates) {
-        kernels_[external_id] = time;
-      } else {
-        rank_.kernels.push_back(time);
-      }
-    } else if (name.starts_with("stretto:") || name.starts_with("gloo:")) {
-      spans_.push_back(time);
-    } else if (name == "record_param_comms") {
-      read_call(args, time, external_id);
+    const auto micros = event["ts"].number();
+    if (!micros) return;
+    const Interval time = {nanoseconds(*micros),
+                           nanoseconds(*micros + std::max(event["dur"].number().value_or(0), 0.0))};
+    const Category category = category_named(event["cat"].text());
+    if (category == Category::kKernel) return read_kernel(name, time, args);
+    if (category == Category::kRuntime) return without_parameters_.add_launch(time, args);
+    rank_.process = event["pid"].integer().value_or(rank_.process);
+    if (name == "record_param_comms") {
+      read_call(args, time);
+    } else if (is_span_of_call(name)) {
+      if (!name.starts_with("nccl:")) spans_.push_back(time);
+      if (calls_.empty()) without_parameters_.add_span(name, time, args);
+    } else if (name.starts_with("c10d::")) {
+      if (calls_.empty()) without_parameters_.add_operator(name, time, args);
+    } else if (name.starts_with("aten::")) {
+      operators_.push_back(time);
+    } else if (name.starts_with("ProfilerStep#")) {
+      rank_.steps.push_back({time, clean_text(name)});
+    } else if (std::string action = action_in(name); !action.empty()) {
+      rank_.actions.push_back({time, std::move(action)});
     }
   }
 
   RankTrace finish(Json top, const std::string& file) override {
-    if (calls_.empty()) {
-      reject(
-          "this Kineto trace has no collective parameters: Gloo records none, nor does NCCL in old "
-          "releases of PyTorch. Profile on Stretto, or set STRETTO_TRACE");
-    }
+    const bool has_parameters =
+        std::ranges::any_of(calls_, [](const RawCall& raw) { return raw.entry.has_value(); });
+    if (!has_parameters) without_parameters_.finish(rank_, builder_);
     const Json info = top["distributedInfo"];
+    if (!has_parameters && rank_.calls.empty()) {
+      // Other programs write Chrome's format too.
+      const bool is_kineto = info || top["schemaVersion"];
+      reject(is_kineto ? "this Kineto trace" : "this trace in Chrome's format",
+             " has no collective parameters, and no span or kernel of a call");
+    }
     rank_.rank = static_cast<int>(std::clamp<std::int64_t>(
         info["rank"].integer().value_or(std::max(rank_in_name(file), 0)), -1, kMaxTracedRanks));
+    int& world_size = builder_.trace().world_size;
+    world_size = std::max(world_size, to_rank(info["world_size"].integer().value_or(0)));
     const Json configs = info["pg_config"];
     for (const Json config : configs.items()) {
       const auto group = groups_.find(std::string(config["pg_name"].text()));
@@ -88,7 +118,35 @@ class KinetoReader final : public PyTorchReader {
         add_wait(raw);
       }
     }
-    const __int128_t base = top["baseTimeNanoseconds"].integer().value_or(0);
+    if (has_parameters) number_in_order(rank_);
+    if (!rank_.on_gpu) rank_.computing = std::move(operators_);
+    merge_intervals(rank_.computing);
+    shift_times(top["baseTimeNanoseconds"].integer().value_or(0));
+    return std::move(rank_);
+  }
+
+ private:
+  bool is_wanted(std::string_view key, std::string_view text) {
+    if (key == "ph") {
+      has_events_ = true;
+      return text == "X";
+    }
+    if (key == "cat") {
+      category_ = category_named(text);
+      return category_ != Category::kOther;
+    }
+    // PyTorch writes the category before the name, so most events can be dropped by their name. An
+    // event in another order is kept like a kernel, which only takes longer.
+    const Category category = std::exchange(category_, Category::kKernel);
+    if (key != "name" || category == Category::kKernel) return true;
+    if (category == Category::kRuntime)
+      return calls_.empty() && text.find("Launch") != std::string_view::npos;
+    if (text.starts_with("aten::")) return builder_.keeps_details();
+    return text == "record_param_comms" || is_span_of_call(text) || text.starts_with("c10d::") ||
+           text.starts_with("ProfilerStep#") || !action_in(text).empty();
+  }
+
+  void shift_times(__int128_t base) {
     const auto shift = [&](Time& time) {
       if (time != 0) time = to_time(base + time);
     };
@@ -96,15 +154,15 @@ class KinetoReader final : public PyTorchReader {
       for (Time* time : {&entry.issued, &entry.started, &entry.finished, &entry.waited})
         shift(*time);
     }
-    for (Interval& kernel : rank_.kernels) {
-      shift(kernel.begin);
-      shift(kernel.end);
-    }
-    number_in_order(rank_);
-    return std::move(rank_);
+    const auto shift_both = [&](Interval& interval) {
+      shift(interval.begin);
+      shift(interval.end);
+    };
+    std::ranges::for_each(rank_.computing, shift_both);
+    std::ranges::for_each(rank_.steps, shift_both, &Span::time);
+    std::ranges::for_each(rank_.actions, shift_both, &Span::time);
   }
 
- private:
   struct Group {
     std::string description;
     std::vector<int> ranks;
@@ -123,18 +181,27 @@ class KinetoReader final : public PyTorchReader {
     return to_time(static_cast<__int128_t>(std::round(micros * 1e3)));
   }
 
-  void read_call(Json args, Interval time, std::int64_t external_id) {
-    const std::string_view operation = args["Collective name"].text();
-    RawCall raw = {
-        entry_named(operation, args["dtype"].text(), args["In msg nelems"].integer().value_or(0),
-                    args["Out msg nelems"].integer().value_or(0)),
-        std::string(args["Process Group Name"].text()),
-        static_cast<std::uint64_t>(args["Seq"].integer().value_or(0)), time, external_id};
-    if (!raw.entry) {
-      if (operation == "wait") calls_.push_back(std::move(raw));
+  void read_kernel(std::string_view name, Interval time, Json args) {
+    rank_.on_gpu = true;
+    if (!args["Collective name"] && !name.starts_with("nccl") && !name.starts_with("rccl")) {
+      rank_.computing.push_back(time);
       return;
     }
-    Entry& entry = *raw.entry;
+    kernels_[args["External id"].integer().value_or(-1)] = time;
+    if (calls_.empty()) without_parameters_.add_kernel(name, time, args);
+  }
+
+  void read_call(Json args, Interval time) {
+    const std::string_view operation = args["Collective name"].text();
+    RawCall raw = {entry_with_parameters(args), std::string(args["Process Group Name"].text()),
+                   static_cast<std::uint64_t>(args["Seq"].integer().value_or(0)), time,
+                   args["External id"].integer().value_or(-1)};
+    if (operation == "wait") return calls_.push_back(std::move(raw));
+    const Splits in_splits = counts_in(args["In split size"]);
+    const Splits out_splits = counts_in(args["Out split size"]);
+    const std::vector<Entry> batch =
+        transfers_in_batch(operation, args["dtype"].text(), in_splits, out_splits);
+    if (!raw.entry && batch.empty()) return;
     const auto [found, is_new] = groups_.try_emplace(raw.group);
     Group& group = found->second;
     if (is_new) {
@@ -146,17 +213,21 @@ class KinetoReader final : public PyTorchReader {
                                  args["Global rank stride"].integer().value_or(-1),
                                  args["Group size"].integer().value_or(0));
     }
+    for (const Entry& transfer : batch) calls_.emplace_back(raw).entry = transfer;
+    if (!raw.entry) return;
+    Entry& entry = *raw.entry;
     auto root = args["Rank"].integer();
     if (const auto peer = args[entry.op() == Op::kSend ? "Dst Rank" : "Src Rank"].integer();
         peer && !root) {
-      root = std::ranges::find(group.ranks, *peer) - group.ranks.begin();
+      const auto member = std::ranges::find(group.ranks, *peer);
+      if (member != group.ranks.end()) root = member - group.ranks.begin();
     }
     if (root && entry.has(Entry::kNoRoot)) {
       entry.signature.root = static_cast<int>(*root);
       entry.flags &= ~Entry::kNoRoot;
     }
     if (args["Is asynchronized op"].integer() == 0) entry.flags |= Entry::kBlocking;
-    set_splits(entry, args["In split size"], args["Out split size"], rank_, builder_);
+    set_splits(entry, operation, in_splits, out_splits, rank_, builder_);
     calls_.push_back(std::move(raw));
   }
 
@@ -191,12 +262,15 @@ class KinetoReader final : public PyTorchReader {
 
   TraceBuilder& builder_;
   RankTrace rank_;
-  bool is_kernel_ = true;
+  bool has_events_ = false;
+  Category category_ = Category::kKernel;  // That of the event that is being read.
   std::map<std::string, Group> groups_;
   std::vector<RawCall> calls_;
   // The communication kernels, by the "External id" that they share with their call.
   std::map<std::int64_t, Interval> kernels_;
   std::vector<Interval> spans_;
+  std::vector<Interval> operators_;
+  CallsFromSpans without_parameters_;
 };
 
 }  // namespace

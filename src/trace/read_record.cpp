@@ -113,7 +113,7 @@ class RecordReader {
       if (bytes > rest.size() || (!names_site && head.own_rank >= head.size))
         reject("its list of groups is damaged");
       if (names_site) {
-        rank_.sites[head.group] = clean_text(rest.substr(text_at, head.name_bytes));
+        read_site(head, rest.substr(text_at));
         rest.remove_prefix(bytes);
         continue;
       }
@@ -132,6 +132,26 @@ class RecordReader {
       channels_.push_back(channel);
       rest.remove_prefix(bytes);
     }
+  }
+
+  void read_site(const record::ChannelName& head, std::string_view text) {
+    const std::string_view rest = text.substr(head.name_bytes, head.stream_bytes);
+    const std::size_t newline = std::min(rest.find('\n'), rest.size());
+    SiteText site = {{clean_text(text.substr(0, head.name_bytes))},
+                     {clean_text(rest.substr(0, newline))},
+                     {clean_text(rest.substr(std::min(newline + 1, rest.size())))}};
+    if (head.own_rank <= static_cast<std::uint32_t>(Issuer::kFsdp))
+      site.issuer = static_cast<Issuer>(head.own_rank);
+    if (head.group >> Site::kIndexBits != 0) return;
+    sites_.resize(std::max<std::size_t>(sites_.size(), head.group + 1));
+    sites_[head.group] = builder_.intern_site(site);
+  }
+
+  void read_span(const record::Span& span) {
+    if (!builder_.keeps_details() || span.end < span.begin) return;
+    const std::string_view label = span.label.view();
+    (label == record::Span::kStep ? rank_.steps : rank_.actions)
+        .push_back({{time_of(span.begin), time_of(span.end)}, clean_text(label)});
   }
 
   // Returns false if the slot is damaged.
@@ -157,6 +177,9 @@ class RecordReader {
       case Kind::kEnd:
       case Kind::kWait:
         read_event(kind, std::bit_cast<record::Event>(slot.words));
+        return true;
+      case Kind::kSpan:
+        read_span(std::bit_cast<record::Span>(slot.words));
         return true;
       default:
         return false;
@@ -188,9 +211,9 @@ class RecordReader {
          .tag = issue.tag,
          .channel = channels_[issue.channel],
          .part = static_cast<std::uint16_t>(std::min<std::uint32_t>(issue.part, UINT16_MAX)),
-         .site = issue.site,
-         .state = State::kQueued,
-         .flags = static_cast<std::uint8_t>(entry_flags)});
+         .site = issue.site < sites_.size() ? sites_[issue.site] : std::uint16_t{0},
+         .flags = static_cast<std::uint16_t>(entry_flags),
+         .state = State::kQueued});
     issue_ = issue;
     more_.clear();
     words_wanted_ = divide_up(issue.label_bytes, sizeof(std::uint64_t));
@@ -226,6 +249,12 @@ class RecordReader {
     if (kind != Kind::kEnd) return;
     if (!entry->has(Entry::kNoEnd)) entry->finished = time;
     entry->state = event.error != 0 ? State::kFailed : State::kDone;
+    // The watcher does not learn why a call has failed.
+    const bool is_watched = (entry->signature.flags & Signature::kWatched) != 0;
+    if (event.error != 0 && !is_watched &&
+        event.error != static_cast<std::uint64_t>(ErrorKind::kTimeout) + 1) {
+      entry->flags |= Entry::kFailedEarly;
+    }
     if (entry->op() == Op::kRecv && event.source >= 0)
       entry->signature.root = static_cast<int>(event.source);
   }
@@ -269,8 +298,9 @@ class RecordReader {
   TraceBuilder& builder_;
   record::FileHeader header_{};
   RankTrace rank_;
-  // Maps the file's own channel numbers to those of the trace.
+  // These map the file's own numbers to those of the trace.
   std::vector<std::uint32_t> channels_;
+  std::vector<std::uint16_t> sites_;
   std::deque<std::uint64_t> positions_;  // The position in the ring of each call's kIssue slot.
   // These hold the last call while its kMore slots are being read.
   record::Issue issue_{};

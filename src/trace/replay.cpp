@@ -25,6 +25,8 @@ class ReplayPlanner {
   explicit ReplayPlanner(const Trace& trace) : trace_(trace), missing_(trace.missing_ranks()) {}
 
   Replay plan() && {
+    if (trace_.format == Format::kLog) reject("a log has only the calls that timed out");
+    if (!trace_.knows_groups) reject("it does not record the groups of its calls");
     const int size =
         std::max(trace_.ranks.rbegin()->first, missing_.empty() ? 0 : missing_.back()) + 1;
     std::size_t calls = 0;
@@ -62,7 +64,7 @@ class ReplayPlanner {
   }
 
   [[noreturn]] void refuse(const Entry& entry, const std::string& cause) const {
-    reject(trace_.name_of(entry.channel), ", call ", entry.number, ", ", name_of(entry.op()), ": ",
+    reject(trace_.name_of(entry.channel), ", call ", entry.number, ", ", entry.operation(), ": ",
            cause);
   }
 
@@ -82,7 +84,10 @@ class ReplayPlanner {
       const bool asymmetric =
           entry->op() == Op::kAllToAll &&
           (entry->in != any.out || entry->out != any.in || entry->in % size != 0);
-      const bool uneven = asymmetric || !details.in_splits.empty() || !details.out_splits.empty();
+      const bool has_unknown_pieces = entry->op() != Op::kAllToAll && entry->has(Entry::kNoSplits);
+      const bool uneven = asymmetric || has_unknown_pieces || !details.in_splits.empty() ||
+                          !details.out_splits.empty();
+      if (entry->has(Entry::kNoOp)) refuse(*entry, "the trace does not tell what it is");
       if (uneven && entry->has(Entry::kNoSplits))
         refuse(any, "its splits are uneven, and the trace does not have them in full");
       if (uneven && participants.size() < size) {

@@ -43,7 +43,7 @@ void add_own_waits(const RankTrace& rank, Interval window, WaitStatistics& waiti
   std::set<std::uint32_t> begun;
   Time counted = window.begin;
   for (const Entry& entry : rank.calls) {
-    const Time waits = rank.kernels.empty() ? entry.waited : entry.started;
+    const Time waits = rank.on_gpu ? entry.started : entry.waited;
     if (begun.insert(entry.channel).second || waits == 0 || entry.finished == 0) continue;
     const Time end = std::min(entry.finished, window.end);
     waiting.add(end - std::max({waits, entry.started, counted}));

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <tuple>
 
 #include "trace/trace.h"
@@ -14,26 +15,26 @@ struct Totals {
   struct Sum {
     std::uint64_t calls = 0;
     double bytes = 0;
-    double seconds = 0;
+    double seconds = 0;  // From each call's start to its end, so overlapping calls count twice.
+    double exposed = 0;  // See Stretch for these two.
+    double hidden = 0;
 
-    void add(const Sum& other) {
-      calls += other.calls;
-      bytes += other.bytes;
-      seconds += other.seconds;
-    }
+    void add(const Sum& other);
   };
 
-  // The key is the operation, the channel, and the least n for which the bytes are at most 16^n.
-  std::map<std::tuple<Op, std::uint32_t, int>, Sum> sums;
+  void add(const Totals& other);
+
+  // The key is the operation's order, the channel, and the size class.
+  std::map<std::tuple<int, std::uint32_t, int>, Sum> sums;
   bool timed = false;
-  // These two divide the time during which some call was running. It is exposed while the program
-  // waited or, on a GPU, while no kernel computed. The rest is hidden.
-  double exposed = 0;
-  double hidden = 0;
   std::uint64_t unfinished = 0;
 };
 
-Totals totals_of(const RankTrace& rank, Format format);
+// The least n from 1 on for which the call has at most 16^n bytes.
+int size_class_of(const Entry& entry);
+constexpr std::int64_t most_bytes_of(int size_class) { return std::int64_t{1} << 4 * size_class; }
+
+Totals totals_of(const RankTrace& rank);
 
 std::string summary_json(const Trace& trace, const std::map<int, Totals>& by_rank);
 

@@ -19,23 +19,52 @@ std::uint64_t Entry::count_per_peer(std::size_t size) const {
 }
 
 int TracedGroup::group_rank_of(int rank) const {
-  const auto found = std::ranges::find(ranks, rank);
-  return found == ranks.end() ? -1 : static_cast<int>(found - ranks.begin());
+  const auto found =
+      is_sorted ? std::ranges::lower_bound(ranks, rank) : std::ranges::find(ranks, rank);
+  return found == ranks.end() || *found != rank ? -1 : static_cast<int>(found - ranks.begin());
+}
+
+std::string short_rank_list(const std::vector<int>& ranks) {
+  constexpr std::size_t kMaxCharacters = 80;
+  std::string text = rank_list(ranks);
+  if (text.size() <= kMaxCharacters) return text;
+  return cat(text.substr(0, text.rfind(',', kMaxCharacters / 2)), " and others (", ranks.size(),
+             " in all)");
+}
+
+void merge_intervals(std::vector<Interval>& intervals, Time gap) {
+  std::ranges::sort(intervals, {}, &Interval::begin);
+  std::size_t kept = 0;
+  for (const Interval interval : intervals) {
+    if (kept == 0 || interval.begin - intervals[kept - 1].end > gap) intervals[kept++] = interval;
+    intervals[kept - 1].end = std::max(intervals[kept - 1].end, interval.end);
+  }
+  intervals.resize(kept);
 }
 
 std::string_view name_of(Format format) {
   constexpr std::array kNames = {"Stretto record", "flight-recorder dump", "Kineto trace",
-                                 "execution trace"};
+                                 "execution trace", "NCCL watchdog log"};
   return kNames.at(static_cast<std::size_t>(format));
 }
 
 std::string Trace::name_of(std::uint32_t channel) const {
   const std::string& stream = channels[channel].stream;
-  return cat("group ", quote(group_of(channel).name),
+  const TracedGroup& group = group_of(channel);
+  return cat("group ", quote(group.name),
+             group.shares_name ? cat(" of ", short_rank_list(group.ranks)) : "",
              stream.empty() ? "" : ", stream " + quote(stream));
 }
 
+std::string Trace::title_of(std::uint32_t channel) const {
+  const std::string& stream = channels[channel].stream;
+  const TracedGroup& group = group_of(channel);
+  return cat(group.name, stream.empty() ? "" : "/", stream,
+             group.shares_name ? cat(" (", short_rank_list(group.ranks), ")") : "");
+}
+
 std::string Trace::describe(const Entry& entry) const {
+  if (entry.has(Entry::kNoOp)) return "an unknown operation";
   const std::vector<int>& members = group_of(entry.channel).ranks;
   Signature signature = entry.signature;
   if (signature.root >= 0) signature.root = members[signature.root];
@@ -46,7 +75,10 @@ std::string Trace::describe(const Entry& entry) const {
   };
   leave_out(entry.has(Entry::kNoReduction), ", sum");
   leave_out(entry.has(Entry::kNoRoot), cat(", root ", signature.root));
+  leave_out(entry.has(Entry::kNoRoot), cat(", to rank ", signature.root));
+  leave_out(entry.has(Entry::kNoRoot), cat(", from rank ", signature.root));
   leave_out(entry.has(Entry::kNoDType), "uint8");
+  leave_out(entry.has(Entry::kNoCount), "[0]");
   leave_out(format != Format::kRecord, ", tag 0");
   return text;
 }
@@ -63,8 +95,14 @@ Interval Trace::span() const {
 }
 
 std::string Trace::where(const Entry& entry) const {
+  if (entry.number == 0 || entry.number == Entry::kUnknownNumber) return name_of(entry.channel);
   return cat(name_of(entry.channel), is_transfer(entry.op()) ? ", point-to-point call " : ", call ",
              entry.number);
+}
+
+std::string Trace::describe_missing(const std::vector<int>& missing) const {
+  return cat("There is no ", format == Format::kLog ? "timeout" : "file", " of ",
+             short_rank_list(missing), ".");
 }
 
 std::vector<int> Trace::missing_from(const TracedGroup& group) const {
@@ -76,6 +114,9 @@ std::vector<int> Trace::missing_from(const TracedGroup& group) const {
 
 std::vector<int> Trace::missing_ranks() const {
   std::set<int> missing;
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (!ranks.contains(rank)) missing.insert(missing.end(), rank);
+  }
   for (const TracedGroup& group : groups)
     std::ranges::copy(missing_from(group), std::inserter(missing, missing.end()));
   return {missing.begin(), missing.end()};
@@ -99,6 +140,7 @@ void for_each_collective(
     }
   }
   for (std::uint32_t channel = 0; channel < calls_by_channel.size(); ++channel) {
+    if (calls_by_channel[channel].empty()) continue;
     std::vector<RankCall> participants;
     std::vector<std::span<const Entry* const>> left;
     for (const int member : trace.group_of(channel).ranks) {

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "call/call.h"
+#include "call/site.h"
 #include "shm/liveness.h"
 #include "stretto/export.h"
 
@@ -33,13 +34,16 @@ constexpr Time to_time(__int128_t nanoseconds) {
 constexpr double to_seconds(Time span) { return static_cast<double>(span) / 1e9; }
 
 struct Interval {
+  Time length() const { return end - begin; }
+
   Time begin = 0;
   Time end = 0;
 };
 
 // Where a folder holds several formats, the first of these is read.
-enum class Format : std::uint8_t { kRecord, kFlightRecorder, kKineto, kExecutionTrace };
+enum class Format : std::uint8_t { kRecord, kFlightRecorder, kKineto, kExecutionTrace, kLog };
 
+// A queued call has not been seen to start. It may be behind an earlier call of its rank.
 enum class State : std::uint8_t { kQueued, kStarted, kDone, kFailed };
 
 // The parts of a call that vary in length. Splits count elements, and are empty if all are equal.
@@ -56,17 +60,28 @@ struct CallDetails {
 
 // One rank's call.
 struct Entry {
-  enum Flags : std::uint8_t {
+  // The number of a call of which a log tells only that it has timed out.
+  static constexpr std::uint64_t kUnknownNumber = UINT64_MAX;
+  static constexpr std::string_view kUnknownOperation = "unknown";
+
+  enum Flags : std::uint16_t {
     kBlocking = 1,
     // These mark what the trace's format does not record.
     kNoRoot = 2,
     kNoReduction = 4,
     kNoSplits = 8,
     kNoDType = 16,
-    kNoEnd = 32,  // It counts as done from its issue on, though it may never have ended.
+    kNoEnd = 32,  // Its state is unreliable: it may count as done though it never ended.
+    kNoCount = 64,
+    kNoOp = 128,  // The signature tells only whether it is a collective or a transfer.
+    // It failed for another cause than its timeout, so an absent rank may merely have been late.
+    kFailedEarly = 256,
   };
 
   Op op() const { return signature.op; }
+  std::string_view operation() const { return has(kNoOp) ? kUnknownOperation : name_of(op()); }
+  bool is_open() const { return state < State::kDone; }
+  bool is_timed() const { return started != 0 && finished >= started; }
   bool has(Flags flag) const { return (flags & flag) != 0; }
   std::uint64_t bytes() const { return std::max(in, out) * size_of(signature.dtype); }
   // The elements that one rank sends to one peer in a group of `size`, if the splits are equal.
@@ -76,6 +91,7 @@ struct Entry {
   std::uint64_t in = 0;  // `in` and `out` count the elements of the whole input and output.
   std::uint64_t out = 0;
   // The call's number on its channel. Sends and receives are numbered apart from collectives.
+  // It is zero if the call cannot be matched with those of other ranks.
   std::uint64_t number = 0;
   Time issued = 0;
   Time started = 0;
@@ -85,9 +101,9 @@ struct Entry {
   std::uint32_t channel = 0;
   std::uint32_t details = 0;  // An index into RankTrace::details.
   std::uint16_t part = 0;  // A call with several tensors has one entry for each, numbered from 0.
-  std::uint16_t site = 0;  // A key of RankTrace::sites.
+  std::uint16_t site = 0;  // An index into Trace::sites.
+  std::uint16_t flags = 0;
   State state = State::kDone;
-  std::uint8_t flags = 0;
 };
 
 struct TracedGroup {
@@ -97,6 +113,8 @@ struct TracedGroup {
   std::string name;
   std::vector<int> ranks;
   bool guessed = false;  // The trace does not list the members, so `ranks` has only those seen.
+  bool shares_name = false;
+  bool is_sorted = false;
 };
 
 // A group and a stream. The collectives of one channel run in order.
@@ -105,23 +123,44 @@ struct TracedChannel {
   std::string stream;
 };
 
+struct TracedSite {
+  SiteText text;
+  // A hash of the lines, which leaves out the thread and the folders, as those differ among ranks.
+  std::uint64_t lines = 0;
+};
+
+// A named stretch of a rank's time: a step of the program, or a pipeline's action such as "0F3".
+struct Span {
+  Interval time;
+  std::string label;
+};
+
+// The numbers of the last collectives that a rank has issued and finished on a channel.
+struct Counters {
+  std::uint64_t issued = 0;
+  std::uint64_t finished = 0;
+};
+
 struct RankTrace {
   const CallDetails& details_of(const Entry& entry) const { return details[entry.details]; }
-  // `train.py:88 in step`, or nothing if the trace does not tell.
-  std::string_view site_of(const Entry& entry) const {
-    const auto site = sites.find(entry.site);
-    return site != sites.end() ? site->second : std::string_view();
-  }
 
   int rank = 0;
   std::string file = {};
   std::string host = {};
   std::deque<Entry> calls = {};  // In the order of issue.
   std::vector<CallDetails> details = {CallDetails()};
-  std::map<std::uint16_t, std::string> sites = {};
-  std::vector<Interval> kernels = {};  // The times at which a GPU ran compute kernels.
-  bool wrapped = false;                // The ring has wrapped, so the first calls are overwritten.
-  bool truncated = false;              // The file ends early, so the last calls are missing.
+  std::map<std::uint32_t, Counters> counters = {};  // By channel, where the file states them.
+  std::map<std::uint32_t, Time> timeouts = {};      // The same.
+  std::vector<Span> steps = {};
+  std::vector<Span> actions = {};
+  // The times at which it computed, sorted and disjoint: in a GPU's kernels, or else in operators.
+  std::vector<Interval> computing = {};
+  bool on_gpu = false;
+  bool tells_waits = true;       // The file shows when a call kept the rank from computing.
+  bool wrapped = false;          // The ring has wrapped, so the first calls are overwritten.
+  bool only_unfinished = false;  // The file leaves out the calls that have finished.
+  bool truncated = false;        // The file ends early, so the last calls are missing.
+  std::int64_t process = 0;      // The process id, if the file tells it.
   ExitState exit_state = ExitState::kClean;
   Time read_at = 0;  // When the file was read. It matters for a rank that still runs.
   std::string first_error = {};
@@ -131,8 +170,11 @@ struct Trace {
   const TracedGroup& group_of(std::uint32_t channel) const {
     return groups[channels[channel].group];
   }
-  // Names a channel, as in `group "dp", stream "tables"`.
+  // Names a channel, as in `group "dp", stream "tables"`. Where several groups have one name, it
+  // lists the ranks too.
   std::string name_of(std::uint32_t channel) const;
+  // The same for a table, as in `dp/tables (ranks 0, 4)`.
+  std::string title_of(std::uint32_t channel) const;
   // Locates a call, as in `group "dp", call 412`.
   std::string where(const Entry& entry) const;
   // Describes a call, as in "all_reduce(float32[300], sum)", leaving out what the trace lacks.
@@ -141,16 +183,29 @@ struct Trace {
   bool timed() const { return format != Format::kExecutionTrace; }
   // The interval from the earliest time in the trace to the latest.
   Interval span() const;
-  // The ranks that are in some group, but have no file.
+  // The ranks of the job that have no file.
   std::vector<int> missing_ranks() const;
+  // The sentence that says so of these ranks.
+  std::string describe_missing(const std::vector<int>& missing) const;
   std::vector<int> missing_from(const TracedGroup& group) const;
 
   Format format = Format::kRecord;
   std::vector<TracedGroup> groups = {};
   std::vector<TracedChannel> channels = {};
   std::map<int, RankTrace> ranks = {};
+  std::vector<TracedSite> sites = {TracedSite()};  // The first is the unknown site.
+  int world_size = 0;                              // At least; zero if the files do not tell.
+  bool knows_groups = true;
+  std::map<int, std::string> logged_errors = {};  // By rank, the first exception in a log.
   std::vector<std::string> notes = {};
+  std::vector<std::string> gaps = {};  // The evidence that is missing, apart from whole ranks.
 };
+
+// As rank_list, but a long list ends with the number of the ranks that it leaves out.
+std::string short_rank_list(const std::vector<int>& ranks);
+
+// Sorts the intervals, and joins those that are at most `gap` apart.
+void merge_intervals(std::vector<Interval>& intervals, Time gap = 0);
 
 STRETTO_API std::string_view name_of(Format format);
 using detail::name_of;

@@ -3,11 +3,8 @@
 
 #include <cstring>
 
+#include "fuzz/use_trace.h"
 #include "record/format.h"
-#include "trace/doctor.h"
-#include "trace/export.h"
-#include "trace/loader.h"
-#include "trace/replay.h"
 
 namespace {
 
@@ -35,26 +32,9 @@ void restamp(std::string& file) {
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
-  trace::Loader loader(false);
   // The halves are two ranks' files.
-  for (std::string file :
-       {std::string(data, size / 2), std::string(data + size / 2, size - size / 2)}) {
-    restamp(file);
-    const auto read = [&](std::uint64_t offset, std::span<char> into) {
-      return file.copy(into.data(), into.size(), std::min<std::size_t>(offset, file.size()));
-    };
-    loader.add({"file", read});
-  }
-  try {
-    const trace::Trace& whole = loader.trace();
-    loader.summary();
-    diagnose(whole);
-    to_perfetto(whole);
-    to_timeline(whole);
-    to_chakra(whole, whole.ranks.begin()->first);
-    to_param(whole, whole.ranks.begin()->first);
-    plan_replay(whole);
-  } catch (const stretto::Error&) {  // NOLINT(bugprone-empty-catch): a refusal is right.
-  }
+  std::vector files = {std::string(data, size / 2), std::string(data + size / 2, size - size / 2)};
+  for (std::string& file : files) restamp(file);
+  stretto::test::use_as_trace(files);
   return 0;
 }

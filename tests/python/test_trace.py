@@ -4,9 +4,7 @@ import collections
 import contextlib
 import io
 import json
-import os
 import resource
-import shutil
 import signal
 import sys
 import time
@@ -262,38 +260,39 @@ def test_exports_hold_every_call(tmp_path):
     assert (uneven["in_split"], uneven["out_split"], uneven["dtype"]) == ([1, 2], [2, 2], "long")
 
 
-def test_chakras_own_reader_loads_the_export(tmp_path):
-    assert stretto("trace", "export", SAMPLE, "--format", "chakra", "-o", tmp_path)[0] == 0
+def chakra_nodes(path):
     nodes = []
-    with (tmp_path / "trace.1.et").open("rb") as file:
+    with path.open("rb") as file:
         assert protolib.decodeMessage(file, head := chakra.GlobalMetadata()) and head.version
         while protolib.decodeMessage(file, node := chakra.Node()):
             assert set(node.data_deps) <= {earlier.id for earlier in nodes}
             nodes.append(node)
-    calls = [node for node in nodes if node.type != chakra.COMP_NODE]
+    return nodes
+
+
+def test_chakras_own_reader_loads_the_export(tmp_path):
+    status, _, notes = stretto("trace", "export", SAMPLE, "--format", "chakra", "-o", tmp_path)
+    assert status == 0
+    assert "ASTRA-sim stops at these operations of the export: barrier, gather, reduce" in notes
+    nodes = chakra_nodes(tmp_path / "trace.1.et")
+    calls = [node for node in nodes if node.type not in (chakra.COMP_NODE, chakra.METADATA_NODE)]
     assert 2 * len(calls) == sum(counts_for(2).values())
     (reduced,) = ({a.name: a for a in node.attr} for node in calls if node.name == "all_reduce")
     assert reduced["comm_type"].int64_val == chakra.ALL_REDUCE
     assert reduced["comm_size"].int64_val > 0
 
 
-def test_names_stay_text_in_the_report(tmp_path):
-    assert stretto("trace", "report", SAMPLE, "-o", tmp_path / "page.html")[0] == 0
-    assert "<img" not in (tmp_path / "page.html").read_text()
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("drawing the page needs chromium")
-    offline = [
-        "--no-sandbox",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tmp_path}/profile",
-    ]
-    page = run(
-        browser,
-        "--headless",
-        *offline,
-        "--dump-dom",
-        tmp_path / "page.html",
-        env={"HOME": os.fspath(tmp_path)},
-    ).stdout
-    assert ">&lt;/script&gt;&lt;img src=x" in page
-    assert "<canvas" in page and "width=" in page.split("<canvas")[1].split(">")[0]
+def test_chakras_export_lists_its_groups_as_astra_sim_reads_them(record, tmp_path):
+    def body(rank, size):
+        pair = dist.new_group([0, 2])
+        if rank != 1:
+            dist.all_reduce(torch.ones(1), group=pair)
+        dist.all_reduce(torch.ones(2))
+
+    stretto("trace", "export", record(3, body), "--format", "chakra", "-o", tmp_path / "out")
+    first, *nodes = chakra_nodes(tmp_path / "out/trace.2.et")
+    assert (first.type, [*nodes[0].data_deps]) == (chakra.METADATA_NODE, [first.id])
+    groups = {group["pg_name"]: group["ranks"] for group in json.loads(first.inputs.values[2:-2])}
+    used = [a.string_val for node in nodes for a in node.attr if a.name == "pg_name"]
+    assert [groups[name] for name in used] == [[0, 2], [0, 1, 2]]
+    assert int(used[0]) > 0 == int(used[1])

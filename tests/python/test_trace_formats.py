@@ -112,8 +112,15 @@ def laughs():
         (lambda: b'{"schema": "9.0", "nodes": []}', 'the unknown schema "9.0"'),
         (
             lambda: b'{"traceEvents": [{"ph": "X", "name": "gloo:all_reduce"}]}',
-            "no collective parameters",
+            "this trace in Chrome's format has no collective parameters",
         ),
+        (lambda: b"[2026-11-04 09:05:40] step 18, loss 2.41\n", "it is not a Stretto record"),
+        (lambda: b'[{"comms": "init", "pg_id": 0}]', "it is not a Stretto record"),
+        (lambda: b'{"nodes": [{"name": "a"}], "links": []}', "it is not a Stretto record"),
+        (lambda: pickle.dumps({"entries": [{"loss": 2.4}]}), "it is not a Stretto record"),
+        (lambda: b"\x80\x02}r\xff\xff\xff\x7f.", "this pickle is damaged"),
+        (lambda: b"\x80\x02]q\x00h\x00a.", "nested more than 64 deep"),
+        (lambda: pickle.dumps(Exploit(), 2), "it refers to posix.mkdir"),
         (lambda: b'{"traceEvents": [{"ph": "X", "na', "it ends early, at byte 32"),
         (lambda: b'{"nodes": [' + b"[" * 10**6, "nested more than 64 deep"),
         (lambda: gzip.compress(b'{"nodes": [' + b" " * (40 << 20)), "an item of more than 32 MiB"),
@@ -151,9 +158,13 @@ def dumps_of(tmp_path, body):
         os._exit(0)
 
     run_ranks(3, hang, backend="gloo")
-    findings = [json_of("doctor", tmp_path / kind)["findings"] for kind in ("json", "pickle")]
-    assert findings[0] == findings[1]
-    return findings[0][0]
+    (plain,), (with_stacks,) = (
+        json_of("doctor", tmp_path / kind)["findings"] for kind in ("json", "pickle")
+    )
+    first_line, sites = with_stacks["text"].split("\n", 1)
+    assert plain == with_stacks | {"text": first_line}
+    assert "test_trace_formats.py:" in sites
+    return plain
 
 
 def test_a_hung_gloo_jobs_dumps_name_the_absent_rank(tmp_path):

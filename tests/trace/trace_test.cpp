@@ -41,7 +41,8 @@ tr::Trace load_files(const std::vector<std::string>& files) {
 
 std::vector<std::string> findings_in(const std::vector<std::string>& files) {
   std::vector<std::string> texts;
-  for (const tr::Finding& finding : tr::diagnose(load_files(files))) texts.push_back(finding.text);
+  for (const tr::Finding& finding : tr::diagnose(load_files(files)).findings)
+    texts.push_back(finding.text);
   return texts;
 }
 
@@ -165,7 +166,7 @@ TEST(RecordReader, UsesWhatPrecedesATornTailAndRefusesOtherVersions) {
   const tr::Trace torn = load_files({file});
   EXPECT_EQ(torn.ranks.at(0).calls.size(), 5);
   EXPECT_THAT(torn.notes, ElementsAre(HasSubstr("it ends early")));
-  EXPECT_THAT(tr::diagnose(torn), testing::IsEmpty());
+  EXPECT_THAT(tr::diagnose(torn).findings, testing::IsEmpty());
   file[8] = 3;
   EXPECT_THAT(message_of(ErrorKind::kInvalidArgument, [&] { load_files({file}); }),
               HasSubstr("file: its format has version 3"));

@@ -9,13 +9,19 @@ from typing import Any
 
 from .. import _core
 from .._parser import Parser, WrongCallError, add_json
-from .._units import rounded_size
+from .._units import counted, rounded_size
 
 _PATH = (
-    "a Stretto record, Kineto trace, execution trace or flight-recorder dump: "
+    "a Stretto record, Kineto trace, execution trace, flight-recorder dump or job's log: "
     "a file, a folder or an archive"
 )
 _OUTPUTS = {"perfetto": "trace.pftrace", "chakra": "chakra", "param": "param"}
+_SCRIPTS = ("common", "verdict", "timeline", "tables")
+# The operations in an export that its usual reader cannot run.
+_NOT_RUN = {
+    "chakra": ("ASTRA-sim stops at", {"barrier", "reduce", "gather", "scatter"}),
+    "param": ("PARAM's replayer stops at", {"broadcast"}),
+}
 
 
 def add_to(stretto: Parser) -> None:
@@ -67,16 +73,12 @@ def _load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, dict[s
 
 def _headline(summary: dict[str, Any]) -> str:
     calls, ranks = sum(summary["calls"].values()), len(summary["by_rank"])
-    return f"{summary['format']}: {calls:,} calls of {_counted(ranks, 'rank')}"
+    return f"{summary['format']}: {counted(calls, 'call')} of {counted(ranks, 'rank')}"
 
 
 def _print_notes(notes: list[str]) -> None:
     for note in notes:
         print(f"note: {note}", file=sys.stderr)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _doctor_of_running_job(arguments: argparse.Namespace) -> int:
@@ -86,7 +88,7 @@ def _doctor_of_running_job(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(job, indent=2))
         return int(bool(job["findings"]))
-    print(f"A running job of {_counted(job['ranks'], 'rank')} on {_counted(job['hosts'], 'host')}")
+    print(f"A running job of {counted(job['ranks'], 'rank')} on {counted(job['hosts'], 'host')}")
     verdicts = [finding["text"] for finding in job["findings"]] + job["notes"]
     for text in verdicts or ["Nothing is wrong: no call has failed, or has waited for a second."]:
         print(f"\n{text}")
@@ -100,20 +102,18 @@ def _doctor(arguments: argparse.Namespace) -> int:
     if arguments.pid is not None:
         return _doctor_of_running_job(arguments)
     trace, summary = _load(arguments.path)
-    findings = trace.findings()
-    if not findings and not summary["calls"]:
+    diagnosis = json.loads(trace.diagnosis())
+    if not diagnosis["findings"] and not summary["calls"] and diagnosis["outcome"] == "healthy":
         _print_notes(summary["notes"])
         raise ValueError(f"{arguments.path} has no call to examine")
     if arguments.json:
-        print(json.dumps({"findings": findings, "notes": summary["notes"]}, indent=2))
-        return int(bool(findings))
-    _print_notes(summary["notes"])
-    print(_headline(summary))
-    for finding in findings:
-        print(f"\n{finding['text']}")
-    if not findings:
-        print("Nothing is wrong in what it shows: no mismatch, stuck call, dead rank or straggler.")
-    return int(bool(findings))
+        del diagnosis["waits"]
+        print(json.dumps(diagnosis | {"notes": summary["notes"]}, indent=2))
+    else:
+        evidence = [finding["text"] for finding in diagnosis["findings"]]
+        print(diagnosis["verdict"], *evidence, _headline(summary), sep="\n\n", flush=True)
+        _print_notes(summary["notes"])
+    return int(diagnosis["outcome"] != "healthy")
 
 
 def _summary(arguments: argparse.Namespace) -> int:
@@ -125,23 +125,19 @@ def _summary(arguments: argparse.Namespace) -> int:
     print(_headline(summary))
     tables = {
         "operation": [(row["operation"], row) for row in summary["by_operation"]],
-        "group": [
-            ("/".join(filter(None, [r["group"], r["stream"]])), r) for r in summary["by_group"]
-        ],
+        "group": [(row["title"], row) for row in summary["by_group"]],
         "size": [(f"to {rounded_size(row['most_bytes'])}", row) for row in summary["by_size"]],
     }
     width = max((len(name) for rows in tables.values() for name, _ in rows), default=0) + 2
+    exposed, hidden = summary["exposed_seconds"], summary["hidden_seconds"]
+    times = {"seconds": "seconds"} if summary["timed"] else {}
+    if exposed + hidden > 0:
+        times = {"exposed s": "exposed_seconds", "hidden s": "hidden_seconds"}
     for title, rows in tables.items():
-        heading = f"\n{title:<{width}}{'calls':>12}{'bytes':>12}"
-        if summary["timed"]:
-            heading += f"{'seconds':>12}"
-        print(heading)
+        print(f"\n{title:<{width}}" + "".join(f"{name:>12}" for name in ("calls", "bytes", *times)))
         for name, row in rows:
             cells = f"{name:<{width}}{row['calls']:>12,}{rounded_size(row['bytes']):>12}"
-            if summary["timed"]:
-                cells += f"{row['seconds']:>12.4f}"
-            print(cells)
-    exposed, hidden = summary["exposed_seconds"], summary["hidden_seconds"]
+            print(cells + "".join(f"{row[key]:>12.4f}" for key in times.values()))
     if exposed + hidden > 0:
         share = hidden / (exposed + hidden)
         print(f"\nOver all ranks, {exposed:.4f} s are exposed", end=" ")
@@ -172,21 +168,20 @@ def _write(outputs: dict[Path, Any], source: Path) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     trace, summary = _load(arguments.path)
     _print_notes(summary["notes"])
+    diagnosis = json.loads(trace.diagnosis())
     data = {
         "title": str(arguments.path),
         "headline": _headline(summary),
         "summary": summary,
-        "findings": trace.findings(),
-        "timeline": json.loads(trace.timeline()),
+        "diagnosis": diagnosis,
+        "timeline": json.loads(trace.timeline(diagnosis["suspects"])),
+        "tables": json.loads(trace.tables()),
     }
     # With no "<", no name can end the script element that holds the data.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    folder = Path(__file__).parent
-    page = (
-        (folder / "report.html")
-        .read_text()
-        .replace("/*SCRIPT*/", (folder / "report.js").read_text())
-    )
+    folder = Path(__file__).parent / "report"
+    script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    page = (folder / "page.html").read_text("utf-8").replace("/*SCRIPT*/", script)
     _write({arguments.output: page.replace("/*DATA*/", text).encode}, arguments.path)
     return 0
 
@@ -194,6 +189,11 @@ def _report(arguments: argparse.Namespace) -> int:
 def _export(arguments: argparse.Namespace) -> int:
     trace, summary = _load(arguments.path)
     _print_notes(summary["notes"])
+    reader, operations = _NOT_RUN.get(arguments.format, ("", set()))
+    if not_run := sorted(operations & summary["calls"].keys()):
+        _print_notes([f"{reader} these operations of the export: {', '.join(not_run)}."])
+    if arguments.format != "perfetto" and "unknown" in summary["calls"]:
+        _print_notes(["The calls whose operation is unknown are left out."])
     output = arguments.output or Path(_OUTPUTS[arguments.format])
     ranks = [row["rank"] for row in summary["by_rank"]]
     outputs: dict[str, dict[Path, Any]] = {

@@ -101,5 +101,6 @@ def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[st
                         files.append(file)
         for file in _latest_run(files, notes):
             with refusing(file.name):
-                add(trace, file)
+                if not add(trace, file):
+                    notes.append(f"{file.name}: it ends early; what is there has been used.")
     return trace, notes

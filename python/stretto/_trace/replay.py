@@ -192,5 +192,6 @@ def table(result: dict[str, Any]) -> str:
             line(name, row["calls"], rounded_size(row["bytes"]), [*row["seconds"].values()])
         )
     lines.append(line("whole replay", "", "", [None, *result["seconds"].values()]))
+    lines.append("Each time is that of the rank that took longest, not a sum over the ranks.")
     lines.append("Recorded is from start to finish; replayed is the time in a call and its wait.")
     return "\n".join([*lines, f"All results on {result['ranks']} ranks are right."])

@@ -1,7 +1,6 @@
 """Unpacks one file for the readers."""
 
 import codecs
-import contextlib
 import fcntl
 import gzip
 import io
@@ -16,9 +15,9 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from .. import _core, _text
-from . import pickles
 
 MAX_BYTES = 64 << 30
+MAX_UTF16_BYTES = 256 << 20
 # Beyond RATIO_CHECK_BYTES, text that is compressed more tightly than any trace is refused.
 RATIO_CHECK_BYTES, MAX_RATIO = 128 << 20, 200
 UNPACK_ERRORS = (
@@ -44,6 +43,7 @@ class _Reader:
 
     def __init__(self, stream: IO[bytes], max_bytes: int) -> None:
         self._stream, self._max_bytes = stream, max_bytes
+        self.is_damaged = False
 
     def __call__(self, offset: int, size: int) -> bytes:
         if offset > self._max_bytes:
@@ -51,11 +51,13 @@ class _Reader:
         if offset % (16 << 20) < size and offset > 0 and sys.stderr.isatty():
             print(f"reading: {offset >> 20} MiB\x1b[K", end="\r", file=sys.stderr)
         parts = []
-        with contextlib.suppress(*UNPACK_ERRORS):
+        try:
             self._stream.seek(offset)
             while size > 0 and (part := self._stream.read1(size)):  # type: ignore[attr-defined]
                 parts.append(part)
                 size -= len(part)
+        except UNPACK_ERRORS:
+            self.is_damaged = True
         return b"".join(parts)
 
 
@@ -68,7 +70,8 @@ def _is_locked(stream: IO[bytes]) -> bool:
     return False
 
 
-def add(trace: _core.Trace, file: File) -> None:
+def add(trace: _core.Trace, file: File) -> bool:
+    """Returns False if the compressed data ended early."""
     with file.open() as stream:
         running = _is_locked(stream)
         if _Reader(stream, 2)(0, 2) == b"\x1f\x8b":
@@ -80,12 +83,11 @@ def add(trace: _core.Trace, file: File) -> None:
             MAX_BYTES if start == b"STRETTO\n" else max(RATIO_CHECK_BYTES, MAX_RATIO * file.size)
         )
         read = _Reader(stream, min(max_bytes, MAX_BYTES))
-        # The readers stream UTF-8, so a pickle, which starts with 0x80, or UTF-16 is converted
-        # first.
-        if start.startswith((b"\x80", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            whole = read(0, pickles.MAX_BYTES + 1)
-            if len(whole) > pickles.MAX_BYTES:
-                raise ValueError(f"a pickle or UTF-16 text may have {pickles.MAX_BYTES >> 20} MiB")
-            text = pickles.to_json(whole) if start[0] == 0x80 else _text.decode(whole)
-            read = _Reader(io.BytesIO(text.encode()), MAX_BYTES)
+        # The readers stream UTF-8, so UTF-16 is converted first.
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            whole = read(0, MAX_UTF16_BYTES + 1)
+            if len(whole) > MAX_UTF16_BYTES:
+                raise ValueError(f"text in UTF-16 may have {MAX_UTF16_BYTES >> 20} MiB")
+            read = _Reader(io.BytesIO(_text.decode(whole).encode()), MAX_BYTES)
         trace.add(os.fsencode(file.name), read, running)
+        return not read.is_damaged

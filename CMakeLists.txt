@@ -41,17 +41,23 @@ endif()
 
 # A few large translation units compile three times as fast as many small ones, and let the
 # compiler inline along a call's whole path. A unit takes the folders within its folders too, unless
-# a later unit names them.
+# a later unit names them. The largest comes first, so that it does not end up running alone.
 add_library(stretto_core OBJECT)
 set_target_properties(stretto_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(unit "base;shm" "sched;call;record;status" "comm;group;transport;p2p;coll/shm"
-             "bootstrap;transport/net;transport/ucx;coll/hier" "watch" "cuda" "pipeline" "embedding" "trace")
+foreach(unit "trace" "base;shm" "sched;call;record;status" "comm;group;transport;p2p;coll/shm"
+             "bootstrap;transport/net;transport/ucx;coll/hier" "watch" "cuda" "pipeline" "embedding")
   list(GET unit 0 folder)
   string(MAKE_C_IDENTIFIER ${folder} name)
   list(TRANSFORM unit REPLACE ".+" "src/\\0/*.cpp")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${unit})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
   target_sources(stretto_core PRIVATE ${sources})
+endforeach()
+# These gain little from -O3, which takes longer to compile.
+foreach(name watch cuda pipeline trace)
+  set_source_files_properties(
+    ${PROJECT_BINARY_DIR}/CMakeFiles/stretto_core.dir/Unity/unity_${name}_cxx.cxx
+    PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>")
 endforeach()
 target_sources(stretto_core PRIVATE
   src/kernels/bypass.cpp src/kernels/reduce.cpp src/kernels/rows.cpp src/kernels/parallel.cpp)

@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 
+#include "base/numbers.h"
 #include "status/wait_graph.h"
 
 namespace stretto::detail::trace {

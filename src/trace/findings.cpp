@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "base/numbers.h"
 #include "base/text.h"
 #include "trace/disagreement.h"
 

@@ -306,6 +306,10 @@ def test_real_dumps_give_the_lines_and_where_the_ranks_parted(tmp_path):
 def test_our_record_gives_the_lines_and_where_the_ranks_parted(tmp_path, monkeypatch):
     def body(rank, size):
         work = skip_a_look_alike_call(rank)
+        # Rank 1 exits only after the others have issued the call that it leaves out.
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"issued {rank}", "")
+        store.wait([f"issued {peer}" for peer in range(size)])
         if rank == 1:
             work.wait()
         else:

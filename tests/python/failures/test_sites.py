@@ -279,7 +279,7 @@ def test_a_stack_that_changes_all_the_time_is_read_without_harm():
 @on_world()
 def test_equal_stacks_are_shown_once_with_the_threads_that_run_the_program():
     def prefetch():
-        wait_for("over")
+        time.sleep(6)  # A thread that polled would be at different lines on the ranks.
 
     if rank() != FIRST:
         threading.Thread(target=prefetch).start()
@@ -288,7 +288,6 @@ def test_equal_stacks_are_shown_once_with_the_threads_that_run_the_program():
         return
     set_timeout(1)
     message = error_of(dist.barrier)
-    post("over")
     check(message, "ranks 1-3 are now here", "and on another thread:\n(.*\n)*.* in prefetch")
     assert message.count("in sleep_in_python") == 1 and "Event.wait" not in message
 

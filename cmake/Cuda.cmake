@@ -1,5 +1,5 @@
 # The kernels, where there is an nvcc, as an image inside the library. Nothing links against CUDA:
-# the driver and NCCL are loaded when the first CUDA tensor comes.
+# the driver is loaded when the kernel is first wanted.
 find_program(STRETTO_NVCC nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 option(STRETTO_CUDA "Build the CUDA kernels if nvcc is found" ON)
 set_source_files_properties(src/cuda/image.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

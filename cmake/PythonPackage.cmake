@@ -19,12 +19,13 @@ install(TARGETS stretto _core LIBRARY DESTINATION stretto)
 install(DIRECTORY include/stretto src/torch DESTINATION stretto/_source)
 foreach(
   header
-  base/clock.h base/dtype.h base/errors.h base/numbers.h base/system.h base/text.h
-  bootstrap/group_spec.h call/call.h call/site.h call/streams.h comm/communicator.h comm/process.h
-  cuda/device.h cuda/device_group.h cuda/nccl.h cuda/region.h group/failure.h record/annotation.h
-  sched/exit_hook.h sched/language_hooks.h sched/state_machine.h sched/task.h sched/task_queue.h
-  shm/doorbell.h shm/liveness.h status/thread_state.h transport/net/parents_sockets.h
-  transport/net/two_sided.h watch/announcement.h watch/call_log.h watch/protocol.h watch/watcher.h)
+  base/clock.h base/dtype.h base/errors.h base/numbers.h base/settings.h base/stopwatch.h
+  base/system.h base/text.h bootstrap/group_spec.h call/call.h call/check.h call/site.h
+  call/streams.h comm/communicator.h comm/process.h cuda/all_reduce_kernel.h cuda/device.h
+  cuda/region.h group/failure.h record/annotation.h sched/exit_hook.h sched/language_hooks.h
+  sched/state_machine.h sched/task.h sched/task_queue.h shm/doorbell.h shm/liveness.h
+  status/thread_state.h transport/net/parents_sockets.h transport/net/two_sided.h
+  watch/announcement.h watch/call_log.h watch/protocol.h watch/watcher.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/${header} DESTINATION stretto/_source/${folder})
 endforeach()

@@ -32,8 +32,10 @@ def passes(command: list[str]) -> bool:
 
 def units_to_tidy() -> list[Unit]:
     adapter = [*sorted(units.ADAPTER.rglob("*.cpp")), Path("benchmarks/null_backend.cpp")]
+    torch_flags = units.adapter_flags(units.installed_torch())
     found = [
-        together("adapter", adapter, units.adapter_flags(units.installed_torch())),
+        together("adapter", adapter, torch_flags),
+        together("simulated", sorted(units.SIMULATED.glob("*.cpp")), [*torch_flags, "-Itests"]),
         together("module", sorted(units.BINDINGS.rglob("*.cpp")), units.binding_flags()),
         together("example", [Path("examples/cpp/main.cpp")], units.OWN_FLAGS),
         *units.configured(),

@@ -6,6 +6,7 @@ The random programs run under ThreadSanitizer, because x86 forgives a weakened o
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 COPY = Path("build/mutants")
@@ -40,6 +41,21 @@ def tests_pass() -> bool:
     return done.returncode == 0 and b"[  PASSED  ] 4 tests" in done.stdout
 
 
+def try_each(mutants: dict[str, tuple[Path, str, str, Callable[[], bool]]]) -> str | None:
+    """A mutant has a file, a text in it, what replaces that, and the tests that must fail."""
+    survivors = []
+    for name, (file, text, replacement, still_pass) in mutants.items():
+        source = file.read_text()
+        if source.count(text) != 1:
+            return f"{file} no longer has exactly one {text!r}"
+        file.write_text(source.replace(text, replacement))
+        if still_pass():
+            survivors.append(name)
+        print(f"{name}: {'NOT CAUGHT' if name in survivors else 'caught'}", flush=True)
+        file.write_text(source)
+    return f"{len(survivors)} not caught" if survivors else None
+
+
 def main() -> str | None:
     for name in ("cmake", "include", "src", "tests", "benchmarks"):
         shutil.copytree(name, COPY / name, dirs_exist_ok=True, copy_function=shutil.copy)
@@ -58,17 +74,9 @@ def main() -> str | None:
     subprocess.run([*configure, *options], check=True, stdout=subprocess.DEVNULL)
     if not tests_pass():
         return "the tests fail with nothing broken"
-    survivors = []
-    for name, (file, text, replacement) in MUTANTS.items():
-        source = Path(file).read_text()
-        if source.count(text) != 1:
-            return f"{file} no longer has exactly one {text!r}"
-        (COPY / file).write_text(source.replace(text, replacement))
-        if tests_pass():
-            survivors.append(name)
-        print(f"{name}: {'NOT CAUGHT' if name in survivors else 'caught'}", flush=True)
-        (COPY / file).write_text(source)
-    return f"{len(survivors)} not caught" if survivors else None
+    return try_each(
+        {name: (COPY / file, old, new, tests_pass) for name, (file, old, new) in MUTANTS.items()}
+    )
 
 
 if __name__ == "__main__":

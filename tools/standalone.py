@@ -35,7 +35,11 @@ def single_files() -> list[Unit]:
     in_unity = {member.resolve() for unit in configured for member in unit.members()}
     common = include_flags(configured)
     adapter_flags = units.adapter_flags(units.installed_torch())
-    special = {units.ADAPTER: adapter_flags, units.BINDINGS: units.binding_flags()}
+    special = {
+        units.ADAPTER: adapter_flags,
+        units.BINDINGS: units.binding_flags(),
+        units.SIMULATED: [*adapter_flags, "-Itests"],
+    }
     found = []
     for file in sorted(file for folder in FOLDERS for file in Path(folder).rglob("*")):
         flags = next((special[folder] for folder in file.parents if folder in special), None)

@@ -15,6 +15,7 @@ import pybind11
 
 BUILD = Path("build/core")
 ADAPTER = Path("src/torch")
+SIMULATED = Path("tests/simulated")
 BINDINGS = Path("src/python")
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 OWN_FLAGS = ["-std=c++20", "-Iinclude", "-Isrc", '-DSTRETTO_VERSION=""']

@@ -4,8 +4,11 @@ import functools
 import os
 import signal
 import sys
+from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 from . import _adapter, _backend_type, _flight_recorder, _process, _ucx
@@ -31,6 +34,24 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
         world,
         [backend for backend in map(backend_of, others) if backend is not None],
         adapter.Traits(asked_as, _ucx.bundled_library(), takes_cuda=takes_cuda),
+    )
+
+
+def host_backend(group: dist.ProcessGroup, name: str) -> Any:
+    """The group's backend for the CPU if that is Stretto's, or else a new one for the same ranks.
+
+    Then it is collective, and `name` must be one that the group has not used before.
+    """
+    adapter = load_adapter()
+    if (backend := backend_of(group)) is not None:
+        return backend
+    store = PrefixStore(name, c10d._get_process_group_store(group))
+    ranks = dist.get_process_group_ranks(group)
+    theirs: Any = group._get_backend(group._device_types[0])
+    timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
+    traits = adapter.Traits(asked_as="stretto", bundled_ucx=_ucx.bundled_library())
+    return adapter.make_backend(
+        store, group.rank(), group.size(), name, timeout, ranks, None, [], traits
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from . import _releases
+from . import _devices, _releases
 from ._groups import backend_of, is_strettos, unwrapped
 
 _UCC = ProcessGroup.BackendType.UCC
@@ -20,6 +20,8 @@ def install() -> None:
     _report_as_gloo()
     _keep_backends_apart()
     _answer_for_bound_device()
+    _forward_device_tensors()
+    _releases.never_split_other_backends_from_ours()
 
 
 def _report_as_gloo() -> None:
@@ -68,5 +70,19 @@ def _answer_for_bound_device() -> None:
         bound = self.bound_device_id
         if bound and is_strettos(backend) and torch.device(bound.type) not in self._device_types:
             original(self, bound, backend_type, backend)
+
+    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
+
+
+def _forward_device_tensors() -> None:
+    """PyTorch files one backend under all of a group's devices. The GPU gets a forwarder."""
+    original = ProcessGroup._register_backend
+
+    def _register_backend(
+        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
+    ) -> None:
+        if is_strettos(backend):
+            backend = _devices.make_forwarder(self, unwrapped(backend), device) or backend
+        original(self, device, backend_type, backend)
 
     ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]

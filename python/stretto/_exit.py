@@ -1,12 +1,13 @@
 """Tells the runtime when this process ends, and with which status."""
 
 import atexit
+import functools
 import multiprocessing
 import multiprocessing.util
 import os
 from typing import Any, NoReturn
 
-from . import _exceptions
+from . import _adapter, _exceptions
 
 
 class _AfterExitHandlers:
@@ -32,10 +33,25 @@ def _report_status_of_worker(adapter: Any) -> None:
     exit_at_once = os._exit
 
     def report_and_exit(status: int) -> NoReturn:
+        status = adapter.status_for_hard_exit(status)
         adapter.finish_exit(status)
         exit_at_once(status)
 
     os._exit = report_and_exit
+
+
+@functools.cache
+def hook_hard_exit() -> None:
+    """Has `os._exit(0)` wait for the watchers, to which the rank would otherwise look killed."""
+    exit_at_once = os._exit
+
+    def finish_and_exit(status: int) -> NoReturn:
+        if status == 0:
+            _adapter.load().stop_watching()
+            status = _adapter.load().status_for_hard_exit(status)
+        exit_at_once(status)
+
+    os._exit = finish_and_exit
 
 
 def install(adapter: Any) -> None:

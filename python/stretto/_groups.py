@@ -23,7 +23,7 @@ def backend_of(group: dist.ProcessGroup) -> Any | None:
     if _CPU not in group._device_types:
         return None
     backend = group._get_backend(_CPU)
-    return unwrapped(backend) if is_strettos(backend) else None
+    return unwrapped(backend).host if is_strettos(backend) else None
 
 
 def serves(group: dist.ProcessGroup | None = None) -> bool:
@@ -41,6 +41,12 @@ def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"this rank is not in the group that it passed ({group!r})")
     return group
+
+
+def device_for_numbers(group: dist.ProcessGroup) -> torch.device:
+    """The CPU, unless the group takes only the tensors of another device."""
+    types = [device.type for device in group._device_types]
+    return torch.device("cpu" if "cpu" in types or not types else types[0])
 
 
 def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:

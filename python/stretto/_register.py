@@ -5,15 +5,21 @@ import sys
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
+_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 _RANKS_OF_LAUNCHERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
-def _has_gpu() -> bool:
-    """Without starting CUDA, which a forked child could then not use."""
+def accelerator() -> tuple[str, str] | None:
+    """The type of device that this process sees, and PyTorch's backend for it.
+
+    It does not start CUDA, which a forked child could then not use. ROCm goes by the same names.
+    """
     import torch
 
-    has_driver = any(os.access(path, os.F_OK) for path in ("/dev/nvidiactl", "/dev/dxg"))
-    return has_driver and torch.version.cuda is not None and torch.cuda.device_count() > 0
+    has_driver = any(os.access(path, os.F_OK) for path in _DRIVERS)
+    is_built_for_it = torch.version.cuda is not None or torch.version.hip is not None
+    has_gpu = has_driver and is_built_for_it and torch.cuda.device_count() > 0
+    return ("cuda", "nccl") if has_gpu else None
 
 
 def register(name: str = "stretto") -> None:
@@ -21,14 +27,23 @@ def register(name: str = "stretto") -> None:
 
     from . import _releases
 
-    def create(options: object, _backend_options: object) -> object:
-        from . import _backend
+    found = accelerator()
 
-        return _backend.create(options, name, takes_cuda=name == "stretto" and _has_gpu())
+    def create(options: object, backend_options: object) -> object:
+        from . import _backend, _devices
+
+        takes_cuda = name == "stretto" and found is not None
+        if takes_cuda:
+            _devices.note_request(options, backend_options)
+        return _backend.create(options, name, takes_cuda=takes_cuda)
 
     # Without a GPU, CUDA must be left out: ShardedTensor would gather there. It knows that "gloo"
     # is for the CPU, so that name keeps both of Gloo's devices.
-    devices = ["cpu", "cuda"] if name == "gloo" or _has_gpu() else ["cpu"]
+    devices = ["cpu"]
+    if name == "gloo":
+        devices.append("cuda")
+    elif found is not None:
+        devices.append(found[0])
     plugin = _releases.plugin_name(name)
     Backend.register_backend(plugin, create, extended_api=True, devices=devices)  # type: ignore[arg-type]
     # TorchRec takes a group of the type CUSTOM for a test double, and DDP casts one of the type

@@ -1,6 +1,9 @@
 """What differs between the releases of PyTorch, in Python. src/torch/releases.h has the rest."""
 
+import copy
 import functools
+import inspect
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -77,6 +80,53 @@ def type_of_plugin(group: ProcessGroup, given: Any, wanted: Any) -> Any:
     if group.name() in ("custom", "undefined", "gloo"):
         group._set_default_backend(wanted)
     return wanted
+
+
+def create_backend(name: str, request: Any, options: Any, split_from: Any) -> Any:
+    """Makes the backend of that name as a new group would. Before 2.14, NCCL's is no plugin."""
+    if HAS_BACKEND_REGISTRY:
+        _internals.Backend._ensure_backend_registered(name)
+        request.split_from = split_from
+    if name.upper() in Backend._plugins:
+        return Backend._plugins[name.upper()].creator_fn(request, options)
+    options = options or _internals.ProcessGroupNCCL.Options()
+    options._timeout = request.timeout
+    options.global_ranks_in_group = request.global_ranks_in_group
+    options.group_name = request.group_id
+    return _internals.ProcessGroupNCCL(
+        request.store, request.group_rank, request.group_size, options
+    )
+
+
+def connecting_lazily(name: str, options: Any) -> tuple[str, Any]:
+    """The backend and options with which only the ranks that a call needs are connected.
+
+    From 2.15, "nccl" connects all of a group's ranks when it is made. That release still has the
+    older backend, and 2.16 has an option.
+    """
+    if name != "nccl" or not HAS_BACKEND_REGISTRY:
+        return name, options
+    _internals.Backend._ensure_backend_registered("nccl-legacy")
+    if "NCCL-LEGACY" in Backend._plugins and os.environ.get("TORCH_DIST_USE_NCCL2") != "1":
+        return "nccl-legacy", options
+    options = copy.copy(options) if options else _internals.ProcessGroupNCCL.Options()
+    if hasattr(options, "lazy_init"):
+        options.lazy_init = True
+    return "nccl-lazy", options
+
+
+def never_split_other_backends_from_ours() -> None:
+    """Before 2.15, a new group of any backend is split from the world's backend for its
+    `device_id`, and NCCL's takes only its own kind. So no group is split from Stretto's."""
+    original: Callable[..., Any] = c10d._get_split_source
+    if "requested_backend" in inspect.signature(original).parameters:
+        return
+
+    def _get_split_source(*arguments: Any) -> Any:
+        source = original(*arguments)
+        return None if _groups.is_strettos(source) else source
+
+    c10d._get_split_source = _get_split_source  # type: ignore[assignment]
 
 
 def support_plugin(register: Callable[[], None]) -> None:

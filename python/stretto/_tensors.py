@@ -125,7 +125,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | 
 
 
 torch.library.define("stretto::all_reduce", "(Tensor x, Tensor? residual, str group) -> Tensor")
-torch.library.impl("stretto::all_reduce", ["cpu", "cuda"], _compute)
+torch.library.impl("stretto::all_reduce", "default", _compute)
 # Or else a compiled rank that ignores the result would skip the call, or make it out of turn.
 torch.library._register_effectful_op("stretto::all_reduce", EffectType.ORDERED)
 torch.library.register_fake("stretto::all_reduce", _allocate)

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,18 +42,17 @@ class _Watch:
         self._aborts = aborts
         self._adapter: Any = None  # It is set while a world is being watched.
         self._timeout = dist.default_pg_timeout
-        self._has_hooked_exit = False
 
     def start(self, world: ProcessGroup, timeout: timedelta | None) -> None:
         if str(c10d._world.pg_map[world][0]) in _SIMULATED:
             return
         if not _releases.HAS_HOOKS:
             raise RuntimeError(f"it needs PyTorch 2.14 or newer, and this is {torch.__version__}")
-        from . import _process, _ucx
+        from . import _exit, _process, _ucx
 
         adapter = _process.prepare()
         adapter.observe_waits_for_work(dist.Work)
-        self._leave_before_hard_exit()
+        _exit.hook_hard_exit()
         self._timeout = timeout or dist.default_pg_timeout
         adapter.start_watching(
             store=c10d._world.pg_map[world][1],
@@ -98,20 +96,6 @@ class _Watch:
         ]
         if backends:
             self._adapter.watch_group(group, group.group_name, backends)
-
-    def _leave_before_hard_exit(self) -> None:
-        """Otherwise a rank that ends well with `os._exit(0)` would look killed."""
-        if self._has_hooked_exit:
-            return
-        self._has_hooked_exit = True
-        exit_at_once = os._exit
-
-        def leave_and_exit(status: int) -> NoReturn:
-            if status == 0:
-                self.stop()
-            exit_at_once(status)
-
-        os._exit = leave_and_exit
 
 
 def install(*, aborts: bool) -> None:

@@ -13,7 +13,7 @@ namespace stretto::detail {
 // A shared library that is loaded when it is first needed, and never unloaded.
 class Library {
  public:
-  // `need` starts the message if the library cannot be loaded, as in "CUDA tensors need".
+  // `need` starts the message if the library cannot be loaded, as in "the CUDA kernel needs".
   Library(std::string name, std::string_view need)
       : name_(std::move(name)), handle_(dlopen(name_.c_str(), RTLD_NOW)) {
     if (handle_ == nullptr) throw Error(ErrorKind::kSystem, cat(need, " ", name_, ": ", dlerror()));

@@ -36,7 +36,7 @@ std::string describe(Signature signature, std::size_t count, int tag) {
   if (op == Op::kBarrier) return "barrier()";
   std::string text = cat(name_of(op), "(", name_of(signature.dtype), "[", count, "]");
   const bool is_watched = (signature.flags & Signature::kWatched) != 0;
-  if (reduces(op) && !is_watched) text += cat(", ", name_of(signature.reduction));
+  if (reduces(op) && signature.knows_reduction()) text += cat(", ", name_of(signature.reduction));
   if (has_root(op)) text += cat(", root ", signature.root);
   if (is_transfer(op)) {
     text += op == Op::kSend ? ", to " : ", from ";
@@ -44,7 +44,6 @@ std::string describe(Signature signature, std::size_t count, int tag) {
     if (!is_watched) text += cat(", tag ", tag);
   }
   text += ')';
-  if ((signature.flags & Signature::kListed) != 0) text += " with a list";
   if ((signature.flags & Signature::kSparse) != 0) return cat("a sparse all_reduce, as ", text);
   if ((signature.flags & Signature::kMoreFollow) != 0) text += " with more tensors to follow";
   return text;

@@ -60,9 +60,9 @@ struct alignas(8) Signature {
   enum Flags : std::uint8_t {
     kMoreFollow = 1,  // Another part of the same call comes next.
     kSparse = 2,      // A part of a sparse all-reduce.
-    kHeaderOnly = 4,  // The data is on a GPU and moves by other means.
-    kListed = 8,      // With kHeaderOnly: the segments are separate tensors on the GPU.
-    kWatched = 16,    // Another backend carries the call, and its reduction and tag are unknown.
+    // The values 4 and 8 are taken: records of version 1 have them for calls on a GPU.
+    kWatched = 16,    // Another backend carries the call, and its tag is unknown.
+    kForwarded = 32,  // With kWatched: Stretto has passed the call on, and so knows its reduction.
   };
 
   Op op = Op::kBarrier;
@@ -71,7 +71,7 @@ struct alignas(8) Signature {
   std::uint8_t flags = 0;
   std::int32_t root = 0;  // The peer, for send and receive.
 
-  bool moves_data() const { return (flags & kHeaderOnly) == 0; }
+  bool knows_reduction() const { return (flags & (kWatched | kForwarded)) != kWatched; }
   std::uint64_t word() const { return std::bit_cast<std::uint64_t>(*this); }
 };
 
@@ -123,7 +123,7 @@ struct Call {
 
   // The size of a send or a receive.
   std::size_t bytes_moved() const {
-    return signature.moves_data() ? std::max(in.count, out.count) * size_of(signature.dtype) : 0;
+    return std::max(in.count, out.count) * size_of(signature.dtype);
   }
 
   // Protocols call it before each step that touches the buffers.
@@ -138,18 +138,14 @@ struct Call {
   const BufferGuard* guard = nullptr;
   double factor = 1;
   int tag = 0;
-  mutable Site site;    // The entrance that the call comes through sets it.
-  bool queued = false;  // The call may start well after it was issued.
-  // A receive from any source goes on waiting when all other ranks have left cleanly.
-  bool only_deaths = false;
+  mutable Site site;                // The entrance that the call comes through sets it.
+  bool queued = false;              // The call may start well after it was issued.
   mutable std::uint64_t entry = 0;  // The call's position in the record's file, plus one.
-  // With kHeaderOnly: the name of the call's stream, on which the ranks must also agree.
-  const std::string* device_stream = nullptr;
-  Duration timeout = {};  // Zero means the group's.
+  Duration timeout = {};            // Zero means the group's.
 };
 
 // A copy of a Call that owns its lists of segments.
-struct OwnedCall {
+struct STRETTO_API OwnedCall {
   OwnedCall(const Call& original, int size);
   OwnedCall(const OwnedCall&) = delete;
   OwnedCall& operator=(const OwnedCall&) = delete;
@@ -185,8 +181,6 @@ class STRETTO_API CallSequence {
   virtual const Call* first() const { return nullptr; }
   // The scheduler calls it once, when the sequence has finished or failed.
   virtual void ended(const std::optional<Error>& /*error*/, int /*source*/) {}
-  // True if the last Call continues on a GPU, and the sequence will record its end itself.
-  virtual bool takes_over_end(std::uint64_t /*last_entry*/) { return false; }
 
   std::uint64_t entry = 0;  // Call::entry of the first Call.
   Site site;                // Where the program issued it.

@@ -46,6 +46,15 @@ std::vector<Counts> counts_of(const Call& call, int rank, int size) {
   return counts;
 }
 
+std::uint64_t balance_of(std::span<const Counts> counts, int rank) {
+  std::uint64_t balance = 0;
+  for (int peer = 0; peer < std::ssize(counts); ++peer) {
+    balance += segment_hash(rank, peer, counts[peer].sent);
+    balance -= segment_hash(peer, rank, counts[peer].expected);
+  }
+  return balance;
+}
+
 std::string describe_calls(std::vector<RanksAndCall> calls) {
   std::ranges::stable_sort(calls, {}, [](const RanksAndCall& each) { return each.ranks.size(); });
   std::string text;
@@ -105,22 +114,6 @@ std::optional<Mismatch> compare_counts(Op op, const std::vector<int>& global_ran
   if (found == 0) return std::nullopt;
   if (found > kMaxShown) text += cat("; and ", found - kMaxShown, " more pairs");
   return Mismatch{{ranks.begin(), ranks.end()}, text};
-}
-
-std::optional<Mismatch> compare_streams(const std::string& call,
-                                        const std::vector<int>& global_ranks,
-                                        const std::function<std::string_view(int rank)>& stream) {
-  const auto where = [&](int rank) {
-    return stream(rank).empty() ? "no stream" : "the stream " + quote(stream(rank));
-  };
-  for (int rank = 1; rank < std::ssize(global_ranks); ++rank) {
-    if (stream(rank) == stream(0)) continue;
-    return Mismatch{{rank},
-                    cat("rank ", global_ranks[rank], " called ", call, " on ", where(rank),
-                        ", but rank ", global_ranks[0], " on ", where(0),
-                        ". Ranks must issue a group's CUDA calls in one order.")};
-  }
-  return std::nullopt;
 }
 
 }  // namespace stretto::detail

@@ -8,7 +8,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/numbers.h"
@@ -63,9 +62,8 @@ struct Counts {
 // Indexed by peer.
 std::vector<Counts> counts_of(const Call& call, int rank, int size);
 
-inline std::string_view device_stream_of(const Call& call) {
-  return call.device_stream != nullptr ? *call.device_stream : std::string_view();
-}
+// The balance of a call with these counts.
+std::uint64_t balance_of(std::span<const Counts> counts, int rank);
 
 // Global ranks that all made the call that is described.
 struct RanksAndCall {
@@ -83,16 +81,12 @@ struct Mismatch {
   std::string text;
 };
 
-// The three functions below return nothing if the ranks agree. Their arguments are indexed by group
+// The two functions below return nothing if the ranks agree. Their arguments are indexed by group
 // rank, and their texts use global ranks.
 std::optional<Mismatch> compare_signatures(std::span<const SignatureAndCount> calls,
                                            const std::vector<int>& global_ranks, bool loose_dtypes);
 // `counts(rank)` returns that rank's counts_of.
 std::optional<Mismatch> compare_counts(Op op, const std::vector<int>& global_ranks,
                                        const std::function<const Counts*(int rank)>& counts);
-// `call` is the description of the call, and `stream(rank)` returns that rank's device_stream_of.
-std::optional<Mismatch> compare_streams(const std::string& call,
-                                        const std::vector<int>& global_ranks,
-                                        const std::function<std::string_view(int rank)>& stream);
 
 }  // namespace stretto::detail

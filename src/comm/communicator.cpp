@@ -93,6 +93,10 @@ bool Communicator::all_ranks_take_cuda() const { return parts_->all_ranks_take_c
 
 const GroupOptions& Communicator::options() const { return parts_->state->options(); }
 
+const std::string& Communicator::name() const { return parts_->state->name(); }
+
+std::string Communicator::label() const { return parts_->state->label(); }
+
 Duration Communicator::timeout() const { return parts_->state->timeout(); }
 
 void Communicator::set_timeout(Duration timeout) { parts_->state->set_timeout(timeout); }
@@ -111,9 +115,9 @@ void Communicator::abort() {
               .text = cat(group.label(), " was aborted by rank ", group.global(rank_))});
 }
 
-void Communicator::fail(ErrorKind kind, const std::string& reason) {
+void Communicator::fail(ErrorKind kind, const std::vector<int>& at_fault, const std::string& text) {
   GroupState& group = *parts_->state;
-  group.fail({.kind = kind, .ranks = {rank_}, .text = cat(group.label(), ": ", reason)});
+  group.fail({.kind = kind, .ranks = group.in_group(at_fault), .text = text});
 }
 
 void Communicator::note_refusal(const std::string& reason) const {

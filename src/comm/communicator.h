@@ -48,6 +48,9 @@ class STRETTO_API Communicator final : public ExitHook {
   std::uint64_t id() const;
   // The options that the group was made with.
   const GroupOptions& options() const;
+  // Its name in messages, and `group "dp"`.
+  const std::string& name() const;
+  std::string label() const;
   bool spans_hosts() const { return spans_hosts_; }
   // Whether every rank said so when it joined. Ranks may differ in whether they see a GPU.
   bool all_ranks_take_cuda() const;
@@ -65,9 +68,10 @@ class STRETTO_API Communicator final : public ExitHook {
   // The calls must be valid. A send or a receive is a sequence of exactly one.
   std::shared_ptr<Task> submit(TaskKind kind, std::unique_ptr<CallSequence> calls);
 
-  // These two fail the group on all ranks. The group's name is put before `reason`.
+  // These two fail the group on all ranks. `at_fault` are global ranks, of which those outside the
+  // group are left out, and `text` is the whole message.
   void abort();
-  void fail(ErrorKind kind, const std::string& reason);
+  void fail(ErrorKind kind, const std::vector<int>& at_fault, const std::string& text);
   // Tells the peers, should they come to wait for this rank, that a call of its has been refused.
   void note_refusal(const std::string& reason) const;
   // Why the group refuses calls, if it does.

@@ -1,11 +1,16 @@
 #include "comm/process.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <thread>
+#include <utility>
 
+#include "base/text.h"
 #include "sched/runtime.h"
 #include "stretto/group.h"
 
@@ -18,6 +23,7 @@ namespace {
 std::mutex runtime_mutex;
 Runtime* the_runtime = nullptr;
 LanguageHooks* the_hooks = nullptr;
+std::string& reason_to_fail = *new std::string;
 
 Runtime* existing_runtime() {
   const std::scoped_lock lock(runtime_mutex);
@@ -25,12 +31,17 @@ Runtime* existing_runtime() {
 }
 
 void finish_exit_with_status(int status, void* /*argument*/) {
-  finish_exit(status == 0 ? ExitState::kClean : ExitState::kError);
+  const int final_status = final_exit_status(status);
+  finish_exit(final_status == 0 ? ExitState::kClean : ExitState::kError);
+  if (final_status == status) return;
+  std::fflush(nullptr);
+  _exit(final_status);
 }
 
 void forget_runtime_in_child() {
   if (the_runtime != nullptr) the_runtime->endpoint().self()->mapping().make_private();
   the_runtime = nullptr;
+  reason_to_fail.clear();
   runtime_mutex.unlock();
 }
 
@@ -78,6 +89,27 @@ void announce_mpi_finalize() {
   if (Runtime* const runtime = existing_runtime()) {
     runtime->endpoint().self()->header().liveness.announce_mpi_finalize();
   }
+}
+
+void forbid_success(std::string reason) {
+  const std::scoped_lock lock(runtime_mutex);
+  reason_to_fail = std::move(reason);
+}
+
+int final_exit_status(int status) {
+  const std::scoped_lock lock(runtime_mutex);
+  if (status != 0 || reason_to_fail.empty()) return status;
+  warn(cat("this process exits with the status 1, because ", reason_to_fail));
+  return 1;
+}
+
+void end_stuck_process() {
+  Runtime& runtime = process_runtime();
+  runtime.record().note_exit_state(ExitState::kError);
+  runtime.endpoint().self()->header().liveness.announce(ExitState::kError, false);
+  // The launcher will end the other ranks, which should have the time to print.
+  std::this_thread::sleep_for(4 * kTick);
+  _exit(1);
 }
 
 void finish_exit(ExitState state) {

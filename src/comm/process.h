@@ -2,6 +2,7 @@
 
 // The one runtime that a process's groups share, and the end of that process.
 
+#include <string>
 #include <string_view>
 
 #include "base/clock.h"
@@ -32,6 +33,17 @@ void record_span(std::string_view label, Duration begin);
 
 // Tells the ranks on this host that they would wait for this process in vain.
 STRETTO_API void announce_mpi_finalize();
+
+// From now on the process exits with the status 1 in place of 0, and prints `reason` as it does.
+STRETTO_API void forbid_success(std::string reason);
+// Takes that back.
+inline void allow_success() { forbid_success(""); }
+// The status with which to exit in place of `status`. If that differs, it prints the reason. exit()
+// asks it too.
+STRETTO_API int final_exit_status(int status);
+
+// Exits with the status 1. The program's threads are stuck, so nothing of the program's runs.
+[[noreturn]] STRETTO_API void end_stuck_process();
 
 // Closes every group, and tells the peers that this process is gone. exit() calls it too.
 STRETTO_API void finish_exit(ExitState state);

@@ -37,7 +37,7 @@ class RecordedCalls final : public CallSequence {
   std::span<const Call> upcoming() const override { return inner_->upcoming(); }
 
   void ended(const std::optional<Error>& error, int source) override {
-    if (running_ == 0 || (!error && inner_->takes_over_end(running_))) return;
+    if (running_ == 0) return;
     logger_.record->add(record::Kind::kEnd, std::exchange(running_, 0), source,
                         error ? std::optional(error->kind()) : std::nullopt);
   }

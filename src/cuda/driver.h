@@ -11,17 +11,19 @@ namespace stretto::detail::cuda {
 
 struct Driver {
   using Opaque = std::array<char, 64>;
-  static constexpr int kNotReady = 600;
   static constexpr int kCaptureIsImplicit = 906;
   static constexpr int kRelaxedCapture = 2;
   static constexpr unsigned kNonBlockingStream = 1;
-  static constexpr unsigned kUntimedEvent = 2;
   static constexpr unsigned kPortableAndMapped = 3;
   static constexpr unsigned kWithPeerAccess = 1;
+  static constexpr int kHasNativeAtomics = 3;
 
   int (*init)(unsigned flags);
   int (*error_text)(int result, const char** text);
   int (*get_device)(int* device, int index);
+  int (*get_bus_id)(char* id, int bytes, int device);
+  int (*find_device)(int* device, const char* bus_id);
+  int (*get_link_attribute)(int* value, int attribute, int from, int to);
   int (*retain_context)(void** context, int device);
   int (*push_context)(void* context);
   int (*pop_context)(void** context);
@@ -29,13 +31,7 @@ struct Driver {
   int (*new_stream)(void** stream, unsigned flags);
   int (*drop_stream)(void* stream);
   int (*capture_status)(void* stream, int* status, std::uint64_t* id);
-  int (*wait)(void* stream, void* event, unsigned flags);
   int (*synchronize)(void* stream);
-  int (*synchronize_all)();
-  int (*new_event)(void** event, unsigned flags);
-  int (*drop_event)(void* event);
-  int (*record)(void* event, void* stream);
-  int (*query)(void* event);
   int (*allocate)(void** memory, std::size_t bytes);
   int (*fill)(void* memory, unsigned char value, std::size_t bytes, void* stream);
   int (*allocate_host)(void** memory, std::size_t bytes, unsigned flags);
@@ -49,3 +45,29 @@ struct Driver {
 };
 
 }  // namespace stretto::detail::cuda
+
+// Each member of Driver, with its symbol.
+#define STRETTO_DRIVER_SYMBOLS(visit)                          \
+  visit(init, cuInit);                                         \
+  visit(error_text, cuGetErrorString);                         \
+  visit(get_device, cuDeviceGet);                              \
+  visit(get_bus_id, cuDeviceGetPCIBusId);                      \
+  visit(find_device, cuDeviceGetByPCIBusId);                   \
+  visit(get_link_attribute, cuDeviceGetP2PAttribute);          \
+  visit(retain_context, cuDevicePrimaryCtxRetain);             \
+  visit(push_context, cuCtxPushCurrent_v2);                    \
+  visit(pop_context, cuCtxPopCurrent_v2);                      \
+  visit(swap_capture_mode, cuThreadExchangeStreamCaptureMode); \
+  visit(new_stream, cuStreamCreate);                           \
+  visit(drop_stream, cuStreamDestroy_v2);                      \
+  visit(capture_status, cuStreamGetCaptureInfo);               \
+  visit(synchronize, cuStreamSynchronize);                     \
+  visit(allocate, cuMemAlloc_v2);                              \
+  visit(fill, cuMemsetD8Async);                                \
+  visit(allocate_host, cuMemHostAlloc);                        \
+  visit(export_memory, cuIpcGetMemHandle);                     \
+  visit(import_memory, cuIpcOpenMemHandle_v2);                 \
+  visit(close_memory, cuIpcCloseMemHandle);                    \
+  visit(load_module, cuModuleLoadData);                        \
+  visit(find_kernel, cuModuleGetFunction);                     \
+  visit(launch, cuLaunchKernel)

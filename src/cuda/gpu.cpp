@@ -1,15 +1,17 @@
+#include <mutex>
+
 #include "base/library.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "cuda/symbols.h"
 
 namespace stretto::detail::cuda {
 namespace {
 
 const Driver& driver() {
   static const Driver loaded = [] {
-    const Library library("libcuda.so.1", "CUDA tensors need");
+    const Library library("libcuda.so.1", "the CUDA kernel needs");
     Driver found{};
 #define STRETTO_FIND(member, symbol) library.find(found.member, #symbol)
     STRETTO_DRIVER_SYMBOLS(STRETTO_FIND);
@@ -51,17 +53,9 @@ class Current {
 class Gpu final : public Device {
  public:
   explicit Gpu(int index) {
-    int device = 0;
     check_driver(driver().init(0), "start");
-    check_driver(driver().get_device(&device, index), "find the GPU");
-    check_driver(driver().retain_context(&context_, device), "open the GPU");
-  }
-
-  std::shared_ptr<void> new_stream() override {
-    const Current current(context_);
-    void* stream = nullptr;
-    check_driver(driver().new_stream(&stream, Driver::kNonBlockingStream), "make a stream");
-    return owned(stream, driver().drop_stream);
+    check_driver(driver().get_device(&device_, index), "find the GPU");
+    check_driver(driver().retain_context(&context_, device_), "open the GPU");
   }
 
   std::uint64_t capture_of(StreamHandle stream) override {
@@ -73,57 +67,30 @@ class Gpu final : public Device {
     return status != 0 ? id + 1 : 0;
   }
 
-  Event record(StreamHandle stream) override {
+  Handle share(std::size_t bytes) override {
     const Current current(context_);
-    void* handle = nullptr;
-    check_driver(driver().new_event(&handle, Driver::kUntimedEvent), "make an event");
-    Event event = owned(handle, driver().drop_event);
-    check_driver(driver().record(handle, stream), "record an event");
-    return event;
-  }
-
-  void wait(StreamHandle stream, const Event& event) override {
-    const Current current(context_);
-    check_driver(driver().wait(stream, event.get(), 0), "wait for an event");
-  }
-
-  bool is_done(const Event& event) override {
-    const Current current(context_);
-    const int result = driver().query(event.get());
-    if (result != Driver::kNotReady) check_driver(result, "finish its work");
-    return result == 0;
-  }
-
-  void synchronize_all() override {
-    const Current current(context_);
-    check_driver(driver().synchronize_all(), "finish its work");
-  }
-
-  // The kernel is loaded here, because loading it later could wait for one that spins.
-  std::optional<Handle> share(std::size_t bytes) override {
-    const Current current(context_);
-    std::call_once(loaded_, [&] {
-      void* module = nullptr;
-      if (kernel_image().empty() || driver().load_module(&module, kernel_image().data()) != 0)
-        return;
-      driver().find_kernel(&kernel_, module, "stretto_all_reduce");
-    });
-    if (kernel_ == nullptr) return std::nullopt;
+    // Loading the kernel at its first launch could wait for a peer's, which spins.
+    std::call_once(loaded_, [&] { load_kernel(); });
     Handle handle = {.process = this_process()};
-    const auto stream = new_stream();
+    check_driver(driver().get_bus_id(handle.bus_id.data(), handle.bus_id.size(), device_),
+                 "identify the GPU");
+    void* stream = nullptr;
+    check_driver(driver().new_stream(&stream, Driver::kNonBlockingStream), "make a stream");
+    const auto owner_of_stream = owned(stream, driver().drop_stream);
     check_driver(driver().allocate(&handle.address, bytes), "allocate memory");
-    check_driver(driver().fill(handle.address, 0, bytes, stream.get()), "clear memory");
-    check_driver(driver().synchronize(stream.get()), "clear memory");
-    return driver().export_memory(&handle.opaque, handle.address) == 0 ? std::optional(handle)
-                                                                       : std::nullopt;
+    check_driver(driver().fill(handle.address, 0, bytes, stream), "clear memory");
+    check_driver(driver().synchronize(stream), "clear memory");
+    check_driver(driver().export_memory(&handle.opaque, handle.address), "share memory");
+    return handle;
   }
 
   std::shared_ptr<void> open(const Handle& handle) override {
-    if (handle.process == this_process()) return {handle.address, [](void*) {}};
     const Current current(context_);
+    require_atomics_on(handle.bus_id.data());
+    if (handle.process == this_process()) return {handle.address, [](void*) {}};
     void* memory = nullptr;
-    if (driver().import_memory(&memory, handle.opaque, Driver::kWithPeerAccess) != 0)
-      return nullptr;
+    check_driver(driver().import_memory(&memory, handle.opaque, Driver::kWithPeerAccess),
+                 "map a peer's memory");
     return owned(memory, driver().close_memory);
   }
 
@@ -143,15 +110,34 @@ class Gpu final : public Device {
         "launch a kernel");
   }
 
-  void with_nccl(const std::function<void(const Nccl&)>& use) override {
-    const Current current(context_);
-    use(system_nccl());
-  }
-
  private:
   static std::uint64_t this_process() {
     static const std::uint64_t id = random_id();
     return id;
+  }
+
+  void load_kernel() {
+    if (kernel_image().empty())
+      throw Error(ErrorKind::kSystem, "Stretto has no kernel, because it was built without nvcc");
+    void* module = nullptr;
+    check_driver(driver().load_module(&module, kernel_image().data()), "load the kernel");
+    check_driver(driver().find_kernel(&kernel_, module, "stretto_all_reduce"), "find the kernel");
+  }
+
+  // The kernel's flags are atomics of system scope in a peer's memory, which CUDA guarantees only
+  // over links that have this attribute, such as NVLink.
+  void require_atomics_on(const char* bus_id) const {
+    int peer = 0;
+    check_driver(driver().find_device(&peer, bus_id), "see a peer's GPU");
+    if (peer == device_) return;
+    int has_atomics = 0;
+    check_driver(
+        driver().get_link_attribute(&has_atomics, Driver::kHasNativeAtomics, device_, peer),
+        "ask about the link to a peer's GPU");
+    if (has_atomics == 0) {
+      throw Error(ErrorKind::kSystem,
+                  cat("the link to the GPU at ", bus_id, " has no native atomics"));
+    }
   }
 
   std::shared_ptr<void> owned(void* handle, int (*drop)(void*)) const {
@@ -161,6 +147,7 @@ class Gpu final : public Device {
             }};
   }
 
+  int device_ = 0;
   void* context_ = nullptr;
   std::once_flag loaded_;
   void* kernel_ = nullptr;

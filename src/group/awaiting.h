@@ -32,7 +32,6 @@ struct Awaiting {
 
   std::vector<int> ranks = {};  // The group ranks without which it cannot take its next step.
   bool any = false;             // One of those ranks is enough.
-  bool only_deaths = false;     // See Call::only_deaths.
 
   std::uint64_t progress = 0;   // Changes when the call advances, which restarts its timeout.
   Duration timeout = {};        // Zero means the group's.

@@ -1,5 +1,7 @@
 #include "group/group_state.h"
 
+#include <set>
+
 #include "base/text.h"
 #include "call/route.h"
 
@@ -23,6 +25,15 @@ void GroupState::finish_set_up(std::uint64_t id, bool loose_dtypes) {
 
 std::vector<int> GroupState::global(std::vector<int> ranks) const {
   for (int& rank : ranks) rank = global(rank);
+  return ranks;
+}
+
+std::vector<int> GroupState::in_group(const std::vector<int>& global_ranks) const {
+  const std::set<int> wanted(global_ranks.begin(), global_ranks.end());
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (wanted.contains(global(rank))) ranks.push_back(rank);
+  }
   return ranks;
 }
 

@@ -56,6 +56,8 @@ class GroupState {
   const std::vector<int>& global_ranks() const { return global_ranks_; }
   int global(int rank) const { return rank == kAnySource ? rank : global_ranks_[rank]; }
   std::vector<int> global(std::vector<int> ranks) const;
+  // The group ranks of those global ranks that are in the group.
+  std::vector<int> in_group(const std::vector<int>& global_ranks) const;
   Signature global(Signature signature) const {
     signature.root = global(signature.root);
     return signature;

@@ -10,7 +10,6 @@ Awaiting SupervisedCall::awaiting_in(std::string where, const Call* call) const 
           .call = group_.is_set_up() ? group_.describe(*call) : "the set-up",
           .sites = {{group_.rank(), call->site}},
           .status = &status_,
-          .only_deaths = call->only_deaths,
           .timeout = call->timeout};
 }
 

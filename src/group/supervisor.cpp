@@ -62,8 +62,7 @@ void Supervisor::check(const Awaiting& awaiting, const Observation& seen, bool t
 
 PeerStates Supervisor::lost_among(const Awaiting& awaiting, const PeerStates& gone) {
   const auto is_gone = [&](int rank) { return gone.contains(rank); };
-  const bool another_will_do =
-      awaiting.any && (awaiting.only_deaths || !std::ranges::all_of(awaiting.ranks, is_gone));
+  const bool another_will_do = awaiting.any && !std::ranges::all_of(awaiting.ranks, is_gone);
   const auto is_lost = [&](int rank, PeerState state) {
     if (std::ranges::count(awaiting.ranks, rank) > 0) return ended_badly(state) || !another_will_do;
     switch (awaiting.participants) {

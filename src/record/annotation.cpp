@@ -14,8 +14,7 @@ constexpr Annotation kNoAnnotation;
 
 Annotated::Annotated(const Annotation& annotation)
     : annotation_(annotation), outer_(std::exchange(thread_annotation, &annotation_)) {
-  if (annotation.label.empty())
-    annotation_.label = outer_->label.empty() ? annotation.fallback_label : outer_->label;
+  if (annotation.label.empty()) annotation_.label = outer_->label;
   if (annotation.in_shape.empty()) annotation_.in_shape = outer_->in_shape;
   if (annotation.out_shape.empty()) annotation_.out_shape = outer_->out_shape;
 }

@@ -13,8 +13,7 @@ struct Annotation {
   std::string_view label = {};
   std::span<const std::int64_t> in_shape = {};
   std::span<const std::int64_t> out_shape = {};
-  std::string_view fallback_label = {};  // Used if no enclosing Annotated has a label.
-  bool hidden = false;                   // The call is Stretto's own, and is not recorded.
+  bool hidden = false;  // The call is Stretto's own, and is not recorded.
 };
 
 // The calling thread's annotation. It is never null.

@@ -120,16 +120,20 @@ std::string ProcessStatus::answer_on_job() {
   return wire::encode(survey_job(*largest, own));
 }
 
-void ProcessStatus::set_answerer(Topic topic, Answerer answerer) {
+void ProcessStatus::set_answerer(Topic topic, Answerer answerer, std::uint64_t key) {
   const std::scoped_lock lock(mutex_);
-  std::swap(answerers_[topic], answerer);
+  std::swap(answerers_[topic][key], answerer);
+  if (!answerers_[topic][key]) answerers_[topic].erase(key);
 }
 
 std::string ProcessStatus::answer(std::string_view question) noexcept try {
   std::unique_lock lock(mutex_);
-  const Answerer answerer = answerers_[static_cast<Topic>(question.at(0))];
+  const auto answerers = answerers_[static_cast<Topic>(question.at(0))];
   lock.unlock();
-  return answerer ? answerer(question.substr(1)) : "";
+  for (const auto& [key, answerer] : answerers) {
+    if (std::string reply = answerer(question.substr(1)); !reply.empty()) return reply;
+  }
+  return "";
 } catch (const std::exception&) {
   return "";
 }

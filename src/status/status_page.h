@@ -106,7 +106,8 @@ class ProcessStatus {
 
   // An answerer runs on a thread that serves the network or the arena. Except for Topic::kJob, it
   // must not wait for anything. An empty answer means that there is none.
-  void set_answerer(Topic topic, Answerer answerer);
+  // A topic may have several, with different keys, and the first answer counts. Null removes one.
+  void set_answerer(Topic topic, Answerer answerer, std::uint64_t key = 0);
   std::string answer(std::string_view question) noexcept;
   // It has no stacks, since those are the language's.
   ProcessReport report();
@@ -129,7 +130,7 @@ class ProcessStatus {
   std::vector<std::string> partings_;
   std::string first_failure_;
   std::vector<std::weak_ptr<const Job>> jobs_;
-  std::map<Topic, Answerer> answerers_;
+  std::map<Topic, std::map<std::uint64_t, Answerer>> answerers_;
 };
 
 }  // namespace stretto::detail

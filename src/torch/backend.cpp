@@ -6,6 +6,7 @@
 
 #include "base/errors.h"
 #include "torch/errors.h"
+#include "torch/forwarder.h"
 #include "torch/memory.h"
 #include "torch/python_connect.h"
 #include "torch/python_hooks.h"
@@ -45,9 +46,6 @@ Backend::Backend(std::shared_ptr<detail::Communicator> communicator, Traits trai
       options_(c10::make_intrusive<Options>("stretto", communicator_->options().timeout)) {
   options_->group_name = communicator_->options().name;
   options_->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
-  if (communicator_->all_ranks_take_cuda()) {
-    cuda_ = guarded([&] { return std::make_unique<CudaCalls>(*communicator_); });
-  }
   init();
 }
 
@@ -77,6 +75,16 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
       related);
 }
 
+// PyTorch asks this backend and the Forwarder, in any order, for their parts of a new group. Both
+// parts need the same Backend, so it is made for the first to ask, and kept for the second.
+c10::intrusive_ptr<Backend> Backend::once_for_both_sides(
+    const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make) {
+  if (device_side_.load() == nullptr) return make();
+  auto kept = std::exchange(unclaimed_, nullptr);
+  if (kept && kept->options_->group_name == name && !kept->has_ended_.load()) return kept;
+  return unclaimed_ = make();
+}
+
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
@@ -84,31 +92,38 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   GroupOptions part_options = communicator_->options();
   part_options.name = options->group_name;
   part_options.timeout = options->timeout;
-  return c10::make_intrusive<Backend>(
-      guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
-      traits_, has_global_ranks_);
+  return once_for_both_sides(options->group_name, [&] {
+    return c10::make_intrusive<Backend>(
+        guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
+        traits_, has_global_ranks_);
+  });
 }
 
 // The merged group is a world of its own, whose ranks meet through the store.
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const c10::intrusive_ptr<Options>& options,
                                                  const int& rank, const int& size) {
-  return c10::make_intrusive<Backend>(Request{.store = store,
-                                              .rank = rank,
-                                              .size = size,
-                                              .name = options->group_name,
-                                              .timeout = options->timeout,
-                                              .traits = traits_});
+  return once_for_both_sides(options->group_name, [&] {
+    return c10::make_intrusive<Backend>(Request{.store = store,
+                                                .rank = rank,
+                                                .size = size,
+                                                .name = options->group_name,
+                                                .timeout = options->timeout,
+                                                .traits = traits_});
+  });
 }
 
 void Backend::abort() {
-  communicator().abort();
-  if (cuda_) cuda_->control_group().abort();
+  has_ended_.store(true);
+  detail::Communicator& group = communicator();
+  if (Forwarder* const device_side = device_side_.load()) device_side->abort_device();
+  group.abort();
 }
 
 void Backend::shutdown() {
   note_exception_being_handled();
-  if (cuda_) cuda_->close();
+  has_ended_.store(true);
+  if (Forwarder* const device_side = device_side_.load()) device_side->shut_down_device();
   communicator().flush();
   communicator().close(detail::kClosingGrace);
 }
@@ -118,10 +133,8 @@ detail::Communicator& Backend::communicator() {
   if (!named_.load(std::memory_order_acquire)) {
     const std::scoped_lock lock(mutex_);
     const std::string& description = getGroupDesc();
-    if (!named_.load() && !description.empty() && description != "undefined") {
+    if (!named_.load() && !description.empty() && description != "undefined")
       communicator_->rename(description);
-      if (cuda_) cuda_->control_group().rename(description + " (CUDA)");
-    }
     named_.store(true);
   }
   return *communicator_;
@@ -130,21 +143,36 @@ detail::Communicator& Backend::communicator() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
   communicator_->set_timeout(detail::limit_from(timeout));
-  if (cuda_) cuda_->control_group().set_timeout(detail::limit_from(timeout));
 }
 
 c10d::ErrorType Backend::getError() {
-  auto failure = communicator_->failure();
-  if (!failure && cuda_) failure = cuda_->control_group().failure();
+  const auto failure = communicator_->failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   if (failure->kind == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR
                                                : c10d::ErrorType::COMM_ERROR;
 }
 
+void Backend::registerOnCompletionHook(
+    std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) {
+  Forwarder* const device_side = device_side_.load();
+  TORCH_CHECK(device_side != nullptr, "only calls on a GPU have a completion hook");
+  device_side->registerOnCompletionHook(std::move(hook));
+}
+
+// PyTorch gives only the device's index, and the CPU has none. Nor has a plain "cuda", which gets
+// ordinary memory.
+bool Backend::supportsTensorAlloc(c10::DeviceIndex index) {
+  Forwarder* const device_side = device_side_.load();
+  return index < 0 || (device_side != nullptr && device_side->supportsTensorAlloc(index));
+}
+
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
-  if (!options.device().is_cpu()) return at::empty({size}, options);
-  return shared_empty({size}, c10::typeMetaToScalarType(options.dtype()));
+  const c10::Device device = options.device();
+  if (device.is_cpu()) return shared_empty({size}, c10::typeMetaToScalarType(options.dtype()));
+  if (!device.has_index() || !supportsTensorAlloc(device.index()))
+    return at::empty({size}, options);
+  return device_side_.load()->allocateTensor(size, options);
 }
 
 std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {

@@ -9,13 +9,16 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "torch/cuda_calls.h"
 #include "torch/plan.h"
 #include "torch/releases.h"
 #include "torch/work.h"
 
 namespace stretto::adapter {
 
+class Forwarder;
+
+// A group's backend for tensors on the CPU.
+//
 // Where PyTorch has an old and a new name for a method, the old one works in every release.
 class Backend final : public BackendOfRelease {
  public:
@@ -71,9 +74,10 @@ class Backend final : public BackendOfRelease {
   void note_flight_recorder() { has_flight_recorder_.store(true); }
   void startCoalescing() override;
   Handle endCoalescing() override;
-  // PyTorch gives only the device's index, and the CPU has none. Nor has a plain "cuda", which gets
-  // ordinary memory.
-  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+  // PyTorch asks a group's default backend for these, also about tensors on the device.
+  void registerOnCompletionHook(
+      std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) override;
+  bool supportsTensorAlloc(c10::DeviceIndex index) override;
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   std::shared_ptr<c10::Allocator> getMemAllocator() override;
 
@@ -109,6 +113,7 @@ class Backend final : public BackendOfRelease {
   Handle recv(Tensors& tensors, int peer, int tag) override;
   Handle recvAnysource(Tensors& tensors, int tag) override;
   Handle barrier(const c10d::BarrierOptions& options) override;
+  Handle barrier_on_host(const c10d::BarrierOptions& options);
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
   std::shared_ptr<detail::Communicator> shared_communicator() {
@@ -116,37 +121,35 @@ class Backend final : public BackendOfRelease {
     return communicator_;
   }
 
+  // For the group's Forwarder, which is made before PyTorch has named the group, and which owns
+  // this backend.
+  const std::shared_ptr<detail::Communicator>& unnamed_communicator() { return communicator_; }
+  void set_device_side(Forwarder* forwarder) { device_side_.store(forwarder); }
+
   // out = the sum over ranks of `input`, plus `residual` if there is one. It blocks.
   void fused_all_reduce(const at::Tensor& input, const at::Tensor* residual, const at::Tensor& out);
 
  private:
-  struct Mode {
-    Mode(bool async) : async(async) {}
-    template <class CallOptions>
-    Mode(const CallOptions& options) : async(options.asyncOp), timeout(options.timeout) {}
-
-    bool async;
-    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
-  };
-
   // Has `build` fill in a plan, and launches it.
   template <class Build>
-  Handle issue(detail::Op op, c10d::OpType type, Mode mode, Build build);
+  Handle issue(detail::Op op, c10d::OpType type, CallMode mode, Build build);
   // An error's message ends with what `addition` makes of the group's failure.
   Handle run_barrier(const c10d::BarrierOptions& options,
                      const std::function<std::string(const detail::Failure&)>& addition);
   // launch.cpp.
-  Handle launch(Plan& plan, c10d::OpType type, Mode mode);
-  Handle dispatch(Plan& plan, c10d::OpType type, Mode mode);
+  Handle launch(Plan& plan, c10d::OpType type, CallMode mode);
+  Handle dispatch(Plan& plan, c10d::OpType type, CallMode mode);
   Handle submit(detail::TaskKind kind, std::unique_ptr<detail::CallSequence> call_sequence,
-                Tensors results, c10d::OpType type, Mode mode);
+                Tensors results, c10d::OpType type, CallMode mode);
   // A blocking call usually returns no Work, which saves time. Some of PyTorch's tools need one.
-  bool needs_work(Mode mode) const;
+  bool needs_work(CallMode mode) const;
   // Readies a new work for the program, and waits for it if its call is a blocking one.
-  Handle hand_out(c10::intrusive_ptr<TaskWork> work, Mode mode);
+  Handle hand_out(c10::intrusive_ptr<TaskWork> work, CallMode mode);
   // Shows the call that `start` makes to the profiler.
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   detail::Communicator& communicator();
+  c10::intrusive_ptr<Backend> once_for_both_sides(
+      const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make);
   static std::shared_ptr<detail::Communicator> join(const Request& request);
 
   std::shared_ptr<detail::Communicator> communicator_;
@@ -159,7 +162,9 @@ class Backend final : public BackendOfRelease {
   std::atomic<std::uint64_t> transfers_ = 0;
   std::atomic<bool> is_timed_ = false;
   std::atomic<bool> has_flight_recorder_ = false;
-  std::unique_ptr<CudaCalls> cuda_;
+  std::atomic<Forwarder*> device_side_ = nullptr;
+  std::atomic<bool> has_ended_ = false;
+  c10::intrusive_ptr<Backend> unclaimed_;  // See once_for_both_sides.
   bool recorded_ = communicator_->recorded();
   std::mutex mutex_;
   std::atomic<bool> coalescing_ = false;

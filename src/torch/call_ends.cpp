@@ -30,7 +30,8 @@ void CallEnds::observe(const Call& call, const c10::intrusive_ptr<c10d::Work>& w
                        Backend& backend) {
   if (!work) {
     return log_->note_issued(
-        call.handle, {backend.is_stream_ordered ? CallState::kUnobserved : CallState::kFinished});
+        call.handle, {backend.is_stream_ordered ? CallState::kUnobserved : CallState::kFinished,
+                      nullptr, call.timeout});
   }
   // The ordinary future is the cheaper one, but on a stream it is complete from the issue on.
   const std::size_t kind = call.is_transfer ? 1 : 0;
@@ -40,16 +41,21 @@ void CallEnds::observe(const Call& call, const c10::intrusive_ptr<c10d::Work>& w
   }
   const bool has_result = !future;
   if (!future) {
-    future = unless_lacking(backend.lacks_result.at(kind), [&] { return future_result_of(*work); });
+    future = unless_lacking(backend.lacks_result.at(kind), [&] {
+      return may_have_future_result(*work) ? work->getFutureResult() : nullptr;
+    });
   }
   // Gloo's sends and receives end only inside their waits, which WatchedWait reports.
   const bool ends_in_wait = !future && !backend.is_stream_ordered && call.is_transfer;
   const bool is_polled = !future && !ends_in_wait && !call.is_on_device;
-  const auto timeout = unless_lacking(backend.lacks_timeout, [&] { return timeout_of(*work); });
-  log_->note_issued(
-      call.handle,
-      {future || ends_in_wait || is_polled ? CallState::kRunning : CallState::kUnobserved,
-       work.get(), timeout.count() > 0 ? detail::limit_from(timeout) : detail::Duration()});
+  detail::Duration timeout = call.timeout;
+  if (timeout == detail::Duration()) {
+    const auto of_work = unless_lacking(backend.lacks_timeout, [&] { return timeout_of(*work); });
+    if (of_work.count() > 0) timeout = detail::limit_from(of_work);
+  }
+  log_->note_issued(call.handle, {future || ends_in_wait || is_polled ? CallState::kRunning
+                                                                      : CallState::kUnobserved,
+                                  work.get(), timeout});
   if (future) {
     future->addCallback(
         [log = log_, handle = call.handle, has_result](c10::ivalue::Future& done) {

@@ -27,7 +27,8 @@ class CallEnds {
   };
 
   struct Call {
-    detail::watch::CallLog::CallHandle handle;
+    detail::watch::CallLog::CallHandle handle = {};
+    detail::Duration timeout = {};  // Zero means that of its Work.
     bool is_transfer = false;
     bool is_on_device = false;
   };

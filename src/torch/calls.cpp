@@ -2,6 +2,7 @@
 #include "base/errors.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
+#include "torch/forwarder.h"
 #include "torch/gloo_phrases.h"
 #include "torch/releases.h"
 #include "torch/sparse.h"
@@ -28,11 +29,7 @@ void check_pairs(Op op, std::size_t outputs, std::size_t inputs) {
 }
 
 Reduction reduction_of(const c10d::ReduceOp& op) {
-  // The two enumerations have the same order.
-  static_assert(static_cast<int>(ReduceOp::kBitAnd) == c10d::ReduceOp::BAND &&
-                static_cast<int>(ReduceOp::kPremulSum) == c10d::ReduceOp::PREMUL_SUM);
-  if (op.op_ > c10d::ReduceOp::PREMUL_SUM) detail::reject("unknown reduction ", int{op.op_});
-  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return {static_cast<ReduceOp>(op.op_)};
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return {reduce_op_of(op)};
   const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (factor == nullptr) detail::reject("the reduction premul_sum needs a factor");
   return {ReduceOp::kPremulSum, factor->tensor_factor.defined()
@@ -80,10 +77,19 @@ void add_transfer(Plan& plan, std::vector<at::Tensor>& tensors, int peer, int ta
   (sends ? call.in : call.out) = plan.single(tensor, sends ? kRead : kWrite);
 }
 
+void check_like_x(const at::Tensor& x, const char* name, const at::Tensor& tensor) {
+  if (tensor.scalar_type() != x.scalar_type() || tensor.sizes() != x.sizes()) {
+    detail::reject("all_reduce: ", name, " is ", detail::name_of(dtype_of(tensor)), tensor.sizes(),
+                   ", but x is ", detail::name_of(dtype_of(x)), x.sizes());
+  }
+  if (tensor.device() != x.device())
+    detail::reject("all_reduce: ", name, " is on ", tensor.device(), ", but x is on ", x.device());
+}
+
 }  // namespace
 
 template <class Build>
-Backend::Handle Backend::issue(Op op, OpType type, Mode mode, Build build) {
+Backend::Handle Backend::issue(Op op, OpType type, CallMode mode, Build build) {
   try {
     Plan plan(op);
     build(plan);
@@ -285,6 +291,11 @@ Backend::Handle Backend::recvAnysource(Tensors& tensors, int tag) {
 }
 
 Backend::Handle Backend::barrier(const c10d::BarrierOptions& options) {
+  Forwarder* const device_side = device_side_.load();
+  return device_side != nullptr ? device_side->barrier_of_group(options) : barrier_on_host(options);
+}
+
+Backend::Handle Backend::barrier_on_host(const c10d::BarrierOptions& options) {
   return run_barrier(options, gloo_on_barrier);
 }
 
@@ -314,22 +325,20 @@ Backend::Handle Backend::run_barrier(
 
 void Backend::fused_all_reduce(const at::Tensor& input, const at::Tensor* residual,
                                const at::Tensor& out) {
+  const auto check_arguments = [&] {
+    check_like_x(input, "out", out);
+    if (residual != nullptr) check_like_x(input, "residual", *residual);
+  };
+  if (Forwarder* const device_side = input.is_cpu() ? nullptr : device_side_.load()) {
+    guarded(check_arguments);
+    return device_side->fused_all_reduce(input, residual, out);
+  }
   issue(Op::kAllReduce, OpType::ALLREDUCE, false, [&](Plan& plan) {
-    const auto check_like_input = [&](const char* name, const at::Tensor& tensor) {
-      if (tensor.scalar_type() == input.scalar_type() && tensor.sizes() == input.sizes()) return;
-      detail::reject("all_reduce: ", name, " is ", detail::name_of(dtype_of(tensor)),
-                     tensor.sizes(), ", but x is ", detail::name_of(dtype_of(input)),
-                     input.sizes());
-    };
-    check_like_input("out", out);
+    check_arguments();
     detail::Call& call = plan.add(input);
     call.in = plan.single(input, kRead);
     call.out = plan.single(out, kWrite);
-    if (residual != nullptr) {
-      check_like_input("residual", *residual);
-      call.residual = plan.single(*residual, kRead).data;
-      plan.set_residual(*residual);
-    }
+    if (residual != nullptr) call.residual = plan.single(*residual, kRead).data;
     // dist.all_reduce sees complex numbers as pairs, and a rank may call either.
     if (input.is_complex()) {
       call.signature.dtype = dtype_of(c10::toRealValueType(input.scalar_type()));

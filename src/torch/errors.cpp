@@ -10,6 +10,7 @@ namespace stretto::adapter {
 namespace {
 
 std::atomic<pthread_t> exiting_thread = 0;
+std::atomic<bool> has_raised_failure = false;
 
 }  // namespace
 
@@ -25,8 +26,11 @@ void throw_to_torch(const Error& error) {
   if (exiting != 0 && exiting != pthread_self()) {
     for (;;) pause();
   }
+  if (error.kind() != ErrorKind::kInvalidArgument) has_raised_failure.store(true);
   std::rethrow_exception(to_torch(error));
 }
+
+bool take_whether_failure_was_raised() { return has_raised_failure.exchange(false); }
 
 void silence_other_threads() { exiting_thread.store(pthread_self()); }
 

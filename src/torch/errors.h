@@ -21,6 +21,9 @@ decltype(auto) guarded(Body body) {
   }
 }
 
+// Whether the failure of a group has been thrown to the program since this was last called.
+bool take_whether_failure_was_raised();
+
 // From now on only the calling thread gets errors. Python kills any other that returns to it during
 // its shutdown, which aborts the process from inside PyTorch's bindings; so they block for good.
 void silence_other_threads();

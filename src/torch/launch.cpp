@@ -2,14 +2,13 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "base/errors.h"
 #include "record/annotation.h"
 #include "torch/backend.h"
 #include "torch/sites.h"
 
 namespace stretto::adapter {
 
-Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, Mode mode) {
+Backend::Handle Backend::launch(Plan& plan, c10d::OpType type, CallMode mode) {
   plan.validate(rank_, size_);
   if (mode.timeout.count() > 0) plan.set_timeout(detail::limit_from(mode.timeout));
   if (!recorded_ && !at::hasCallbacks()) return dispatch(plan, type, mode);
@@ -38,27 +37,12 @@ Backend::Handle Backend::profiled(const Parameters& parameters,
   return work;
 }
 
-bool Backend::needs_work(Mode mode) const {
+bool Backend::needs_work(CallMode mode) const {
   return mode.async || has_flight_recorder_.load() ||
          c10d::allow_inflight_collective_as_graph_input();
 }
 
-Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, Mode mode) {
-  if (plan.device().is_cuda()) {
-    if (!cuda_) {
-      detail::reject(name_of(plan.op()), ": this group takes only tensors on the CPU, not on ",
-                     plan.device(), traits_.takes_cuda ? "; some of its ranks see no GPU" : "");
-    }
-    communicator();
-    const std::uint64_t sequence = ++(is_transfer(plan.op()) ? transfers_ : sequence_);
-    auto work = cuda_->run(plan, type, sequence, mode.async);
-    if (!needs_work(mode)) return nullptr;
-    // A blocking call is already in order on the current stream, so its work has nothing to await.
-    if (!work)
-      work =
-          c10::make_intrusive<TaskWork>(rank_, type, sequence, TaskWork::Tasks(), plan.results());
-    return hand_out(std::move(work), mode);
-  }
+Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, CallMode mode) {
   if (const detail::Call* call = plan.plain_call(); call != nullptr && !needs_work(mode)) {
     sequence_.fetch_add(1, std::memory_order_relaxed);
     call->site = origin_of_call().site;
@@ -72,7 +56,7 @@ Backend::Handle Backend::dispatch(Plan& plan, c10d::OpType type, Mode mode) {
 
 Backend::Handle Backend::submit(detail::TaskKind kind,
                                 std::unique_ptr<detail::CallSequence> call_sequence,
-                                Tensors results, c10d::OpType type, Mode mode) {
+                                Tensors results, c10d::OpType type, CallMode mode) {
   const std::uint64_t sequence = ++(kind == detail::TaskKind::kTransfer ? transfers_ : sequence_);
   auto task = communicator().submit(kind, std::move(call_sequence));
   if (!needs_work(mode)) {
@@ -84,7 +68,7 @@ Backend::Handle Backend::submit(detail::TaskKind kind,
                   mode);
 }
 
-Backend::Handle Backend::hand_out(c10::intrusive_ptr<TaskWork> work, Mode mode) {
+Backend::Handle Backend::hand_out(c10::intrusive_ptr<TaskWork> work, CallMode mode) {
   work->set_timeout(mode.timeout.count() > 0 ? mode.timeout : options_->timeout);
   if (is_timed_.load()) work->start_timing();
   if (has_flight_recorder_.load()) {
@@ -113,16 +97,13 @@ Backend::Handle Backend::endCoalescing() {
   }
   TaskWork::Tasks tasks;
   Tensors results;
-  std::vector<OnDevice> on_device;
   for (const auto& work : works) {
-    std::ranges::copy(work->on_device(), std::back_inserter(on_device));
     std::ranges::copy(work->tasks(), std::back_inserter(tasks));
     std::ranges::copy(work->result(), std::back_inserter(results));
   }
-  return hand_out(
-      c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
-                                    std::move(tasks), std::move(results), std::move(on_device)),
-      true);
+  return hand_out(c10::make_intrusive<TaskWork>(rank_, c10d::OpType::COALESCED, sequence_.load(),
+                                                std::move(tasks), std::move(results)),
+                  true);
 }
 
 }  // namespace stretto::adapter

@@ -5,19 +5,34 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "torch/backend.h"
+#include "torch/forwarder.h"
 
 namespace stretto::adapter {
 namespace {
 
 using c10::DispatchKey;
 
-bool is_our_group(const c10::IValue& value) {
+std::optional<c10::DeviceType> device_type_in(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().device().type();
+  if (!value.isList() || value.toList().empty()) return std::nullopt;
+  return device_type_in(value.toList().get(0));
+}
+
+// Whether the call with these arguments goes to one of Stretto's backends.
+bool is_ours(c10::ArrayRef<c10::IValue> arguments) {
   using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
-  if (!value.isCustomClass() || *value.type() != *c10::getCustomClassType<Group>()) return false;
-  const Group group = value.toCustomClass<c10d::ProcessGroup>();
-  const auto devices = group->getDeviceTypes();
-  return std::ranges::count(devices, c10::Device(c10::kCPU)) > 0 &&
-         dynamic_cast<Backend*>(group->getBackend(c10::kCPU).get()) != nullptr;
+  Group group;
+  std::optional<c10::DeviceType> device;
+  for (const c10::IValue& value : arguments) {
+    if (value.isCustomClass() && *value.type() == *c10::getCustomClassType<Group>())
+      group = value.toCustomClass<c10d::ProcessGroup>();
+    if (!device) device = device_type_in(value);
+  }
+  if (!group || !device || std::ranges::count(group->getDeviceTypes(), c10::Device(*device)) == 0)
+    return false;
+  const auto backend = group->getBackend(*device);
+  return dynamic_cast<Backend*>(backend.get()) != nullptr ||
+         dynamic_cast<Forwarder*>(backend.get()) != nullptr;
 }
 
 c10::IValue resolved(const c10::IValue& value) {
@@ -30,7 +45,7 @@ c10::IValue resolved(const c10::IValue& value) {
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto first = stack->end() - static_cast<std::ptrdiff_t>(op.schema().arguments().size());
-  if (std::none_of(first, stack->end(), is_our_group))
+  if (!is_ours(torch::jit::last(*stack, op.schema().arguments().size())))
     std::transform(first, stack->end(), first, resolved);
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER,
                                   std::min(DispatchKey::Conjugate, DispatchKey::Negative));

@@ -48,6 +48,25 @@ DType dtype_of(at::ScalarType type) {
   reject("tensors of dtype ", type, " are not supported");
 }
 
+ReduceOp reduce_op_of(const c10d::ReduceOp& op) {
+  // The two enumerations have the same order.
+  static_assert(static_cast<int>(ReduceOp::kBitAnd) == c10d::ReduceOp::BAND &&
+                static_cast<int>(ReduceOp::kPremulSum) == c10d::ReduceOp::PREMUL_SUM);
+  if (op.op_ > c10d::ReduceOp::PREMUL_SUM) reject("unknown reduction ", int{op.op_});
+  return static_cast<ReduceOp>(op.op_);
+}
+
+// As integers where possible, since not every dtype can be copied.
+void copy_values(const at::Tensor& to, const at::Tensor& from) {
+  const bool is_lazy = to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg();
+  for (const auto integer : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (is_lazy || c10::elementSize(integer) != to.itemsize()) continue;
+    to.view(integer).copy_(from.view(integer));
+    return;
+  }
+  to.copy_(from);
+}
+
 // It holds each tensor's storage as well, because `x.data = ...` makes a tensor let go of that.
 // Nothing can keep a storage's memory through `resize_`, so that is detected instead.
 class Plan::TensorCalls final : public detail::CallSequence, private detail::BufferGuard {
@@ -100,36 +119,10 @@ class Plan::TensorCalls final : public detail::CallSequence, private detail::Buf
 
 void Plan::Packing::copy(bool into_temporary) const {
   const BareDispatch bare;
-  // As integers where possible: not every dtype can be copied, and no bit may change.
-  at::ScalarType type = temporary.scalar_type();
-  for (const auto integer : {at::kByte, at::kShort, at::kInt, at::kLong}) {
-    if (!conjugate && !negative && c10::elementSize(integer) == temporary.itemsize())
-      type = integer;
-  }
-  const at::Tensor packed =
-      at::from_blob(temporary.data_ptr(), temporary.sizes(), temporary.options().dtype(type));
-  const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, packed.options());
+  const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, temporary.options());
   strided._set_conj(conjugate);
   strided._set_neg(negative);
-  (into_temporary ? packed : strided).copy_(into_temporary ? strided : packed);
-}
-
-std::vector<at::Tensor> Plan::temporaries() const {
-  std::vector<at::Tensor> found(packings_.size());
-  std::ranges::transform(packings_, found.begin(), &Packing::temporary);
-  return found;
-}
-
-void Plan::pack() const {
-  for (const Packing& packing : packings_) {
-    if (packing.use != Use::kWrite) packing.copy(true);
-  }
-}
-
-void Plan::unpack() const {
-  for (const Packing& packing : packings_) {
-    if (packing.use != Use::kRead) packing.copy(false);
-  }
+  copy_values(into_temporary ? temporary : strided, into_temporary ? strided : temporary);
 }
 
 Call& Plan::add(const at::Tensor& like) {
@@ -139,15 +132,13 @@ Call& Plan::add(const at::Tensor& like) {
 }
 
 Segment Plan::segment(const at::Tensor& tensor, Use use) {
-  if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided ||
-      tensor.is_quantized() || tensor.is_nested()) {
-    reject(name_of(op_), ": needs dense tensors on the CPU or a GPU, not ",
-           tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", tensor.device());
-  }
-  if (!device_) device_ = tensor.device();
-  if (tensor.device() != *device_) {
-    reject(name_of(op_), ": the tensors must be on one device, but there are ", *device_, " and ",
-           tensor.device());
+  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+      tensor.is_nested()) {
+    reject(name_of(op_), ": needs dense tensors on the CPU, not ",
+           tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", tensor.device(),
+           tensor.is_cpu() ? ""
+                           : ". A group takes those of a GPU only if it is made as \"stretto\", "
+                             "and all its ranks see one");
   }
   if (tensor.scalar_type() != type_) {
     reject(name_of(op_), ": the tensors must have one dtype, but there are ",
@@ -163,9 +154,7 @@ Segment Plan::segment(const at::Tensor& tensor, Use use) {
   }
   void* data =
       use == Use::kRead ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
-  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) {
-    return {static_cast<std::byte*>(data), count};
-  }
+  if (is_plain_memory(tensor)) return {static_cast<std::byte*>(data), count};
   if (use != Use::kRead && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     reject(name_of(op_), ": cannot write to a tensor whose elements share memory (shape ",
            tensor.sizes(), ", strides ", tensor.strides(), "); clone it first");

@@ -4,6 +4,8 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <chrono>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
 #include "call/call.h"
@@ -12,6 +14,26 @@ namespace stretto::adapter {
 
 DType dtype_of(at::ScalarType type);
 inline DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+ReduceOp reduce_op_of(const c10d::ReduceOp& op);
+
+// Whether a dense tensor's memory holds just its values, in row-major order.
+inline bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+// As `to.copy_(from)`, for any one dtype, and without changing a bit.
+void copy_values(const at::Tensor& to, const at::Tensor& from);
+
+// How the program has asked for a call to be made.
+struct CallMode {
+  CallMode(bool async) : async(async) {}
+  template <class CallOptions>
+  CallMode(const CallOptions& options) : async(options.asyncOp), timeout(options.timeout) {}
+
+  bool async;
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+};
 
 // Lets ATen compute on whichever thread advances a call, unseen by that thread's autograd, autocast
 // or Python modes.
@@ -31,8 +53,6 @@ class Plan {
   explicit Plan(detail::Op op) : op_(op) {}
 
   detail::Op op() const { return op_; }
-  // The device that all its tensors are on.
-  c10::Device device() const { return device_.value_or(c10::kCPU); }
 
   // Starts the next Call, on tensors of this one's dtype.
   detail::Call& add(const at::Tensor& like);
@@ -72,13 +92,6 @@ class Plan {
 
   std::unique_ptr<detail::CallSequence> into_call_sequence() &&;
 
-  // For a GPU, where the current stream fills and empties the temporaries.
-  void set_residual(const at::Tensor& residual) { residual_ = &residual; }
-  const at::Tensor* residual() const { return residual_; }
-  std::vector<at::Tensor> temporaries() const;
-  void pack() const;
-  void unpack() const;
-
  private:
   class TensorCalls;
 
@@ -98,8 +111,6 @@ class Plan {
   detail::Segment segment(const at::Tensor& tensor, Use use);
 
   detail::Op op_;
-  std::optional<c10::Device> device_;
-  const at::Tensor* residual_ = nullptr;
   at::ScalarType type_ = at::ScalarType::Undefined;
   c10::SmallVector<detail::Call, 1> calls_;
   c10::SmallVector<std::pair<const at::Tensor*, Use>, 4> tensors_;

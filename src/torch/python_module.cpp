@@ -13,6 +13,7 @@
 #include "comm/process.h"
 #include "torch/backend.h"
 #include "torch/errors.h"
+#include "torch/forwarder.h"
 #include "torch/lazy_views.h"
 #include "torch/memory.h"
 #include "torch/python_frames.h"
@@ -125,15 +126,62 @@ void bind_process(py::module_& module) {
   module.def("note_exception", &detail::note_exception);
   module.def("begin_exit", [](bool after_exception) {
     const py::gil_scoped_release released;
-    finish_watching_before_exit();
+    finish_watching_before_exit(!after_exception);
     silence_other_threads();
     detail::begin_exit(after_exception ? ExitState::kError : ExitState::kExiting);
   });
   module.def("finish_exit", [](int status) {
     const py::gil_scoped_release released;
-    finish_watching_before_exit();
     silence_other_threads();
     detail::finish_exit(status == 0 ? ExitState::kClean : ExitState::kError);
+  });
+  module.def("status_for_hard_exit", [](int status) {
+    const py::gil_scoped_release released;
+    finish_watching_before_exit(status == 0);
+    return detail::final_exit_status(status);
+  });
+}
+
+void bind_devices(py::module_& module) {
+  using ForwarderPointer = c10::intrusive_ptr<Forwarder>;
+  using OptionsPointer = c10::intrusive_ptr<c10d::Backend::Options>;
+  using InnerPointer = c10::intrusive_ptr<c10d::Backend>;
+  py::class_<Forwarder, c10d::Backend, ForwarderPointer>(module, "Forwarder")
+      .def_property_readonly("host", &Forwarder::host)
+      .def_property_readonly("inner", &Forwarder::inner_if_made)
+      .def_property_readonly("options", &Forwarder::getBackendOptions)
+      .def("note_flight_recorder", [](Forwarder&) {})
+      .def("_set_default_timeout", &Forwarder::setTimeout)
+      // Methods that only NCCL's backend has, such as register_mem_pool.
+      .def("__getattr__", [](const Forwarder& self, const std::string& name) {
+        const InnerPointer inner = self.inner_if_made();
+        if (inner) return py::getattr(py::cast(inner), name.c_str());
+        throw py::attribute_error(
+            name +
+            " needs NCCL's backend, which a group without a device_id makes at its first call");
+      });
+  module.def(
+      "make_forwarder",
+      [](BackendPointer host, c10::intrusive_ptr<c10d::Store> store, c10::Device device,
+         const std::optional<InnerPointer>& inner, const std::optional<OptionsPointer>& options,
+         const std::optional<ForwarderPointer>& world) {
+        if (inner) (*inner)->setBoundDeviceId(device);
+        return c10::make_intrusive<Forwarder>(
+            Forwarder::Request{std::move(host), std::move(store), device, inner.value_or(nullptr),
+                               options.value_or(nullptr), world ? (*world)->watch() : nullptr});
+      },
+      py::call_guard<py::gil_scoped_release>(), py::arg("host"), py::arg("store"),
+      py::arg("device"), py::arg("inner"), py::arg("options"), py::arg("world"));
+  // For stretto._core, which knows no PyTorch: a function that tells any thread, without the GIL,
+  // whether the device has finished what is on its current stream now. It owns the tensors' memory.
+  module.def("event_that_owns", [](c10::Device device, const std::vector<at::Tensor>& tensors) {
+    const auto event = std::make_shared<c10::Event>(event_after(current_stream_on(device)));
+    std::vector<c10::Storage> storages;
+    storages.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) storages.push_back(tensor.storage());
+    using IsDone = std::function<bool()>;
+    return py::capsule(new IsDone([event, storages] { return event->query(); }),
+                       [](void* function) { delete static_cast<IsDone*>(function); });
   });
 }
 
@@ -177,6 +225,10 @@ PYBIND11_MODULE(_stretto_adapter, module) {
            py::arg("takes_cuda") = false);
   py::class_<Backend, c10d::Backend, BackendPointer>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions)
+      .def_property_readonly("host", [](const py::object& self) { return self; })
+      .def_property_readonly(
+          "all_ranks_take_cuda",
+          [](Backend& self) { return self.unnamed_communicator()->all_ranks_take_cuda(); })
       .def("note_flight_recorder", &Backend::note_flight_recorder)
       .def("_set_default_timeout", &Backend::setTimeout)
       // For stretto._core, which may have been built with another pybind11.
@@ -213,5 +265,6 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       }))
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   bind_process(module);
+  bind_devices(module);
   bind_watch(module);
 }

@@ -4,14 +4,19 @@
 
 #include <torch/version.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <typeinfo>
+#include <unordered_map>
 
 #include "call/call.h"
 
@@ -36,13 +41,41 @@ constexpr OpType coalesced_reduce_scatter_type() {
   }
 }
 
-// Null if the work says that it has none. Before 2.16 it cannot, and throws instead.
+// Before 2.16 a work cannot say that it has none, and getFutureResult throws instead.
 template <class Work>
-c10::intrusive_ptr<c10::ivalue::Future> future_result_of(Work& work) {
+bool may_have_future_result(const Work& work) {
   if constexpr (requires { work.hasFutureResult(); }) {
-    if (!work.hasFutureResult()) return nullptr;
+    return work.hasFutureResult();
+  } else {
+    return true;
   }
-  return work.getFutureResult();
+}
+
+// The second NCCL backend has an exception of its own, whose header needs CUDA's.
+inline bool is_failure_of_backend(const std::exception& error) {
+  return dynamic_cast<const c10::DistError*>(&error) != nullptr ||
+         std::string_view(typeid(error).name()).find("NCCLException") != std::string_view::npos;
+}
+
+// In 2.11 a stream cannot tell.
+template <class Stream>
+std::optional<bool> says_it_is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return std::nullopt;
+  }
+}
+
+// A release without this call never makes it.
+template <class Inner>
+c10::intrusive_ptr<c10d::Work> gather_single_on(Inner& inner, at::Tensor& output, at::Tensor& input,
+                                                const c10d::GatherOptions& options) {
+  if constexpr (requires { inner.gather_single(output, input, options); }) {
+    return inner.gather_single(output, input, options);
+  } else {
+    return nullptr;
+  }
 }
 
 // Zero if this release does not tell. It may also throw.
@@ -135,6 +168,50 @@ class BackendOfRelease : public c10d::Backend {
  protected:
   static std::function<void()> completion_report(std::uint64_t /*key*/) { return nullptr; }
 #endif
+};
+
+// Passes on to an inner backend the methods that only some releases have. Where the release lacks
+// one, it overrides nothing, and is never instantiated.
+template <class Inner = c10d::Backend>
+class ForwarderBase : public c10d::Backend {
+ public:
+  using c10d::Backend::Backend;
+
+  // It is null until the inner backend is first needed.
+  virtual c10::intrusive_ptr<Inner> inner_if_made() const = 0;
+
+  // NOLINTBEGIN
+  bool supportsTimeEstimation() const {
+    return inner_if_made() && inner_if_made()->supportsTimeEstimation();
+  }
+  void startTimeEstimate() { inner().startTimeEstimate(); }
+  float endTimeEstimate() { return inner().endTimeEstimate(); }
+  bool collectivesTimingEnabled() const {
+    return inner_if_made() && inner_if_made()->collectivesTimingEnabled();
+  }
+  void addEphemeralTimeout(const std::chrono::milliseconds& timeout) {
+    extra_timeout_.store(timeout);
+    configure([timeout](Inner& inner) { inner.addEphemeralTimeout(timeout); });
+  }
+  void suspend() { inner().suspend(); }
+  void resume() { inner().resume(); }
+  std::unordered_map<std::string, uint64_t> getMemoryStats() { return inner().getMemoryStats(); }
+#ifdef C10D_BACKEND_HAS_WINDOW
+  bool supportsWindow() const { return inner_if_made() && inner_if_made()->supportsWindow(); }
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) {
+    return inner().new_window(tensor);
+  }
+#endif
+  // NOLINTEND
+
+ protected:
+  // Makes it if need be.
+  virtual Inner& inner() = 0;
+  // Runs `change` on the inner backend, now or once that has been made.
+  virtual void configure(std::function<void(Inner&)> change) = 0;
+
+  // Only the inner backend knows when such an extension ends, so the watcher keeps the latest.
+  std::atomic<std::chrono::milliseconds> extra_timeout_{};
 };
 
 }  // namespace stretto::adapter

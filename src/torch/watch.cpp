@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <utility>
 
+#include "torch/device_watch.h"
 #include "torch/python_connect.h"
 #include "torch/store.h"
 #include "watch/watcher.h"
@@ -45,18 +46,6 @@ CurrentWatch& current_watch() {
     return new CurrentWatch;
   }();
   return *watch;
-}
-
-// Gloo ends the process through std::terminate when sizes differ, and so does NCCL's watchdog.
-void report_before_termination() {
-  static const std::terminate_handler previous = std::set_terminate([] {
-    try {
-      finish_watching_before_exit();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the process is ending in any case.
-    }
-    if (previous != nullptr) previous();
-    std::abort();
-  });
 }
 
 class CancellableStore final : public TorchStore {
@@ -97,11 +86,22 @@ std::shared_ptr<detail::Communicator> join_watchers(const WatchedWorld& world,
 
 }  // namespace
 
+void report_before_termination() {
+  static const std::terminate_handler previous = std::set_terminate([] {
+    try {
+      finish_watching_before_exit(false);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the process is ending in any case.
+    }
+    if (previous != nullptr) previous();
+    std::abort();
+  });
+}
+
 void start_watching(WatchedWorld world) {
   stop_watching();
   report_before_termination();
   const auto ends = std::make_shared<CallEnds>();
-  Watcher::Options options = {.rank = world.rank, .aborts = world.aborts};
+  Watcher::Options options = {.rank = world.rank, .name = "STRETTO_WATCH", .aborts = world.aborts};
   options.join = [world = std::move(world)](const auto& cancelled) {
     return join_watchers(world, cancelled);
   };
@@ -118,7 +118,8 @@ void stop_watching() {
   watch.ends->drop_works();
 }
 
-void finish_watching_before_exit() {
+void finish_watching_before_exit(bool has_succeeded) {
+  DeviceWatch::finish_all(has_succeeded);
   if (const auto watcher = current_watch().get().watcher) watcher->leave();
 }
 

@@ -30,10 +30,13 @@ struct WatchedBackend {
 
 // None of these may be called with the GIL. The first returns at once, and ends any earlier watch.
 void start_watching(WatchedWorld world);
-// These two call Watcher::leave. The first tells the peers that this rank has left. After the
-// second, they learn how the process ends.
+// These two call Watcher::leave. The first tells the peers that this rank has left. The second
+// does so for every DeviceWatch too, and the peers then learn how the process ends.
 void stop_watching();
-void finish_watching_before_exit();
+void finish_watching_before_exit(bool has_succeeded);
+// Gloo ends the process through std::terminate when sizes differ, and so does NCCL's watchdog. From
+// now on, the watchers report first.
+void report_before_termination();
 void watch_group(c10d::ProcessGroup& group, const std::string& id,
                  const std::vector<WatchedBackend>& backends);
 

@@ -1,15 +1,13 @@
 // The hooks that announce a group's calls to the watcher. They never throw.
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <algorithm>
 #include <list>
 #include <optional>
 #include <stdexcept>
 
 #include "base/system.h"
-#include "torch/backward.h"
+#include "torch/device_streams.h"
+#include "torch/observer.h"
 #include "torch/releases.h"
-#include "torch/sites.h"
 #include "torch/watch.h"
 #include "torch/watched_call.h"
 
@@ -18,8 +16,6 @@ namespace stretto::adapter {
 #ifdef C10D_BACKEND_HAS_HOOKS
 
 namespace {
-
-using detail::watch::CallLog;
 
 // PyTorch's own hooks count up from zero.
 constexpr std::int64_t kHookId = 0x5374726574746f;
@@ -31,22 +27,14 @@ class GroupHooks {
              const std::vector<WatchedBackend>& backends, std::shared_ptr<CallEnds> ends)
       : rank_(group.getRank()), size_(group.getSize()), ends_(std::move(ends)) {
     for (const WatchedBackend& backend : backends) {
-      Route& route = routes_.emplace_back();
+      Route& route = routes_.emplace_back(ends_, id, backend.info);
       for (const c10::Device device : backend.devices) route.devices.push_back(device.type());
-      route.group = ends_->log().add_group(id, backend.info);
-      route.works.is_stream_ordered = backend.info.is_stream_ordered;
     }
     // This is where torch.distributed.barrier goes.
     for (const c10::Device device : group.getDeviceTypes()) {
       if (!device.is_cpu()) barrier_device_ = device.type();
     }
   }
-  ~GroupHooks() {
-    if (fork_.in_child()) return;
-    for (const Route& route : routes_) ends_->log().retire_group(route.group);
-  }
-  GroupHooks(const GroupHooks&) = delete;
-  GroupHooks& operator=(const GroupHooks&) = delete;
 
   void before(const c10d::PreHookArgs& arguments) {
     unless_broken([&] { announce(arguments); });
@@ -56,10 +44,9 @@ class GroupHooks {
   }
 
  private:
-  struct Route {
+  struct Route : Observer {
+    using Observer::Observer;
     std::vector<c10::DeviceType> devices;
-    CallLog::GroupHandle group;
-    CallEnds::Backend works;
   };
 
   // A call between its two hooks. If the backend throws, the second one never comes.
@@ -67,9 +54,7 @@ class GroupHooks {
     const GroupHooks* hooks;
     std::int64_t id;
     Route* route;
-    CallEnds::Call call;
-    detail::Issuer issuer;
-    bool is_blocking;
+    Observer::Announced call;
   };
   static std::vector<Announced>& announced_on_this_thread() {
     thread_local std::vector<Announced> calls;
@@ -107,33 +92,21 @@ class GroupHooks {
     Route* const route = route_for(device_type);
     if (route == nullptr) return;
 
-    const CallOrigin origin = origin_of_call();
     auto call = announcement_of(
         {*op, arguments.input_tensors, arguments.output_tensors, static_cast<int>(arguments.root)},
         rank_, size_);
-    call.site = origin.site;
-    call.thread = origin.thread;
     call.is_blocking = !arguments.async_op;
     call.is_on_device = device_type != c10::kCPU;
-    call.stream = pthread_self();
+    std::optional<c10::Stream> stream;
     if (call.is_on_device && has_tensor) {
-      const c10::Device device = tensors[0].device();
-      const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-      if (stream.is_capturing()) return ends_->log().note_captured_call(route->group);
-      call.stream = stream.hash();
+      stream = current_stream_on(tensors[0].device());
+      if (stream->is_capturing()) return route->note_captured_call();
     }
-    call.is_in_progress = track_statement();
-    const bool is_on_device = call.is_on_device;
-    auto handle = ends_->log().announce(route->group, std::move(call));
-    if (!handle) return;
+    const auto made = route->announce(std::move(call), stream);
+    if (!made) return;
     std::vector<Announced>& announced = announced_on_this_thread();
     if (announced.size() == kMaxAnnounced) announced.erase(announced.begin());
-    announced.push_back({this,
-                         arguments.op_id,
-                         route,
-                         {std::move(handle), is_transfer(*op), is_on_device},
-                         origin.issuer,
-                         !arguments.async_op});
+    announced.push_back({this, arguments.op_id, route, *made});
   }
 
   void observe(const c10d::PostHookArgs& arguments) {
@@ -146,15 +119,7 @@ class GroupHooks {
     if (found == announced.rend()) return;
     const Announced call = std::move(*found);
     announced.erase(std::prev(found.base()), announced.end());
-    ends_->observe(call.call, arguments.work, call.route->works);
-    if (call.is_blocking || !arguments.work || current_backward() < 0) return;
-    const auto on_begin = [ends = ends_, handle = call.call.handle,
-                           is_ddp = call.issuer == detail::Issuer::kDdp] {
-      if (is_ddp) ends->log().note_wait_of_issuer(handle);
-    };
-    expect_wait_at_end_of_backward(
-        {detail::WaitingThreads::Calls::kWatched, on_begin,
-         [ends = ends_, handle = call.call.handle] { return ends->log().is_running(handle); }});
+    call.route->observe(call.call, arguments.work);
   }
 
   int rank_;

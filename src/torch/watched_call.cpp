@@ -76,6 +76,13 @@ void add_sizes(Announcement& call, const ElementCounts& own, const ElementCounts
 
 }  // namespace
 
+void add_splits(Announcement& call, const std::vector<std::uint64_t>& in,
+                const std::vector<std::uint64_t>& out, int size) {
+  if (std::ssize(in) != size || std::ssize(out) != size) return;
+  add_sizes_of_all_to_all(call, {in.begin(), in.end()}, {out.begin(), out.end()}, size);
+  for (int peer = 0; peer < size; ++peer) call.counts.push_back({in[peer], out[peer]});
+}
+
 Announcement announcement_of(const HookedCall& hooked, int rank, int size) {
   const Op op = hooked.op;
   Announcement call;

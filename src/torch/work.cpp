@@ -70,7 +70,6 @@ std::uint64_t TaskWork::next_key() {
   return works.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
-// Nothing observes a call on a GPU, so its outcome is settled by its wait.
 std::shared_ptr<TaskWork::Outcome> TaskWork::outcome() {
   auto made = std::make_shared<Outcome>();
   made->tasks = tasks_;
@@ -85,12 +84,11 @@ std::shared_ptr<TaskWork::Outcome> TaskWork::outcome() {
       if (!task->observe([made] { made->count(); })) made->count();
     }
   });
-  if (on_device_.empty()) made->count();
+  made->count();
   return made;
 }
 
 void TaskWork::start_timing() {
-  if (!on_device_.empty()) return;
   issued_ = detail::Clock::now();
   outcome();
 }
@@ -102,7 +100,6 @@ void TaskWork::on_success(std::function<void()> callback) {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFutureResult() {
-  TORCH_CHECK(hasFutureResult(), "a call on a GPU has no future result");
   // A program that holds the future awaits the call, which starts a receive's timeout. But the
   // flight recorder may take the future of every call.
   if (!has_flight_recorder_) {
@@ -114,7 +111,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFutureResult() {
 }
 
 float TaskWork::getDuration() const {
-  TORCH_CHECK(issued_, "only calls on the CPU are timed, after _enable_collectives_timing");
+  TORCH_CHECK(issued_, "calls are timed only after _enable_collectives_timing");
   const auto is_done = [](const auto& task) { return task->done(); };
   TORCH_CHECK(std::ranges::all_of(tasks_, is_done), "a call has a duration only once it has ended");
   outcome_->settle();
@@ -132,16 +129,10 @@ void TaskWork::set_profile(std::shared_ptr<Profile> profile) {
 }
 
 bool TaskWork::isCompleted() {
-  return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); }) &&
-         std::ranges::all_of(on_device_, [](const OnDevice& call) { return call.work->is_done(); });
+  return std::ranges::all_of(tasks_, [](const auto& task) { return task->poll(); });
 }
 
-std::exception_ptr TaskWork::exception() const {
-  for (const OnDevice& call : on_device_) {
-    if (const auto failure = call.work->failure()) return to_torch(*failure);
-  }
-  return first_error(tasks_);
-}
+std::exception_ptr TaskWork::exception() const { return first_error(tasks_); }
 
 int TaskWork::sourceRank() const {
   TORCH_CHECK(tasks_.size() == 1 && tasks_[0]->done() && tasks_[0]->source() >= 0,
@@ -152,7 +143,6 @@ int TaskWork::sourceRank() const {
 bool TaskWork::wait(std::chrono::milliseconds timeout) {
   const auto wait_for_tasks = [&] {
     for (const auto& task : tasks_) task->wait(detail::limit_from(timeout));
-    for (const auto& [work, device] : on_device_) work->wait(current_stream_on(device));
   };
   guarded([&] {
     if (!profile_) return wait_for_tasks();
@@ -164,18 +154,12 @@ bool TaskWork::wait(std::chrono::milliseconds timeout) {
   const auto observed = outcome_;
   lock.unlock();
   if (observed) observed->settle();
-  if (future && on_device_.empty()) future->wait();
+  if (future) future->wait();
   synchronize();
   return true;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> TaskWork::getFuture() {
-  if (!on_device_.empty()) {
-    guarded([&] {
-      for (const auto& task : tasks_) task->wait();
-    });
-    return future_after(on_device_, outputs_);
-  }
   // Made before the lock is taken, because copying a tensor may need the GIL.
   const auto countdown = std::make_shared<Countdown>();
   countdown->tasks = tasks_;

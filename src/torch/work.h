@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "sched/task.h"
-#include "torch/on_device.h"
 #include "torch/profile.h"
 
 namespace stretto::adapter {
@@ -19,15 +18,13 @@ class TaskWork final : public c10d::Work {
   using Tasks = std::vector<std::shared_ptr<detail::Task>>;
 
   TaskWork(int rank, c10d::OpType type, std::uint64_t sequence, Tasks tasks,
-           std::vector<at::Tensor> outputs, std::vector<OnDevice> on_device = {})
+           std::vector<at::Tensor> outputs)
       : Work(rank, type),
         sequence_(sequence),
         tasks_(std::move(tasks)),
-        outputs_(std::move(outputs)),
-        on_device_(std::move(on_device)) {}
+        outputs_(std::move(outputs)) {}
 
   const Tasks& tasks() const { return tasks_; }
-  const std::vector<OnDevice>& on_device() const { return on_device_; }
   // These must be called before the work is handed to the program.
   void set_profile(std::shared_ptr<Profile> profile);
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
@@ -48,7 +45,7 @@ class TaskWork final : public c10d::Work {
   // NOLINTBEGIN: older releases have nothing to override.
   std::chrono::milliseconds getTimeout() const { return timeout_; }
   uint64_t getCompletionKey() const { return key_; }
-  bool hasFutureResult() const { return on_device_.empty(); }
+  bool hasFutureResult() const { return true; }
   // NOLINTEND
 
  private:
@@ -61,7 +58,6 @@ class TaskWork final : public c10d::Work {
   std::uint64_t sequence_;
   Tasks tasks_;
   std::vector<at::Tensor> outputs_;
-  std::vector<OnDevice> on_device_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::shared_ptr<Profile> profile_;
   std::shared_ptr<Outcome> outcome_;

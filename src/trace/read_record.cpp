@@ -198,7 +198,7 @@ class RecordReader {
     const bool is_blocking = (issue.flags & record::Issue::kBlocking) != 0;
     const int entry_flags =
         flag(is_blocking, Entry::kBlocking) |
-        flag((flags & Signature::kWatched) != 0 && reduces(op), Entry::kNoReduction) |
+        flag(!issue.signature.knows_reduction() && reduces(op), Entry::kNoReduction) |
         flag((issue.flags & record::Issue::kNoSplits) != 0, Entry::kNoSplits) |
         flag((issue.flags & record::Issue::kNoEnd) != 0, Entry::kNoEnd);
     positions_.push_back(position);

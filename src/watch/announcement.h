@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "call/call.h"
+#include "call/check.h"
 
 namespace stretto::detail::watch {
 
@@ -21,11 +22,14 @@ struct Announcement {
   std::vector<std::uint64_t> in_splits = {};  // They are empty if all are equal, or are unknown.
   std::vector<std::uint64_t> out_splits = {};
   bool has_unknown_splits = false;
+  // An all-to-all's counts by peer, if they are to be compared. Then all ranks must give theirs.
+  std::vector<Counts> counts = {};
 
   Site site;
   bool is_blocking = false;
   bool is_on_device = false;
   std::uint64_t stream = 0;  // See CallView::stream.
+  std::uint64_t batch = 0;   // See CallView::batch.
   pthread_t thread = {};     // The thread of the program's that has caused the call.
   // Whether that thread has not returned from the call yet. Any thread may ask.
   std::function<bool()> is_in_progress = {};

@@ -20,27 +20,28 @@ constexpr std::size_t kMaxFailed = 16;
 constexpr std::size_t kMaxAnnounced = 64;
 constexpr std::size_t kMaxRetired = 64;
 
-Sums terms_of(const Announcement& call) {
+Sums terms_of(const Announcement& call, int rank) {
   Signature signature = call.signature;
   if (is_transfer(signature.op)) signature = {Op::kSend, signature.dtype};
   const std::uint64_t dtypes = call.dtypes + static_cast<std::uint64_t>(signature.dtype);
   const std::uint64_t strictly = reduces(signature.op) ? dtypes : size_of(signature.dtype);
   signature.dtype = DType::kUInt8;
   return {mix64(mix64(mix64(signature.word()) + strictly) + call.sizes), dtypes,
-          is_transfer(signature.op) ? 0U : call.site.line()};
+          is_transfer(signature.op) ? 0U : call.site.line(), balance_of(call.counts, rank)};
 }
 
 void keep_latest(std::map<std::uint64_t, CallLog::CallHandle>& calls,
                  const CallLog::CallHandle& call, std::size_t limit) {
-  calls[call->order] = call;
+  calls[call->view.order] = call;
   if (calls.size() > limit) calls.erase(calls.begin());
 }
 
 }  // namespace
 
-CallLog::CallLog(ProcessStatus& status, int global_rank)
+CallLog::CallLog(ProcessStatus& status, int global_rank, std::string name)
     : status_(status),
       global_rank_(global_rank),
+      name_(std::move(name)),
       recorder_(std::make_unique<CallRecorder>(status.record())) {}
 
 CallLog::~CallLog() = default;
@@ -52,7 +53,7 @@ CallLog::GroupHandle CallLog::add_group(const std::string& id, ChannelInfo info)
   const auto group = std::make_shared<LoggedGroup>();
   group->own_rank =
       static_cast<int>(std::ranges::find(info.ranks, global_rank_) - info.ranks.begin());
-  group->label = {quote(info.name)};
+  group->label = {quote(info.name) + (info.device.empty() ? "" : " on " + info.device)};
   const std::scoped_lock lock(mutex_);
   const ChannelKey key = mix64(hash + incarnations_[hash]++) | 1;
   group->collectives = std::make_shared<LoggedChannel>(LoggedChannel{key, std::move(info)});
@@ -63,8 +64,10 @@ CallLog::GroupHandle CallLog::add_group(const std::string& id, ChannelInfo info)
 // Its counts stay for a while, or this rank would look absent from the calls that it has made.
 void CallLog::retire_group(const GroupHandle& group) {
   const std::scoped_lock lock(mutex_);
+  if (std::exchange(group->is_retired, true)) return;
   retired_.push_back(group);
   const auto is_of_group = [&](const auto& entry) { return entry.second->group == group; };
+  std::erase_if(failed_, is_of_group);
   std::erase_if(running_, is_of_group);
   std::erase_if(unobserved_, is_of_group);
   std::erase_if(by_work_, is_of_group);
@@ -113,8 +116,9 @@ CallLog::CallHandle CallLog::announce(const GroupHandle& group, Announcement ann
   call->group = group;
   call->view = {.signature = signature,
                 .count = announcement.count,
-                .terms = terms_of(announcement),
+                .terms = terms_of(announcement, group->own_rank),
                 .stream = announcement.stream,
+                .batch = announcement.batch,
                 .site = announcement.site,
                 .is_on_device = announcement.is_on_device};
   call->announcement = std::move(announcement);
@@ -122,7 +126,7 @@ CallLog::CallHandle CallLog::announce(const GroupHandle& group, Announcement ann
   const std::scoped_lock lock(mutex_);
   call->channel = channel_of(*group, call->announcement.signature);
   call->view.channel = call->channel->key;
-  call->order = ++calls_;
+  call->view.order = call->view.awaited_after = ++calls_;
   if (announced_.size() == kMaxAnnounced) announced_.erase(announced_.begin());
   announced_.push_back(call);
   return call;
@@ -133,14 +137,14 @@ void CallLog::give_number(const CallHandle& call) {
   CallView& view = call->view;
   view.number = ++channel.progress.issued;
   view.shown_number = channel.info.is_pair() ? ++call->group->transfers : view.number;
-  channel.sums.calls += mix64(view.terms.calls + mix64(view.number));
-  channel.sums.dtypes += mix64(view.terms.dtypes + mix64(view.number));
-  channel.sums.lines += mix64(view.terms.lines + mix64(view.number));
-  channel.history.push_back({view, channel.sums});
-  // The sends and receives of other backends are paired by their tags, and so are not compared.
-  const bool is_compared =
-      channel.info.ranks.size() > 1 && (!channel.info.is_pair() || channel.info.is_stream_ordered);
-  if (channel.history.size() > (is_compared ? kMaxHistory : 1)) channel.history.pop_front();
+  Sums& sums = channel.progress.sums;
+  sums.calls += mix64(view.terms.calls + mix64(view.number));
+  sums.dtypes += mix64(view.terms.dtypes + mix64(view.number));
+  sums.lines += mix64(view.terms.lines + mix64(view.number));
+  sums.balance += view.terms.balance * (mix64(view.number) | 1);
+  channel.history.push_back({view, sums, std::move(call->announcement.counts)});
+  if (channel.history.size() > (channel.info.is_compared() ? kMaxHistory : 1))
+    channel.history.pop_front();
   recorder_->note_issue(call);
 }
 
@@ -150,14 +154,16 @@ void CallLog::note_issued(const CallHandle& call, const Issued& issued) {
   call->view.timeout = timeout;
   ++version_;
   std::erase(announced_, call);
-  failed_.erase(call->order);
+  // It may have been taken for one that its thread had left by an exception.
+  failed_.erase(call->view.order);
+  if (call->group->first_failed.order == call->view.order) call->group->first_failed = {};
   call->is_end_unknown = state == CallState::kUnobserved;
   if (call->view.number == 0) give_number(call);
   call->view.is_awaited = call->announcement.is_blocking && call->channel->info.is_stream_ordered;
   call->waiter = call->announcement.thread;
   if (state != CallState::kRunning) return end(call, state);
   call->view.state = state;
-  running_[call->order] = call;
+  running_[call->view.order] = call;
   call->work = work;
   by_work_[work] = call;
   if (call->channel->info.is_stream_ordered) call->channel->running.push_back(call);
@@ -188,7 +194,7 @@ void CallLog::settle_announced(Duration least_age) {
       give_number(call);
       call->view.is_awaited = true;
       call->waiter = call->announcement.thread;
-      running_[call->order] = call;
+      running_[call->view.order] = call;
     }
   }
 }
@@ -206,7 +212,7 @@ bool CallLog::is_running(const CallHandle& call) {
 
 void CallLog::mark_awaited(LoggedCall& call) {
   ++version_;
-  call.view.is_awaited = true;
+  if (!std::exchange(call.view.is_awaited, true)) call.view.awaited_after = calls_;
   if (call.announcement.is_blocking || call.waited != Clock::time_point()) return;
   call.waited = Clock::now();
   recorder_->note_wait(call);
@@ -238,7 +244,7 @@ void CallLog::note_end(const CallHandle& call, bool succeeded) {
   for (auto& running = call->channel->running; !running.empty(); running.pop_front()) {
     const CallHandle earlier = running.front().lock();
     if (!earlier || earlier->view.state != CallState::kRunning) continue;
-    if (earlier->order > call->order || !succeeded) break;
+    if (earlier->view.order > call->view.order || !succeeded) break;
     end(earlier, CallState::kFinished);
   }
 }
@@ -250,7 +256,7 @@ void CallLog::stop_observing(const CallHandle& call) {
 
 void CallLog::end(const CallHandle& call, CallState state) {
   ++version_;
-  running_.erase(call->order);
+  running_.erase(call->view.order);
   if (const auto found = by_work_.find(call->work);
       found != by_work_.end() && found->second == call) {
     by_work_.erase(found);
@@ -258,15 +264,24 @@ void CallLog::end(const CallHandle& call, CallState state) {
   call->view.state = state;
   call->ended = Clock::now();
   recorder_->note_end(*call);
+  if (call->group->is_retired) return;
   if (state == CallState::kUnobserved) keep_latest(unobserved_, call, kMaxUnobserved);
   if (state == CallState::kFailed || state == CallState::kRefused)
     keep_latest(failed_, call, kMaxFailed);
+  if (state == CallState::kFailed && call->group->first_failed.order == 0)
+    call->group->first_failed = call->view;
+}
+
+std::string CallLog::first_failed_call(const GroupHandle& group) {
+  const std::scoped_lock lock(mutex_);
+  const CallView& call = group->first_failed;
+  return call.order == 0 ? "" : cat(call.where(group->collectives->info), ": ", call.describe());
 }
 
 void CallLog::give_up(const std::string& cause) {
   close();
   if (!has_given_up_.exchange(true))
-    warn(cat("rank ", global_rank_, " goes on without STRETTO_WATCH: ", cause));
+    warn(cat("rank ", global_rank_, " goes on without ", name_, ": ", cause));
 }
 
 void CallLog::start_recording(bool has_file, std::uint64_t world_id) {

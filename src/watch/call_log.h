@@ -33,13 +33,14 @@ class STRETTO_API CallLog {
   using GroupHandle = std::shared_ptr<LoggedGroup>;
   using CallHandle = std::shared_ptr<LoggedCall>;
 
-  CallLog(ProcessStatus& status, int global_rank);
+  // `name` is what a message calls the watcher.
+  CallLog(ProcessStatus& status, int global_rank, std::string name);
   ~CallLog();
 
   // `id` is the same on all ranks of the group, and differs between the groups that exist at a
   // time.
   GroupHandle add_group(const std::string& id, ChannelInfo info);
-  // The group has been destroyed.
+  // The group has been destroyed or aborted, so nobody waits for its calls. It may be repeated.
   void retire_group(const GroupHandle& group);
   void note_captured_call(const GroupHandle& group);
 
@@ -68,6 +69,8 @@ class STRETTO_API CallLog {
   void note_end(const CallHandle& call, bool succeeded);
   // Its end will not be seen after all.
   void stop_observing(const CallHandle& call);
+  // `group "dp", call 3: barrier()`, or nothing if none of the group's calls has failed.
+  std::string first_failed_call(const GroupHandle& group);
 
   // Call it once the record's file exists, or is known not to. It gets the earlier calls too.
   void start_recording(bool has_file, std::uint64_t world_id);
@@ -78,7 +81,11 @@ class STRETTO_API CallLog {
   bool has_given_up() const { return has_given_up_.load(); }
   bool is_closed() const { return is_closed_.load(std::memory_order_relaxed); }
 
-  // The rest, in call_log_answers.cpp, is for the judge.
+  // The rest, in call_log_answers.cpp, is for those who compare the ranks.
+  // A checksum of the calls whose ranks are all among these, which are sorted. The checksums of
+  // those ranks add up to zero if they have all issued their part of each call, and agree on it.
+  std::uint64_t checksum(std::span<const int> global_ranks);
+  bool has_calls();
   RankProgress progress();
   std::map<ChannelKey, ChannelInfo> describe_channels(std::span<const ChannelKey> keys);
   SumsByChannel sums(std::span<const CallRange> ranges);
@@ -98,6 +105,7 @@ class STRETTO_API CallLog {
 
   ProcessStatus& status_;
   int global_rank_;
+  std::string name_;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> has_given_up_ = false;
   std::unique_ptr<CallRecorder> recorder_;

@@ -1,6 +1,7 @@
 // How the judge's questions read the CallLog.
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "watch/call_log.h"
 #include "watch/logged_call.h"
 
@@ -28,6 +29,29 @@ CallList with_sites(CallList list) {
 }
 
 }  // namespace
+
+// Each rank of a channel weights its sums by its own hash minus the next rank's. Those weights add
+// up to zero, and so do the products if the sums are equal.
+std::uint64_t CallLog::checksum(std::span<const int> global_ranks) {
+  const auto is_among = [&](int rank) { return std::ranges::binary_search(global_ranks, rank); };
+  std::uint64_t total = 0;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, channel] : channels_) {
+    const std::vector<int>& ranks = channel->info.ranks;
+    if (!channel->info.is_compared() || !std::ranges::all_of(ranks, is_among)) continue;
+    const std::size_t own = std::ranges::find(ranks, global_rank_) - ranks.begin();
+    const int next = ranks[(own + 1) % ranks.size()];
+    const Sums& sums = channel->progress.sums;
+    total += (sums.calls + sums.dtypes) * (mix64(key + global_rank_) - mix64(key + next));
+    total += sums.balance;
+  }
+  return total;
+}
+
+bool CallLog::has_calls() {
+  const std::scoped_lock lock(mutex_);
+  return calls_ > 0;
+}
 
 RankProgress CallLog::progress_locked(Clock::time_point now) {
   const auto is_old = [&](const auto& entry) { return now - entry.second->ended > kFailureMemory; };
@@ -84,8 +108,10 @@ CallList CallLog::history(const CallRange& range) {
   CallList list;
   std::unique_lock lock(mutex_);
   if (const auto found = channels_.find(range.channel); found != channels_.end()) {
-    for (const auto& [call, sums] : found->second->history) {
-      if (call.number > range.after && call.number <= range.last) list.calls.push_back(call);
+    for (const auto& [call, sums, counts] : found->second->history) {
+      if (call.number <= range.after || call.number > range.last) continue;
+      list.calls.push_back(call);
+      if (range.last == range.after + 1) list.counts = counts;
     }
   }
   lock.unlock();

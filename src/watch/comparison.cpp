@@ -18,6 +18,36 @@ SitesByRank sites_in(const std::map<int, CallList>& calls) {
   return sites;
 }
 
+Report mismatch_report(ChannelKey channel, std::string text, std::vector<int> at_fault) {
+  return {.subject = cat("mismatch ", channel),
+          .text = std::move(text),
+          .at_fault = std::move(at_fault)};
+}
+
+Report report_of_unknown_calls(const CallRange& range, const ChannelInfo& info, int rank,
+                               int other) {
+  return mismatch_report(
+      range.channel,
+      cat(info.label(), ": rank ", rank, " and rank ", other, " made different calls, up to call ",
+          range.last, ", which are no longer known."),
+      {rank, other});
+}
+
+Report report_of_unknown_splits(const CallRange& range, const ChannelInfo& info) {
+  return mismatch_report(range.channel,
+                         cat(info.label(), ": the sizes in an all_to_all disagree, up to call ",
+                             range.last, ", and are no longer known."),
+                         {});
+}
+
+// Whether each rank's calls pair with the others' in the order of issue.
+bool is_paired_in_order(const ChannelInfo& info, const ProgressByRank& progress) {
+  const auto receives_from_any = [&](int rank) {
+    return progress.contains(rank) && progress.at(rank).on(info.group).receives_from_any;
+  };
+  return info.is_compared() && std::ranges::none_of(info.ranks, receives_from_any);
+}
+
 }  // namespace
 
 Trust trust_in(ChannelKey key, const ChannelInfo& info, const ProgressByRank& progress) {
@@ -50,17 +80,15 @@ std::optional<CallRange> Comparison::next_range(ChannelKey key, const ChannelInf
   std::vector<std::pair<std::uint64_t, std::uint64_t>>
       ranks;  // The calls issued, and those compared.
   std::uint64_t compared_on_all = UINT64_MAX;
-  bool receives_from_any = false;
   for (const int rank : info.ranks) {
     if (!std::ranges::binary_search(active, rank)) continue;
     compared_on_all = std::min(compared_on_all, state.compared[rank]);
     const auto found = progress.find(rank);
     if (found == progress.end()) continue;
     ranks.emplace_back(found->second.on(key).issued, state.compared[rank]);
-    receives_from_any |= found->second.on(info.group).receives_from_any;
   }
-  const bool is_paired_in_order = !info.is_pair() || (info.is_stream_ordered && !receives_from_any);
-  if (!is_paired_in_order || state.has_mismatch || trust_in(key, info, progress) == Trust::kNone)
+  if (!is_paired_in_order(info, progress) || state.has_mismatch ||
+      trust_in(key, info, progress) == Trust::kNone)
     return std::nullopt;
   std::ranges::sort(ranks, std::greater());
   std::optional<CallRange> range;
@@ -84,6 +112,41 @@ std::vector<Report> Comparison::compare(const Channels& channels, const Progress
       compare_ranges(std::exchange(ranges, {}), channels, progress, reports);
   }
   compare_ranges(ranges, channels, progress, reports);
+  return reports;
+}
+
+std::vector<Report> Comparison::compare_with_departed(const Channels& channels,
+                                                      const ProgressByRank& progress,
+                                                      const std::vector<int>& active) {
+  const auto has_left = [&](int rank) {
+    return progress.contains(rank) && progress.at(rank).is_leaving &&
+           !std::ranges::binary_search(active, rank);
+  };
+  std::vector<Report> reports;
+  for (const auto& [key, info] : channels) {
+    const auto departed = std::ranges::find_if(info.ranks, has_left);
+    if (departed == info.ranks.end() || has_mismatch(key) || !is_paired_in_order(info, progress) ||
+        trust_in(key, info, progress) != Trust::kFull) {
+      continue;
+    }
+    const ChannelProgress last = progress.at(*departed).on(key);
+    const CallRange range = {key, 0, last.issued};
+    std::optional<Report> report;
+    std::uint64_t balance = 0;
+    std::size_t level_ranks = 0;
+    for (const int rank : info.ranks) {
+      if (!progress.contains(rank) || progress.at(rank).on(key).issued != last.issued) continue;
+      const Sums sums = progress.at(rank).on(key).sums;
+      if (differ(sums, last.sums)) report = report_of_unknown_calls(range, info, *departed, rank);
+      balance += sums.balance;
+      ++level_ranks;
+    }
+    if (!report && level_ranks == info.ranks.size() && balance != 0)
+      report = report_of_unknown_splits(range, info);
+    if (!report) continue;
+    states_[key].has_mismatch = true;
+    reports.emplace_back(std::move(*report)).is_fatal = true;
+  }
   return reports;
 }
 
@@ -124,7 +187,9 @@ std::optional<Report> Comparison::compare_range(const CallRange& range, const Ch
   const auto& [first_rank, first] = *sums.begin();
   std::optional<int> with_other_calls;
   std::optional<int> with_other_lines;
+  std::uint64_t balance = 0;
   for (const auto& [rank, each] : sums) {
+    balance += each.sums.balance;
     if (differ(each.sums, first.sums)) with_other_calls = rank;
     if (each.has_lines && first.has_lines && each.sums.lines != first.sums.lines)
       with_other_lines = rank;
@@ -134,19 +199,47 @@ std::optional<Report> Comparison::compare_range(const CallRange& range, const Ch
     if (with_other_lines && !state.partings.is_full()) {
       note_partings(fetch_pairs(range, first_rank, *with_other_lines), info);
     }
-    return std::nullopt;
+    if (sums.size() < info.ranks.size() || balance == 0) return std::nullopt;
+    state.has_mismatch = true;
+    return report_splits(range, info);
   }
   state.has_mismatch = true;
   CallPairs pairs = fetch_pairs(range, first_rank, *with_other_calls);
   const auto mismatch = std::ranges::find_if(
       pairs, [&](const auto& pair) { return differ(pair.first.terms, pair.second.terms); });
   note_partings({pairs.begin(), mismatch}, info);
-  std::string text = mismatch != pairs.end() ? describe_mismatch(mismatch->first, info) : "";
-  if (text.empty()) {
-    text = cat(info.label(), ": rank ", first_rank, " and rank ", *with_other_calls,
-               " made different calls, up to call ", range.last, ", which are no longer known.");
+  auto report = mismatch != pairs.end() ? report_mismatch(mismatch->first, info) : std::nullopt;
+  return report ? report : report_of_unknown_calls(range, info, first_rank, *with_other_calls);
+}
+
+// The calls of the range agree in all but their splits.
+Report Comparison::report_splits(const CallRange& range, const ChannelInfo& info) {
+  struct Total {
+    CallView call;
+    std::uint64_t balance = 0;
+    std::size_t ranks = 0;
+  };
+  std::map<std::uint64_t, Total> by_number;
+  for (const auto& [rank, list] : inquirer_.ask<CallList>(info.ranks, Question::kHistory, range)) {
+    for (const CallView& call : list.calls) {
+      Total& total = by_number[call.number];
+      total = {call, total.balance + call.terms.balance, total.ranks + 1};
+    }
   }
-  return Report{cat("mismatch ", range.channel), text};
+  for (const auto& [number, total] : by_number) {
+    if (total.ranks < info.ranks.size() || total.balance == 0) continue;
+    const std::map<int, CallList> lists = fetch_call(total.call, info.ranks);
+    if (lists.size() < info.ranks.size()) break;
+    const auto counts = [&](int rank) { return lists.at(info.ranks[rank]).counts.data(); };
+    auto mismatch = compare_counts(Op::kAllToAll, info.ranks, counts);
+    if (!mismatch) break;
+    for (int& rank : mismatch->ranks) rank = info.ranks[rank];
+    return mismatch_report(
+        range.channel,
+        cat(total.call.where(info), ": ", mismatch->text, status_.explain(sites_in(lists))),
+        mismatch->ranks);
+  }
+  return report_of_unknown_splits(range, info);
 }
 
 Comparison::CallPairs Comparison::fetch_pairs(const CallRange& range, int first_rank,
@@ -180,8 +273,8 @@ void Comparison::note_partings(const CallPairs& pairs, const ChannelInfo& info) 
   }
 }
 
-// It is empty if the ranks that differ have not answered.
-std::string Comparison::describe_mismatch(const CallView& call, const ChannelInfo& info) {
+// There is none if the ranks that differ have not answered.
+std::optional<Report> Comparison::report_mismatch(const CallView& call, const ChannelInfo& info) {
   // The report is more useful if it has the ranks that are only a little behind, too.
   constexpr int kMaxAttempts = 10;
   std::map<int, CallList> lists;
@@ -202,7 +295,7 @@ std::string Comparison::describe_mismatch(const CallView& call, const ChannelInf
     }
     variants[index].ranks.push_back(rank);
   }
-  if (variants.size() < 2) return "";
+  if (variants.size() < 2) return std::nullopt;
   const auto has_same_calls = [&](const Sums& each) { return each.calls == terms[0].calls; };
   const char* remark = "";
   if (variants[0].call == variants[1].call) {
@@ -210,8 +303,11 @@ std::string Comparison::describe_mismatch(const CallView& call, const ChannelInf
   } else if (std::ranges::all_of(terms, has_same_calls)) {
     remark = ". STRETTO_LOOSE_DTYPES=1 allows this.";
   }
-  return cat(call.where(info), ": ", describe_calls(variants), remark,
-             status_.explain(sites_in(lists)));
+  const auto count_ranks = [](const RanksAndCall& variant) { return variant.ranks.size(); };
+  return mismatch_report(call.channel,
+                         cat(call.where(info), ": ", describe_calls(variants), remark,
+                             status_.explain(sites_in(lists))),
+                         std::ranges::min(variants, {}, count_ranks).ranks);
 }
 
 }  // namespace stretto::detail::watch

@@ -31,6 +31,12 @@ class Comparison {
   std::vector<Report> compare(const Channels& channels, const ProgressByRank& progress,
                               const std::vector<int>& active);
 
+  // A rank that has left answers no questions, so only its last sums can be compared. `progress` is
+  // the latest of every rank.
+  std::vector<Report> compare_with_departed(const Channels& channels,
+                                            const ProgressByRank& progress,
+                                            const std::vector<int>& active);
+
   // Whether the ranks have been seen to differ on this channel. It is then compared no further.
   bool has_mismatch(ChannelKey key) const;
 
@@ -57,7 +63,8 @@ class Comparison {
   // That call of each of the ranks that still has it.
   std::map<int, CallList> fetch_call(const CallView& call, const std::vector<int>& ranks);
   void note_partings(const CallPairs& pairs, const ChannelInfo& info);
-  std::string describe_mismatch(const CallView& call, const ChannelInfo& info);
+  std::optional<Report> report_mismatch(const CallView& call, const ChannelInfo& info);
+  Report report_splits(const CallRange& range, const ChannelInfo& info);
 
   Inquirer& inquirer_;
   ProcessStatus& status_;

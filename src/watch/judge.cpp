@@ -5,7 +5,6 @@
 #include <thread>
 #include <utility>
 
-#include "base/numbers.h"
 #include "base/stopwatch.h"
 #include "sched/runtime.h"
 
@@ -22,9 +21,11 @@ constexpr int kRestPerExaminationAtStandstill = 4;
 
 Judge::Judge(Communicator& world)
     : group_(world.state()),
+      own_rank_(group_.global(group_.rank())),
       status_(world.runtime().status()),
       inquirer_(status_, world.job(), world.id()),
       comparison_(inquirer_, status_, group_.loose_dtypes()) {
+  for (int rank = 0; rank < group_.size(); ++rank) in_group_[group_.global(rank)] = rank;
   // The other ranks may finish the set-up a moment later than this one.
   for (Stopwatch waited; waited.elapsed() < kClosingGrace; std::this_thread::sleep_for(kTick / 5)) {
     const std::vector<int> active = active_ranks();
@@ -35,10 +36,10 @@ Judge::Judge(Communicator& world)
 Judge::~Judge() { status_.set_watched_waits({}, {}); }
 
 std::vector<int> Judge::active_ranks() const {
-  std::vector<int> ranks = iota(group_.size());
-  std::erase_if(ranks, [&](int rank) {
-    return rank != group_.rank() && group_.state_of(rank) != PeerState::kActive;
-  });
+  std::vector<int> ranks;
+  for (const auto& [rank, in_group] : in_group_) {
+    if (rank == own_rank_ || group_.state_of(in_group) == PeerState::kActive) ranks.push_back(rank);
+  }
   return ranks;
 }
 
@@ -52,7 +53,7 @@ void Judge::take_over(ProgressByRank departed) {
 
 void Judge::hand_over() {
   std::vector<int> others = active_ranks();
-  std::erase(others, group_.rank());
+  std::erase(others, own_rank_);
   ProgressByRank departed = progress_;
   std::erase_if(departed, [](const auto& entry) { return !entry.second.is_leaving; });
   std::erase_if(others, [&](int rank) { return departed.contains(rank); });
@@ -100,7 +101,7 @@ void Judge::learn_channels(const ProgressByRank& answers) {
 
 void Judge::run_round() {
   const std::vector<int> active = active_ranks();
-  for (int rank = 0; rank < group_.size(); ++rank) {
+  for (const int rank : group_.global_ranks()) {
     if (!std::ranges::binary_search(active, rank)) gone_since_.try_emplace(rank, Clock::now());
   }
   const ProgressByRank answers = inquirer_.ask<RankProgress>(active, Question::kProgress);
@@ -114,6 +115,8 @@ void Judge::run_round() {
   deliver_reports();
   learn_channels(answers);
   for (const Report& report : comparison_.compare(channels_, answers, active)) tell(active, report);
+  for (const Report& report : comparison_.compare_with_departed(channels_, progress_, active))
+    tell(active, report);
 
   const auto has_old_or_failed_call = [](const auto& entry) {
     return entry.second.oldest_open >= kLongWait || entry.second.has_failed_call;

@@ -15,6 +15,7 @@
 namespace stretto::detail::watch {
 
 // The one rank that asks all others about their watched calls, and tells them what is wrong.
+// All ranks in it are global ones.
 class Judge {
  public:
   explicit Judge(Communicator& world);
@@ -35,7 +36,9 @@ class Judge {
  private:
   using Calls = std::vector<const OpenCall*>;
 
+  // They are sorted.
   std::vector<int> active_ranks() const;
+  PeerState state_of(int rank) const { return group_.state_of(in_group_.at(rank)); }
   void learn_channels(const ProgressByRank& answers);
   bool is_examination_due(const ProgressByRank& answers, bool has_changed) const;
   void update_lists(const ProgressByRank& answers);
@@ -46,7 +49,9 @@ class Judge {
   // judge_findings.cpp. Each of `calls` is the same call of another rank.
   // Returns the cycle, if there is one.
   Cycle report_deadlock(const Standstill& standstill);
-  PeerStates lost_in(const OpenCall& call) const;
+  std::vector<int> lost_in(const OpenCall& call) const;
+  Report loss_report(std::string subject, const Awaiting& awaiting, const std::vector<int>& lost,
+                     SitesByRank sites) const;
   bool report_loss(const Calls& calls);
   void report_deaths();
   bool report_absence(const Calls& calls);
@@ -54,6 +59,8 @@ class Judge {
   Awaiting awaiting_in(const OpenCall& call);
 
   GroupState& group_;
+  std::map<int, int> in_group_;  // Each rank's number in the group.
+  int own_rank_;
   ProcessStatus& status_;
   Inquirer inquirer_;
   Comparison comparison_;

@@ -1,6 +1,7 @@
 // How the judge turns unfinished calls into reports of deadlocks, and of lost and absent ranks.
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "group/absence.h"
 #include "watch/judge.h"
@@ -42,7 +43,11 @@ Cycle Judge::report_deadlock(const Standstill& standstill) {
       is_certain ? "deadlock: " : "deadlock, unless another thread makes the awaited call: ";
   // A healthy job may come to the same doubtful place in every step.
   const std::string subject = start + describe_sites(cycle.sites);
-  tell(active_ranks(), {subject, start + cycle.text + status_.explain(cycle.sites), is_certain});
+  tell(active_ranks(), {subject,
+                        start + cycle.text + status_.explain(cycle.sites),
+                        is_certain,
+                        ErrorKind::kDeadlock,
+                        {cycle.nodes.begin(), cycle.nodes.end()}});
   return cycle;
 }
 
@@ -50,17 +55,17 @@ Awaiting Judge::awaiting_in(const OpenCall& call) {
   return {.where = call.view.where(*call.channel),
           .call = call.view.describe(),
           .status = &status_,
-          .ranks = call.absent};
+          .ranks = group_.in_group(call.absent)};
 }
 
 // The ranks that are gone, and without which the call cannot finish.
-PeerStates Judge::lost_in(const OpenCall& call) const {
-  PeerStates lost;
+std::vector<int> Judge::lost_in(const OpenCall& call) const {
+  std::vector<int> lost;
   const bool stands_still =
       call.view.age >= kLossTime && progress_.at(call.rank).since_last_end >= kLossTime;
   for (const auto& [rank, since] : gone_since_) {
     if (std::ranges::count(call.channel->ranks, rank) == 0) continue;
-    const PeerState state = group_.state_of(rank);
+    const PeerState state = state_of(rank);
     const bool is_absent = std::ranges::count(call.absent, rank) > 0;
     const auto known = progress_.find(rank);
     // Of a rank that has not said goodbye, the last calls may be unknown.
@@ -71,23 +76,32 @@ PeerStates Judge::lost_in(const OpenCall& call) const {
     const bool is_refused = call.view.state == CallState::kRefused;
     if ((call.has_failed() && (!is_refused || call.channel->is_pair() || ended_badly(state))) ||
         (stands_still && (has_vanished || (has_said_goodbye && is_absent)))) {
-      lost[rank] = state;
+      lost.push_back(rank);
     }
   }
   return lost;
 }
 
+Report Judge::loss_report(std::string subject, const Awaiting& awaiting,
+                          const std::vector<int>& lost, SitesByRank sites) const {
+  PeerStates states;
+  for (const int rank : lost) states[in_group_.at(rank)] = state_of(rank);
+  return {.subject = std::move(subject),
+          .text = cat(awaiting.where, awaiting.where.empty() ? "" : ": ",
+                      describe_loss(group_, awaiting, states, {}, std::move(sites))),
+          .kind = ErrorKind::kRankLost,
+          .at_fault = lost};
+}
+
 bool Judge::report_loss(const Calls& calls) {
   for (const OpenCall* call : calls) {
-    const PeerStates lost = lost_in(*call);
+    const std::vector<int> lost = lost_in(*call);
     if (lost.empty()) continue;
-    const Awaiting awaiting = awaiting_in(*call);
     const bool is_trusted = trust_in(call->view.channel, *call->channel, progress_) == Trust::kFull;
     // What follows from the first loss is no news.
-    tell(active_ranks(),
-         {"loss",
-          cat(awaiting.where, ": ", describe_loss(group_, awaiting, lost, {}, sites_of(calls))),
-          is_trusted || call->has_failed()});
+    Report report = loss_report("loss", awaiting_in(*call), lost, sites_of(calls));
+    report.is_fatal = is_trusted || call->has_failed();
+    tell(active_ranks(), report);
     return true;
   }
   return false;
@@ -97,26 +111,26 @@ bool Judge::report_loss(const Calls& calls) {
 // dead rank had issued may still be waiting for it.
 void Judge::report_deaths() {
   if (reported_.contains("loss") || reported_.contains("death")) return;
-  PeerStates dead;
+  std::vector<int> dead;
   for (const auto& [rank, since] : gone_since_) {
     const bool has_said_goodbye = progress_.contains(rank) && progress_.at(rank).is_leaving;
-    if (!has_said_goodbye && ended_badly(group_.state_of(rank)) &&
-        Clock::now() - since >= 2 * kLossTime)
-      dead[rank] = group_.state_of(rank);
+    if (!has_said_goodbye && ended_badly(state_of(rank)) && Clock::now() - since >= 2 * kLossTime)
+      dead.push_back(rank);
   }
   if (dead.empty()) return;
   SitesByRank sites;
   for (const auto& [rank, list] : lists_) {
     for (const CallView& call : list.calls) {
       const auto channel = channels_.find(call.channel);
-      const auto is_dead = [&](int member) { return dead.contains(member); };
+      const auto is_dead = [&](int member) { return std::ranges::count(dead, member) > 0; };
       if (call.state == CallState::kUnobserved && channel != channels_.end() &&
           std::ranges::any_of(channel->second.ranks, is_dead))
         sites[rank] = list.site_of(call);
     }
   }
-  tell(active_ranks(),
-       {"death", describe_loss(group_, {.status = &status_}, dead, {}, sites), !sites.empty()});
+  Report report = loss_report("death", {.status = &status_}, dead, sites);
+  report.is_fatal = !sites.empty();
+  tell(active_ranks(), report);
 }
 
 // Returns whether it has made a report, which takes a while.
@@ -132,12 +146,14 @@ bool Judge::report_absence(const Calls& calls) {
   const auto is_silent = [&](int rank) {
     return !lists_.contains(rank) && !gone_since_.contains(rank);
   };
-  if (awaiting.ranks.empty() && is_observed) {
-    std::ranges::copy_if(call.channel->ranks, std::back_inserter(awaiting.ranks), is_silent);
+  std::vector<int> awaited = call.absent;
+  if (awaited.empty() && is_observed) {
+    std::ranges::copy_if(call.channel->ranks, std::back_inserter(awaited), is_silent);
+    awaiting.ranks = group_.in_group(awaited);
   }
   // The counts of a rank that does not answer may be old, so they prove nothing.
   const auto has_answered = [&](int rank) { return lists_.contains(rank); };
-  const bool is_proven = is_observed || std::ranges::any_of(awaiting.ranks, has_answered);
+  const bool is_proven = is_observed || std::ranges::any_of(awaited, has_answered);
   // When a late rank comes at last, the calls behind the first are old, but have only just got
   // their turn.
   const Duration time_as_first = Clock::now() - first_calls_.at(call.view.channel).since;
@@ -166,7 +182,8 @@ bool Judge::report_absence(const Calls& calls) {
   const bool is_fatal = has_timed_out &&
                         (call.has_failed() || (knows_timeout && !call.absent.empty())) &&
                         trust_in(call.view.channel, *call.channel, progress_) == Trust::kFull;
-  tell(is_fatal ? active_ranks() : waiting, {subject, text, is_fatal});
+  tell(is_fatal ? active_ranks() : waiting,
+       {subject, text, is_fatal, ErrorKind::kTimeout, awaited});
   return true;
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "record/format.h"
 #include "watch/announcement.h"
@@ -20,12 +21,12 @@ struct LoggedChannel {
   struct Past {
     CallView call;
     Sums sums;
+    std::vector<Counts> counts;
   };
 
   ChannelKey key = 0;
   ChannelInfo info = {};
   ChannelProgress progress = {};
-  Sums sums = {};
   std::deque<Past> history = {};  // The latest calls, which the judge may not have compared yet.
   std::deque<std::weak_ptr<LoggedCall>> running =
       {};  // It is kept only if the calls are on a stream.
@@ -37,7 +38,9 @@ struct LoggedGroup {
   std::map<std::pair<Op, int>, std::shared_ptr<LoggedChannel>> pairs = {};
   std::uint64_t transfers = 0;
   int own_rank = 0;
+  CallView first_failed = {};  // Its order is zero while there is none.
   record::Label label = {};
+  bool is_retired = false;
   bool is_named_in_record = false;
   std::optional<std::uint32_t> channel_in_record = {};
 };
@@ -47,7 +50,6 @@ struct LoggedCall {
   std::shared_ptr<LoggedChannel> channel;
   Announcement announcement;
   CallView view = {};
-  std::uint64_t order = 0;
   const void* work = nullptr;
   pthread_t waiter = {};
   bool is_end_unknown = false;

@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "call/call.h"
+#include "call/check.h"
 #include "status/thread_state.h"
 
 namespace stretto::detail::watch {
@@ -25,6 +26,8 @@ struct ChannelInfo {
                     self.group);
   }
   bool is_pair() const { return group != 0; }
+  // A backend without streams pairs sends and receives by their tags, which are unknown.
+  bool is_compared() const { return ranks.size() > 1 && (!is_pair() || is_stream_ordered); }
   // `group "dp"`.
   std::string label() const;
 
@@ -37,8 +40,20 @@ struct ChannelInfo {
   ChannelKey group = 0;  // For a pair, the channel of its group's collectives.
 };
 
+// Hashes of a call, or their sums over a channel's calls. They are equal on ranks that have made
+// the same calls.
+struct Sums {
+  // It covers the operation, the root, the sizes and a known reduction. It covers the dtype of a
+  // reduction, and of any other call only the size of its elements.
+  std::uint64_t calls = 0;
+  std::uint64_t dtypes = 0;   // STRETTO_LOOSE_DTYPES lets these differ.
+  std::uint64_t lines = 0;    // It covers the call site, in which ranks may always differ.
+  std::uint64_t balance = 0;  // See balance_of. This one is not equal, but adds up to zero.
+};
+
 struct ChannelProgress {
   std::uint64_t issued = 0;
+  Sums sums = {};
   std::uint64_t captured = 0;  // The calls that went into a graph, and are not among `issued`.
   bool receives_from_any = false;
 };
@@ -76,16 +91,6 @@ enum class CallState : std::uint8_t {
   kRefused,  // The backend has thrown, so the call has no number.
 };
 
-// Hashes of a call, or their sums over a channel's calls. They are equal on ranks that have made
-// the same calls.
-struct Sums {
-  // It covers the operation, the root and the sizes. It covers the dtype of a reduction, and of any
-  // other call only the size of its elements.
-  std::uint64_t calls = 0;
-  std::uint64_t dtypes = 0;  // STRETTO_LOOSE_DTYPES lets these differ.
-  std::uint64_t lines = 0;   // It covers the call site, in which ranks may always differ.
-};
-
 struct CallView {
   // `all_reduce(float32[300])`.
   std::string describe() const { return detail::describe(signature, count); }
@@ -101,6 +106,10 @@ struct CallView {
   Duration age = {};
   Duration timeout = {};     // Zero means the channel's.
   std::uint64_t stream = 0;  // The device's stream, or on the CPU the thread.
+  std::uint64_t order = 0;   // Among all of its rank's calls, from 1.
+  // If it is awaited, it holds up only those calls on its stream whose order is above this.
+  std::uint64_t awaited_after = 0;
+  std::uint64_t batch = 0;  // Calls of one rank with the same batch, other than 0, run together.
   Site site;
   CallState state = CallState::kInBackend;
   bool is_awaited = false;  // A thread or a stream waits for it.
@@ -109,12 +118,15 @@ struct CallView {
 
 // The answer to Question::kOpenCalls and Question::kHistory. The calls are in the order of issue.
 struct CallList {
-  static auto fields(auto& self) { return std::tie(self.progress, self.calls, self.sites); }
+  static auto fields(auto& self) {
+    return std::tie(self.progress, self.calls, self.sites, self.counts);
+  }
   SiteText site_of(const CallView& call) const { return sites.at(call.site.index()); }
 
   RankProgress progress = {};
   std::vector<CallView> calls = {};
   std::map<std::uint16_t, SiteText> sites = {};
+  std::vector<Counts> counts = {};  // Announcement::counts, if a single call was asked for.
 };
 
 // The calls of a channel whose numbers are above `after`, up to and with `last`.
@@ -134,11 +146,15 @@ using SumsByChannel = std::map<ChannelKey, RangeSums>;
 
 // Something for a rank to print.
 struct Report {
-  static auto fields(auto& self) { return std::tie(self.subject, self.text, self.is_fatal); }
+  static auto fields(auto& self) {
+    return std::tie(self.subject, self.text, self.is_fatal, self.kind, self.at_fault);
+  }
 
   std::string subject = {};  // Only the first report on each subject is printed.
   std::string text = {};
-  bool is_fatal = false;  // STRETTO_WATCH=abort ends the job.
+  bool is_fatal = false;  // It is certain that the job cannot go on.
+  ErrorKind kind = ErrorKind::kMismatch;
+  std::vector<int> at_fault = {};
 };
 
 enum class Question : std::uint8_t {

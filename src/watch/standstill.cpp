@@ -31,6 +31,12 @@ bool blocks_stream(const OpenCall& call) {
   return !is_unobserved(call) || needs_all_ranks(call);
 }
 
+// Whether `later`, of the same rank, cannot start before `call` has finished.
+bool holds_up(const OpenCall& call, const OpenCall& later) {
+  return blocks_stream(call) && call.view.stream == later.view.stream &&
+         later.view.order > call.view.awaited_after;
+}
+
 }  // namespace
 
 bool OpenCall::matters() const {
@@ -87,15 +93,16 @@ void Standstill::drop_unobserved_that_have_run() {
   };
   std::map<CallId, Node> nodes;
   for (const auto& [rank, calls] : open_) {
-    std::map<std::uint64_t, CallId> last_blocker;  // By stream.
+    std::map<std::uint64_t, const OpenCall*> last_blocker;  // By stream.
     for (const OpenCall& call : calls) {
       Node& node = nodes[id_of(call)];
       if (!call.absent.empty() || (!is_unobserved(call) && !call.has_failed())) ++node.obstacles;
-      if (const auto blocker = last_blocker.find(call.view.stream); blocker != last_blocker.end()) {
+      const OpenCall*& blocker = last_blocker[call.view.stream];
+      if (blocker != nullptr && holds_up(*blocker, call)) {
         ++node.obstacles;
-        nodes[blocker->second].holds_up.push_back(id_of(call));
+        nodes[id_of(*blocker)].holds_up.push_back(id_of(call));
       }
-      if (blocks_stream(call)) last_blocker[call.view.stream] = id_of(call);
+      if (blocks_stream(call)) blocker = &call;
     }
   }
   std::deque<CallId> runnable;
@@ -165,7 +172,11 @@ bool Standstill::is_held_up_on(int rank, const OpenCall& call, Duration least_ti
   if (theirs == calls->second.end() || theirs->view.age < least_time) return false;
   return std::ranges::any_of(first_calls_of(rank), [&](const OpenCall* first) {
     if (first >= &*theirs || !first->channel->is_stream_ordered) return false;
-    if (blocks_stream(*first) && first->view.stream == theirs->view.stream) return true;
+    if (first->view.batch != 0 && first->view.batch == theirs->view.batch) return false;
+    // A send that its receiver has issued may end in a buffer, once it gets its turn on the GPU.
+    const bool may_be_buffered =
+        first->view.is_on_device && first->absent.empty() && first->view.signature.op == Op::kSend;
+    if (holds_up(*first, *theirs) && !may_be_buffered) return true;
     // Calls on different streams may run side by side. But if both are known to stand still though
     // all ranks have issued them, they do not. On a GPU they may also be queued behind long
     // kernels.

@@ -1,7 +1,5 @@
 #include "watch/watcher.h"
 
-#include <unistd.h>
-
 #include <condition_variable>
 #include <optional>
 #include <set>
@@ -46,6 +44,15 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     start_thread("stretto-watch", [self = shared_from_this()] { self->run(); }).detach();
   }
 
+  // A round that is under way may have missed the calls, and the one after it has made its reports
+  // only when a third begins.
+  void await_verdict() {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t enough = rounds_ + 3;
+    changed_.wait_for(lock, 2 * kJudgeGrace,
+                      [&] { return has_ended_ || (rounds_ >= enough && reports_.empty()); });
+  }
+
   void leave() {
     if (fork_.in_child()) return;
     log_->settle_announced({});
@@ -64,6 +71,7 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     std::unique_lock lock(mutex_);
     const auto world = has_ended_ ? std::move(world_) : nullptr;
     lock.unlock();
+    if (world) runtime_.status().set_answerer(Topic::kWatch, nullptr, world->id());
   }
 
  private:
@@ -80,6 +88,7 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     }
     options_.join = nullptr;
     options_.on_tick = nullptr;
+    options_.on_fatal_report = nullptr;
     const std::scoped_lock lock(mutex_);
     has_ended_ = true;
     changed_.notify_all();
@@ -90,11 +99,13 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     auto world = std::exchange(options_.join, nullptr)(is_cancelled_);
     log_->start_recording(world->recorded(), world->id());
     runtime_.status().set_answerer(
-        Topic::kWatch, [weak = weak_from_this(), id = world->id()](std::string_view question) {
+        Topic::kWatch,
+        [weak = weak_from_this(), id = world->id()](std::string_view question) {
           const auto self = weak.lock();
           const auto head = wire::take<QuestionHead>(question);
           return self && head.world == id ? self->answer(head, question) : "";
-        });
+        },
+        world->id());
     const std::scoped_lock lock(mutex_);
     world_ = std::move(world);
     changed_.notify_all();
@@ -126,6 +137,7 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     const std::scoped_lock lock(mutex_);
     progress.is_leaving = is_leaving;
     progress.threads = threads_;
+    ++rounds_;
     if (is_leaving) ++rounds_while_leaving_;
     if (judge < options_.rank) has_heard_from_judge_ = true;
     changed_.notify_all();
@@ -148,7 +160,7 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
       judge_if_due();
       is_last = may_leave();
       if (is_last && judge_) judge_->hand_over();
-      print_reports();
+      take_reports();
       std::unique_lock lock(mutex_);
       if (!is_last && reports_.empty())
         changed_.wait_for(lock, is_leaving_.load() ? kTick / 5 : kTick);
@@ -174,8 +186,8 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
   bool should_judge() {
     const GroupState& group = world_->state();
     int ahead = 0;
-    for (int rank = 0; rank < options_.rank; ++rank) {
-      if (group.state_of(rank) == PeerState::kActive) ++ahead;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (group.global(rank) < options_.rank && group.state_of(rank) == PeerState::kActive) ++ahead;
     }
     const std::scoped_lock lock(mutex_);
     if (std::exchange(has_heard_from_judge_, false)) judge_silence_ = Stopwatch();
@@ -203,33 +215,37 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     return rounds_while_leaving_ >= 2 || waited > kJudgeGrace;
   }
 
-  void print_reports() {
+  void take_reports() {
     std::unique_lock lock(mutex_);
-    const std::vector<Report> reports = std::exchange(reports_, {});
+    const std::vector<Report> reports = reports_;
+    if (reports.empty()) return;
     lock.unlock();
     for (const Report& report : reports) {
-      if (!printed_.insert(report.subject).second) continue;
-      const bool aborts = report.is_fatal && options_.aborts;
-      warn(aborts ? cat(report.text, "\n  STRETTO_WATCH=abort ends rank ", options_.rank, ".")
-                  : report.text);
-      if (report.is_fatal) runtime_.status().note_failure(report.text);
-      if (aborts) end_process();
+      if (printed_.insert(report.subject).second) act_on(report);
     }
+    lock.lock();
+    reports_.erase(reports_.begin(), reports_.begin() + std::ssize(reports));
+    changed_.notify_all();
   }
 
-  // The program's threads are stuck, so nothing of the program's may run.
-  [[noreturn]] void end_process() {
-    runtime_.record().note_exit_state(ExitState::kError);
-    runtime_.endpoint().self()->header().liveness.announce(ExitState::kError, false);
-    // The launcher will end the other ranks, which should have the time to print.
-    std::this_thread::sleep_for(4 * kTick);
-    _exit(1);
+  void act_on(const Report& report) {
+    if (!report.is_fatal) {
+      if (!options_.is_quiet_until_used || log_->has_calls()) warn(report.text);
+      return;
+    }
+    warn(options_.aborts
+             ? cat(report.text, "\n  STRETTO_WATCH=abort ends rank ", options_.rank, ".")
+             : report.text);
+    runtime_.status().note_failure(report.text);
+    if (options_.on_fatal_report) options_.on_fatal_report(report);
+    if (options_.aborts) end_stuck_process();
   }
 
   Options options_;
   ForkGuard fork_;
   Runtime& runtime_ = process_runtime();
-  std::shared_ptr<CallLog> log_ = std::make_shared<CallLog>(runtime_.status(), options_.rank);
+  std::shared_ptr<CallLog> log_ =
+      std::make_shared<CallLog>(runtime_.status(), options_.rank, options_.name);
   std::atomic<bool> is_leaving_ = false;
   std::atomic<bool> is_cancelled_ = false;
 
@@ -238,8 +254,9 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
   std::shared_ptr<Communicator> world_;  // The thread may read it without the mutex.
   bool has_ended_ = false;
   bool has_heard_from_judge_ = false;
+  std::uint64_t rounds_ = 0;
   int rounds_while_leaving_ = 0;
-  std::vector<Report> reports_;
+  std::vector<Report> reports_;  // Each stays until the thread has acted on it.
   ProgressByRank departed_;
   Clock::time_point examine_until_;
   ThreadState threads_ = ThreadState::kRunning;
@@ -264,6 +281,8 @@ Watcher::~Watcher() {
 }
 
 const std::shared_ptr<CallLog>& Watcher::log() const { return worker_->log(); }
+
+void Watcher::await_verdict() { worker_->await_verdict(); }
 
 void Watcher::leave() { worker_->leave(); }
 

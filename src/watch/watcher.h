@@ -3,13 +3,15 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "comm/communicator.h"
 #include "watch/call_log.h"
 
 namespace stretto::detail::watch {
 
-// STRETTO_WATCH: checks and explains the calls that other backends carry.
+// Checks and explains the calls that other backends carry: those that a group forwards to NCCL, and
+// with STRETTO_WATCH those of other backends' groups.
 //
 // A call only adds an entry to its rank's CallLog. Everything else happens on a thread of the
 // watcher's own. That thread sets up a Stretto group of all ranks, which carries no calls: it shows
@@ -22,12 +24,17 @@ namespace stretto::detail::watch {
 class STRETTO_API Watcher {
  public:
   struct Options {
-    int rank = 0;
+    int rank = 0;         // The global one.
+    std::string name;     // What a message calls the watcher.
     bool aborts = false;  // A fatal report ends the process, with the status 1.
+    // Other reports are printed only once this rank has announced a call.
+    bool is_quiet_until_used = false;
     // Sets the group up. It must throw soon after `cancelled` has been set.
     std::function<std::shared_ptr<Communicator>(const std::atomic<bool>& cancelled)> join = {};
     // It is called every tick, on the watcher's thread, and may block.
     std::function<void()> on_tick = {};
+    // It is called on that thread too, after the report has been printed.
+    std::function<void(const Report&)> on_fatal_report = {};
   };
 
   explicit Watcher(Options options);
@@ -37,6 +44,10 @@ class STRETTO_API Watcher {
   Watcher& operator=(const Watcher&) = delete;
 
   const std::shared_ptr<CallLog>& log() const;
+
+  // Waits until the judge has looked at the calls so far, and this rank has acted on its reports.
+  // It gives up after a few seconds.
+  void await_verdict();
 
   // For a rank that will make no more calls: gives the judge a moment to look at its last ones, and
   // prints what that finds. It takes a few seconds at most, and any thread may call it repeatedly.

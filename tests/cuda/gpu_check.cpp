@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "comm/group_access.h"
-#include "cuda/device_group.h"
+#include "cuda/all_reduce_kernel.h"
 #include "kernels/reduce.h"
 #include "support/ranks.h"
 #include "support/setting.h"
@@ -30,13 +30,14 @@ void must(cudaError_t result) {
 // apart.
 class GpuCheck {
  public:
-  explicit GpuCheck(Rank& rank) : rank_(rank) {
+  explicit GpuCheck(Rank& rank)
+      : rank_(rank), kernel_(detail::GroupAccess::communicator(rank.group), [] {
+          return detail::cuda::open_gpu(0);
+        }) {
+    if (!kernel_.obstacle().empty()) throw std::runtime_error(kernel_.obstacle());
     must(cudaMalloc(reinterpret_cast<void**>(&memory_), 3 * kRoom));
     must(cudaMallocHost(reinterpret_cast<void**>(&pinned_), kRoom));
     must(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    group_ =
-        detail::cuda::DeviceGroup::make(control_group_of(rank.group), detail::cuda::open_gpu(0));
-    reduce(DType::kFloat32, 0, memory_, nullptr);
     settle();
   }
 
@@ -88,7 +89,8 @@ class GpuCheck {
     detail::Call call({detail::Op::kAllReduce, dtype}, BufferList::single(in, count),
                       BufferList::single(output(), count));
     call.residual = residual;
-    group_->issue({&call, 1}, stream_, false, nullptr);
+    using enum detail::cuda::AllReduceKernel::Buffers;
+    kernel_.launch(call, kernel_.device().capture_of(stream_) != 0 ? kGraphs : kEager, stream_);
   }
 
   cudaGraphExec_t capture(const std::function<void()>& body) {
@@ -142,10 +144,10 @@ class GpuCheck {
   }
 
   Rank& rank_;
+  detail::cuda::AllReduceKernel kernel_;
   std::byte* memory_ = nullptr;
   std::byte* pinned_ = nullptr;
   cudaStream_t stream_ = nullptr;
-  std::shared_ptr<detail::cuda::DeviceGroup> group_;
 };
 
 }  // namespace
@@ -153,7 +155,6 @@ class GpuCheck {
 
 int main() try {
   using namespace stretto::test;
-  const Setting kernels("STRETTO_CUDA_KERNELS", "1");
   const Setting eager("CUDA_MODULE_LOADING", "EAGER");
   const Setting queues("CUDA_DEVICE_MAX_CONNECTIONS", "32");
   for (const int size : {2, 3, 8}) {

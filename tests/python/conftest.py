@@ -15,6 +15,7 @@ for name in (
     "PRETEND_HOSTS",
     "NETWORK",
     "WATCH",
+    "CUDA_KERNELS",
 ):
     os.environ.pop(f"STRETTO_{name}", None)
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tools")]
@@ -34,6 +35,9 @@ def pytest_sessionstart():
 ENGINES = ("ucx", "gloo")
 # Their tests run on one host and across hosts, unless they are marked `one_host`.
 ALSO_ACROSS_HOSTS = ("calls", "clients", "streams", "pipeline_replicas", "embedding_loop")
+# Their tests also run with every call forwarded, as on a GPU, unless they are marked otherwise.
+ALSO_FORWARDED = ("calls", "clients")
+FORWARDED = "forwarded to gloo"
 # The tests in the folder `failures` run on each of these, or on those that their mark names.
 LAYOUTS = {"one host": "", "2+2": "a,a,b,b", "3+1": "a,a,a,b", "a rank a host": "a,b,c,d"}
 
@@ -50,20 +54,25 @@ def on_each_engine(layouts, test):
 
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
-    also_across = metafunc.module.__name__.removeprefix("test_") in ALSO_ACROSS_HOSTS
+    name = metafunc.module.__name__.removeprefix("test_")
     if test.path.parent.name == "failures":
         mark = test.get_closest_marker("layouts")
         layouts = {name: LAYOUTS[name] for name in (mark.args if mark else LAYOUTS)}
-    elif also_across and not test.get_closest_marker("one_host"):
+    elif name in ALSO_ACROSS_HOSTS and not test.get_closest_marker("one_host"):
         layouts = {"one host": "", "hosts": "a,b,a,b"}
     else:
         return
-    metafunc.parametrize("_hosts", on_each_engine(layouts, test), indirect=True)
+    cases = on_each_engine(layouts, test)
+    if name in ALSO_FORWARDED and not test.get_closest_marker("not_forwarded"):
+        cases.append(pytest.param(("", FORWARDED), id=FORWARDED))
+    metafunc.parametrize("_hosts", cases, indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def _hosts(request, monkeypatch):
     hosts, engine = getattr(request, "param", ("", ""))
+    if engine == FORWARDED:
+        monkeypatch.setenv("TEST_FORWARD_TO_GLOO", "1")
     if hosts:
         monkeypatch.setenv("STRETTO_PRETEND_HOSTS", hosts)
         monkeypatch.setenv("STRETTO_NETWORK", engine)

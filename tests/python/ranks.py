@@ -17,22 +17,45 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from stretto import _register
+
 ROOT = Path(__file__).parents[2]
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def run_forked(body, exit_codes, limit_seconds=280):
-    """Runs `body(rank)` in a forked process for each exit code, and checks that each ends so."""
+def is_forwarded():
+    """Whether this test's calls go to Gloo, which promises less than Stretto does."""
+    return "TEST_FORWARD_TO_GLOO" in os.environ
 
-    def be_a_rank(rank):
-        faulthandler.register(signal.SIGUSR2, Path(folder, f"{rank}.stack").open("w"))  # noqa: SIM115
-        try:
-            body(rank)
-        except BaseException:
-            Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
-            raise
+
+def forward_to_gloo():
+    """Makes "stretto" treat the CPU as it does a GPU, with Gloo in NCCL's place."""
+
+    def create(request, options):
+        return dist.ProcessGroupGloo(
+            request.store, request.group_rank, request.group_size, request.timeout
+        )
+
+    dist.Backend.register_backend("inner_gloo", create, extended_api=True, devices=["cpu"])
+    _register.accelerator = lambda: ("cpu", "inner_gloo")
+    _register.register()
+
+
+def _run_and_report(body, folder, rank):
+    faulthandler.register(signal.SIGUSR2, Path(folder, f"{rank}.stack").open("w"))  # noqa: SIM115
+    try:
+        if is_forwarded():
+            forward_to_gloo()
+        body(rank)
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        raise
+
+
+def run_forked(body, exit_codes, limit_seconds=280, context=None):
+    """Runs `body(rank)` in a forked process for each exit code, and checks that each ends so."""
 
     def has_failed(rank):
         return processes[rank].exitcode not in (None, exit_codes[rank])
@@ -53,8 +76,8 @@ def run_forked(body, exit_codes, limit_seconds=280):
 
     ranks = range(len(exit_codes))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=be_a_rank, args=(rank,)) for rank in ranks]
+        fork = context or multiprocessing.get_context("fork")
+        processes = [fork.Process(target=_run_and_report, args=(body, folder, r)) for r in ranks]
         for process in processes:
             process.start()
             stack.callback(process.join)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import all_gather_single, on_ranks, reduce_scatter_single, run_ranks
+from ranks import all_gather_single, is_forwarded, on_ranks, reduce_scatter_single, run_ranks
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
@@ -22,9 +22,10 @@ def values(seed, *shape, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         drawn = torch.randn(shape, generator=generator, dtype=dtype)
-        # Across hosts, rounding depends on the layout; with small halves there is none.
-        across_hosts = os.environ.get("STRETTO_PRETEND_HOSTS") and not dtype.is_complex
-        return drawn.mul(2).round().clamp(-5, 5).div(2) if across_hosts else drawn
+        # Across hosts and in Gloo, sums are rounded in another order. Small halves never are.
+        is_reordered = os.environ.get("STRETTO_PRETEND_HOSTS") or is_forwarded()
+        needs_halves = is_reordered and not dtype.is_complex
+        return drawn.mul(2).round().clamp(-5, 5).div(2) if needs_halves else drawn
     return torch.randint(2 if dtype == torch.bool else 100, shape, generator=generator).to(dtype)
 
 
@@ -39,7 +40,7 @@ def call(asynchronous, function, *arguments, **options):
     work = function(*arguments, **options, async_op=asynchronous)
     if asynchronous:
         assert work.wait()
-        assert work.is_completed()
+        assert work.is_completed() or is_forwarded()
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -55,7 +56,8 @@ def test_collectives_at_small_and_large_sizes(size, asynchronous):
             do(dist.all_reduce, x := own.clone())
             same(x, total)
             do(dist.reduce, x := own.clone(), root)
-            same(x, total if rank == root else own)
+            if rank == root or not is_forwarded():
+                same(x, total if rank == root else own)
             do(dist.broadcast, x := own.clone(), root)
             same(x, inputs[root])
             do(all_gather_single, x := torch.empty(size * size, count), own)
@@ -80,6 +82,7 @@ def test_collectives_at_small_and_large_sizes(size, asynchronous):
     run_ranks(size, body)
 
 
+@pytest.mark.not_forwarded("Gloo lacks the call")
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="not in this PyTorch")
 @on_ranks(2)
 def test_gather_into_one_tensor():
@@ -88,6 +91,7 @@ def test_gather_into_one_tensor():
     same(out, torch.stack([values(0, 3), values(1, 3)]) if dist.get_rank() == 1 else None)
 
 
+@pytest.mark.not_forwarded("Gloo lacks some, and loses NaNs")
 @on_ranks(3)
 def test_every_reduction_of_every_dtype():
     rank = dist.get_rank()
@@ -130,6 +134,7 @@ def test_every_reduction_of_every_dtype():
     assert x.tolist() == [3 * 2**31] * 3
 
 
+@pytest.mark.not_forwarded("it is about Stretto's sums")
 @on_ranks(2)
 def test_the_denormal_mode_of_one_rank_changes_no_bits():
     x = torch.full((100,), 1e-40)
@@ -139,6 +144,7 @@ def test_the_denormal_mode_of_one_rank_changes_no_bits():
     same(x.view(torch.int32), expected.view(torch.int32))
 
 
+@pytest.mark.not_forwarded("Gloo lacks these dtypes")
 @on_ranks(2)
 def test_any_dtype_moves_bit_for_bit():
     for dtype in [*MOVED_ONLY, torch.uint16, torch.bits16, torch.complex128]:
@@ -148,6 +154,7 @@ def test_any_dtype_moves_bit_for_bit():
         same(x, raw[1])
 
 
+@pytest.mark.not_forwarded("Gloo refuses uneven lists")
 @on_ranks(3)
 def test_uneven_lists_and_splits():
     rank = dist.get_rank()
@@ -182,7 +189,9 @@ def test_tensors_mean_their_logical_values_though_only_one_rank_has_the_layout(l
     rank = dist.get_rank()
     lay = LAYOUTS[layout] if rank == 0 else torch.clone
     inputs = [values(peer, 2, 3, 4, 5) for peer in range(2)]
-    dist.all_reduce(x := lay(inputs[rank].clone()), async_op=True)
+    work = dist.all_reduce(x := lay(inputs[rank].clone()), async_op=True)
+    if is_forwarded():  # Gloo runs a group's calls side by side.
+        work.wait()
     dist.all_reduce(x)  # It must pack only after the first has unpacked.
     same(x, 2 * sum(inputs), check_stride=False)
     dist.broadcast(x := lay(inputs[rank].clone()), 1)
@@ -220,6 +229,7 @@ def test_gaps_scalars_expansions_conjugates_and_parameters():
     assert frozen.sum() == 12
 
 
+@pytest.mark.not_forwarded("Gloo gives wrong values")
 @pytest.mark.parametrize("count", [3, 100_000])
 @on_ranks(2)
 def test_inputs_may_alias_outputs(count):
@@ -259,6 +269,8 @@ def test_coalesced_forms():
             reduce_scatter_single(out, tensor.flatten())
     manager.wait()
     same(scattered, [total.flatten().chunk(2)[rank] for total in totals])
+    if is_forwarded():  # Gloo has no blocks that name a device.
+        return
     with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
         dist.broadcast(x := torch.tensor([rank]), 1, async_op=True)
     manager.wait()
@@ -294,6 +306,8 @@ def test_sparse_all_reduce():
     for sparse_dimensions in (1, 2):
         dist.all_reduce(x := dense[rank].to_sparse(sparse_dimensions))
         assert_close(x.to_dense(), sum(dense))
+    if is_forwarded():  # Gloo only sums them.
+        return
     repeated = torch.sparse_coo_tensor([[1, 1, rank]], [1.0, 2.0, 3.0], (3,), check_invariants=True)
     (result,) = dist.all_reduce(repeated, ReduceOp.AVG, async_op=True).get_future().wait()
     assert result.to_dense().tolist() == [1, 4, 1]
@@ -368,6 +382,7 @@ def test_work_completes_with_no_wait_and_futures_chain():
     )
 
 
+@pytest.mark.not_forwarded("Gloo does not order callbacks")
 @on_ranks(2)
 def test_a_callback_that_is_attached_late_comes_after_the_calls_before_it():
     time.sleep(0.2 * dist.get_rank())
@@ -380,6 +395,7 @@ def test_a_callback_that_is_attached_late_comes_after_the_calls_before_it():
     assert (a.item(), b.item(), c.item()) == (2, 20, 200)
 
 
+@pytest.mark.not_forwarded("Gloo has its own threads")
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 @on_ranks(1)
 def test_large_calls_borrow_pytorchs_threads():
@@ -393,6 +409,7 @@ def test_large_calls_borrow_pytorchs_threads():
     same(out, x)
 
 
+@pytest.mark.not_forwarded("the inner backend refuses in its own words")
 @on_ranks(2)
 def test_a_bad_argument_is_quoted_before_anything_is_sent():
     x, group = torch.ones(4), dist.group.WORLD

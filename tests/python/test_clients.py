@@ -10,7 +10,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
-from ranks import on_ranks
+from ranks import is_forwarded, on_ranks
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -55,6 +55,7 @@ def test_ddp():
     assert_close(train(model, own_samples()), train(network()))
 
 
+@pytest.mark.not_forwarded("Gloo has no shared memory")
 @on_ranks(2)
 def test_ddp_with_its_buckets_in_shared_memory():
     os.environ["DDP_DISABLE_COMM_MEM"] = "0"
@@ -74,6 +75,7 @@ def test_ddp_with_sparse_gradients():
     assert_close(model.module.weight.grad.to_dense(), alone.weight.grad.to_dense())
 
 
+@pytest.mark.not_forwarded("Gloo does not order callbacks")
 @on_ranks(2)
 def test_powersgd_gives_the_same_bits_whichever_rank_is_late():
     def compressed(late_rank):
@@ -101,6 +103,8 @@ def test_powersgd_gives_the_same_bits_whichever_rank_is_late():
 @pytest.mark.parametrize("variant", ["plain", "hybrid", "shared memory", "divide factor"])
 @on_ranks(4)
 def test_fsdp2(variant):
+    if variant == "divide factor" and is_forwarded():  # Gloo has no PREMUL_SUM.
+        return
     shape, names = ((2, 2), ("replicas", "shards")) if variant == "hybrid" else ((4,), None)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     width = 300 if variant == "shared memory" else 18

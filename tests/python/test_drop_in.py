@@ -116,7 +116,8 @@ def test_ranks_need_not_all_see_a_gpu(tmp_path, monkeypatch, hosts):
     monkeypatch.setenv("STRETTO_PRETEND_HOSTS", hosts)
 
     def body(rank):
-        _register._has_gpu = lambda: rank != 1
+        _register.accelerator = lambda: ("cuda", "nccl") if rank != 1 else None
+        _register.register()
         join("stretto", tmp_path, rank, 3)
         assert count_ranks() == count_ranks(dist.new_group()) == 3
         with_gpus = dist.new_group([0, 2])

@@ -1,4 +1,4 @@
-"""Forked ranks on another backend, under STRETTO_WATCH."""
+"""Forked ranks on another backend, under STRETTO_WATCH or behind a group that forwards."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from ranks import run_forked
+from ranks import forward_to_gloo, run_forked
 
 from stretto import _releases, _watch
 
@@ -22,14 +22,16 @@ def run_watched(body, exit_codes, *, backend="gloo", aborts=True, timeout=600, u
 
     def be_a_rank(rank):
         os.dup2(os.open(f"{folder}/{rank}.printed", os.O_WRONLY | os.O_CREAT), 2)
-        if rank not in unwatched:
+        if backend == "forwarded":
+            forward_to_gloo()
+        elif rank not in unwatched:
             _watch.install(aborts=aborts)
         if backend.startswith("late"):
             import late_backend
 
             late_backend.register()
         dist.init_process_group(
-            backend,
+            "stretto" if backend == "forwarded" else backend,
             init_method=f"file://{folder}/store",
             rank=rank,
             world_size=len(exit_codes),

@@ -115,11 +115,6 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   if (first) std::rethrow_exception(first);
 }
 
-std::shared_ptr<detail::Communicator> control_group_of(const Group& group) {
-  const detail::Communicator& parent = detail::GroupAccess::communicator(group);
-  return parent.subgroup(detail::iota(parent.size()), parent.options());
-}
-
 Error error_of(const std::function<void()>& body) {
   try {
     body();

@@ -62,9 +62,6 @@ class Rank {
 // first exception.
 void run_ranks(const World& world, const std::function<void(Rank&)>& body);
 
-// A second group of the same ranks, as CUDA calls need for their headers.
-std::shared_ptr<detail::Communicator> control_group_of(const Group& group);
-
 // What `body` throws. It is an error if that is not an Error.
 Error error_of(const std::function<void()>& body);
 

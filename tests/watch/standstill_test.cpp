@@ -39,6 +39,8 @@ class GpuJob {
                                                    .count = 8,
                                                    .terms = {},
                                                    .age = 10s,
+                                                   .order = list.calls.size() + 1,
+                                                   .awaited_after = list.calls.size() + 1,
                                                    .site = {},
                                                    .state = state,
                                                    .is_awaited = state == CallState::kUnobserved,
@@ -95,6 +97,37 @@ TEST(Standstill, FindsAsynchronousCallsInOppositeOrdersOnlyWhileNothingEnds) {
   }
   EXPECT_TRUE(job.is_deadlocked());
   job.progress(1).since_last_end = 1s;
+  EXPECT_FALSE(job.is_deadlocked(ThreadState::kRunning));
+}
+
+TEST(Standstill, LetsAWaitHoldUpOnlyTheCallsThatAreIssuedAfterIt) {
+  for (const std::uint64_t awaited_after : {1, 2}) {
+    GpuJob job(2);
+    job.issue_in_opposite_orders(CallState::kRunning);
+    for (const int rank : {0, 1}) {
+      job.calls(rank)[0].is_awaited = true;
+      job.calls(rank)[0].awaited_after = awaited_after;
+    }
+    EXPECT_EQ(job.is_deadlocked(), awaited_after == 1);
+  }
+}
+
+TEST(Standstill, IsUnsureOfSendsThatMayEndInBuffers) {
+  GpuJob job(2);
+  job.issue_in_opposite_orders(CallState::kRunning, Op::kRecv);
+  for (const int rank : {0, 1}) job.calls(rank)[0].is_awaited = true;
+  EXPECT_TRUE(job.is_deadlocked());
+  for (const int rank : {0, 1}) job.calls(rank)[0].signature.op = Op::kSend;
+  EXPECT_FALSE(job.is_deadlocked());
+  EXPECT_TRUE(job.is_deadlocked(ThreadState::kUnclear));
+}
+
+TEST(Standstill, SeesNoOrderWithinABatch) {
+  GpuJob job(2);
+  job.issue_in_opposite_orders(CallState::kRunning);
+  for (const int rank : {0, 1}) {
+    for (watch::CallView& call : job.calls(rank)) call.batch = 1;
+  }
   EXPECT_FALSE(job.is_deadlocked(ThreadState::kRunning));
 }
 

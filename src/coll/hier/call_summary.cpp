@@ -21,10 +21,9 @@ CallSummarizer::Head CallSummarizer::own_head() const {
 
   Head head = {.call = {signature, longest_segment(call_)},
                .balance = balance_of(call_, rank_, size_),
-               .details = hash_of(device_stream_of(call_)) + fused_,
+               .fused = fused_,
                .line = call_.site.line(),
                .lines = line_term(rank_, call_.site.line())};
-  if (!signature.moves_data()) return head;
   if (as_input <= (from_root(signature.op) ? capacity_ : capacity_ / size_)) {
     head.content = Content::kInputs;
     head.bytes = as_input;
@@ -74,7 +73,7 @@ CallSummarizer::Head CallSummarizer::merged_head(std::span<const NetBuffer> summ
     all.lines += head.lines;
     all.lines_differ |= head.lines_differ || head.line != all.line;
     all.differ |=
-        head.differ || head.details != all.details || !agree(all.call, head.call, loose_dtypes_);
+        head.differ || head.fused != all.fused || !agree(all.call, head.call, loose_dtypes_);
     const bool fits = all.content == Content::kInputs ? all.bytes + head.bytes <= capacity_
                                                       : all.bytes == head.bytes;
     if (head.content != all.content || !fits) all.content = Content::kNothing;

@@ -49,7 +49,7 @@ class CallSummarizer {
   struct alignas(16) Head {
     SignatureAndCount call;
     std::uint64_t balance = 0;
-    std::uint64_t details = 0;  // A hash of Call::device_stream and of the fused Calls.
+    std::uint64_t fused = 0;  // A hash of the fused Calls.
     std::uint32_t bytes = 0;
     Content content = Content::kNothing;
     bool differ = false;

@@ -35,9 +35,9 @@ std::size_t FusedCalls::count_followers(const Call& first, std::span<const Call>
   const auto add = [&](const Call& call) {
     const std::size_t bytes = segment_bytes(call) * segments;
     total += bytes;
-    return call.signature.dtype == first.signature.dtype && call.signature.moves_data() &&
-           call.residual == nullptr && has_equal_segments(call, group.size()) &&
-           bytes <= tuning.fused / 8 && total <= tuning.fused;
+    return call.signature.dtype == first.signature.dtype && call.residual == nullptr &&
+           has_equal_segments(call, group.size()) && bytes <= tuning.fused / 8 &&
+           total <= tuning.fused;
   };
   return add(first) ? std::ranges::find_if_not(upcoming, add) - upcoming.begin() : 0;
 }

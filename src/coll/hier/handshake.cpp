@@ -104,7 +104,6 @@ Coroutine merge_over_ranks(HierarchicalCollective& self, Phase phase, const Summ
 // A rank's Counts for each peer follow it, and then the SignatureAndCount of each upcoming Call.
 struct MismatchReport {
   SignatureAndCount call;
-  StreamName device_stream;
   SiteText site;
 };
 
@@ -112,7 +111,6 @@ NetBuffer make_report(const HierarchicalCollective& self) {
   const Call& call = self.programs_call();
   const std::vector<Counts> counts = counts_of(call, self.group().rank(), self.group().size());
   const MismatchReport report = {{call.signature, longest_segment(call)},
-                                 {device_stream_of(call)},
                                  text_of_site(call.site.index())};
   std::size_t at = sizeof report + counts.size() * sizeof(Counts);
   NetBuffer buffer(at + self.upcoming_calls().size() * sizeof(SignatureAndCount));
@@ -155,14 +153,10 @@ Coroutine report_mismatch(HierarchicalCollective& self) {
     calls.push_back(reports[rank].head<MismatchReport>().call);
     sites[group.global(rank)] = reports[rank].head<MismatchReport>().site;
   }
-  const auto stream = [&](int rank) {
-    return reinterpret_cast<const MismatchReport*>(reports[rank].data())->device_stream.view();
-  };
   const auto counts = [&](int rank) {
     return reinterpret_cast<const Counts*>(reports[rank].data() + sizeof(MismatchReport));
   };
   auto mismatch = compare_signatures(calls, group.global_ranks(), group.loose_dtypes());
-  if (!mismatch) mismatch = compare_streams(group.describe(call), group.global_ranks(), stream);
   if (!mismatch) mismatch = compare_counts(call.signature.op, group.global_ranks(), counts);
   if (!mismatch) mismatch = compare_upcoming_calls(group, reports);
   throw self.channel().fail_with(mismatch.value_or(Mismatch{{}, "the calls disagree"}), sites);

@@ -27,8 +27,7 @@ Coroutine HierarchicalCollective::run() {
       fused_.emplace(*call_, calls_.upcoming().first(followers), group().size(),
                      net_.network()->pool());
       call_ = &fused_->call();
-    } else if (call_->signature.moves_data() &&
-               output_overlaps_input(*call_, group().rank(), group().size())) {
+    } else if (output_overlaps_input(*call_, group().rank(), group().size())) {
       call_ = &snapshot_.emplace(*call_, group().size()).call();
     }
     co_await run_call();
@@ -44,7 +43,7 @@ Coroutine HierarchicalCollective::run_call() {
   early_bytes_ = 0;
   flows_.clear();
   if (summarizer().may_finish()) co_await ensure_checked();
-  if (call_->signature.moves_data() && !finished_by_handshake_) co_await run_algorithm();
+  if (!finished_by_handshake_) co_await run_algorithm();
   if (!checked_) co_await ensure_checked();
   // A credit that nobody took would stay in the transport for ever.
   for (const auto& entry : flows_) {

@@ -55,8 +55,7 @@ void Collective::start() {
 
 void Collective::begin() {
   call_->check_buffers();
-  if (call_->signature.moves_data() &&
-      output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
+  if (output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
     snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
     call_ = &snapshot_->call();
   }
@@ -68,9 +67,7 @@ void Collective::begin() {
 void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
   const std::size_t count = longest_segment(*call_);
-  if (!signature.moves_data()) {
-    algorithm_ = &storage_.emplace<HeaderOnlyCollective>(channel_, *call_);
-  } else if (!reduces(signature.op)) {
+  if (!reduces(signature.op)) {
     algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
   } else if (input_is_per_peer(signature.op) ||
              count * size_of(signature.dtype) <= channel_.tuning().one_shot) {

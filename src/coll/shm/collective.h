@@ -7,7 +7,6 @@
 
 #include "call/overlap.h"
 #include "coll/shm/direct.h"
-#include "coll/shm/header_only.h"
 #include "coll/shm/one_round.h"
 #include "coll/shm/two_shot.h"
 #include "group/supervised_call.h"
@@ -67,7 +66,7 @@ class Collective final : public SupervisedCall {
   CallSequence* calls_ = nullptr;
   const Call* call_ = nullptr;
   std::unique_ptr<Snapshot> snapshot_;
-  std::variant<std::monostate, CopyCollective, OneShot, TwoShot, HeaderOnlyCollective> storage_;
+  std::variant<std::monostate, CopyCollective, OneShot, TwoShot> storage_;
   Algorithm* algorithm_ = nullptr;
   Phase phase_ = Phase::kQueued;
   std::size_t round_ = 0;

@@ -15,7 +15,7 @@ from ranks import finish, scripts
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from world import FIRST, LAST, fails, meet, on_world, post, rank, set_timeout, wait_for
+from world import FIRST, LAST, fails, meet, on_world, rank, set_timeout
 
 import stretto
 

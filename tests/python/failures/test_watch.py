@@ -1,4 +1,8 @@
-"""What STRETTO_WATCH reports about the faults of jobs on other backends."""
+"""What the watcher reports about faults in calls that other backends carry.
+
+On the backend "forwarded", a "stretto" group passes all calls on to Gloo. A fault then fails the
+group. The process exits with the status 1, by itself or because Gloo cannot be aborted.
+"""
 
 import contextlib
 import os
@@ -11,25 +15,37 @@ import torch
 import torch.distributed as dist
 from lines import check, line_of
 from ranks import LOOPBACK, run
+from test_mismatches import MISMATCHES, message_sizes
 from torch import nn
 from watched import ABORTED, needs_hooks, run_watched, wait_until_printed
 from world import FIRST, KILLED, LAST, SIZE, die
+
+import stretto
 
 pytestmark = [needs_hooks, pytest.mark.layouts("one host", "2+2"), pytest.mark.engines("ucx")]
 on_one_host = pytest.mark.layouts("one host")
 ALL_ABORTED = [ABORTED] * SIZE
 
 
+class AnyFailure:
+    def __eq__(self, exit_code):
+        return exit_code not in (None, 0)
+
+
 def hang():
-    time.sleep(600)
+    """Only a group that forwards can tell the program that it has failed."""
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    while not stretto.serves() or backend.get_error().name == "SUCCESS":
+        time.sleep(0.05)
 
 
 def check_all(printed, *patterns):
     for text in printed:
-        check(text, *patterns)
+        # Only a group that forwards names the device and the reduction.
+        check(text.replace(" on cpu, ", ", ").replace(", sum)", ")"), *patterns)
 
 
-@pytest.mark.parametrize("backend", ["gloo", "late"])
+@pytest.mark.parametrize("backend", ["gloo", "late", "forwarded"])
 @pytest.mark.parametrize("kind", ["operation", "count", "dtype", "root"])
 def test_a_mismatch_is_reported_on_every_rank(kind, backend):
     def step(rank):
@@ -54,16 +70,36 @@ def test_a_mismatch_is_reported_on_every_rank(kind, backend):
         r"but ranks 0-2 called broadcast\(float32\[3\], root 0\)",
         f"\n  rank 3 called from {line_of(step, odd_call)} in step\n",
         f"\n  ranks 0-2 called from {line_of(step, 'usual')} in step\n",
-        r"STRETTO_WATCH=abort ends rank \d",
+        *[] if backend == "forwarded" else [r"STRETTO_WATCH=abort ends rank \d"],
     )
 
 
 @on_one_host
-def test_a_mismatch_that_does_not_hang_fails_a_job_that_ends_at_once():
+# Gloo pairs sends and receives by their tags, so they are not compared.
+@pytest.mark.parametrize("call", [call for call in MISMATCHES if call is not message_sizes])
+def test_each_kind_of_mismatch_fails_a_group_that_forwards(call):
+    def step(rank):
+        dist.barrier()
+        with contextlib.suppress(RuntimeError):
+            call(odd=rank == LAST)
+        hang()
+
+    # Where sizes differ, Gloo may end a process before the others have made their calls.
+    printed = run_watched(step, [AnyFailure()] * SIZE, backend="forwarded")
+    check(
+        "".join(printed), r"call 2: (.* called .*, but .* called|the sizes in all_to_all disagree)"
+    )
+
+
+@on_one_host
+@pytest.mark.parametrize("backend", ["gloo", "forwarded"])
+def test_a_mismatch_that_does_not_hang_fails_a_job_that_ends_at_once(backend):
     def step(rank):
         dist.broadcast(torch.ones(3, dtype=torch.int32 if rank else None), 0)
 
-    check_all(run_watched(step, [ABORTED] * 2), "STRETTO_LOOSE_DTYPES=1 allows this")
+    check_all(
+        run_watched(step, [ABORTED] * 2, backend=backend), "STRETTO_LOOSE_DTYPES=1 allows this"
+    )
 
 
 @on_one_host
@@ -103,24 +139,27 @@ def test_a_report_shows_where_the_ranks_parted():
     )
 
 
-def opposite_orders(rank, **options):
+def opposite_orders(rank, is_connected=False, **options):
     side = dist.new_group(group_desc="side")
+    for group in (None, side) if is_connected else ():
+        dist.barrier(group)
     groups = [side, None] if rank == LAST else [None, side]
     return [dist.all_reduce(torch.ones(1), group=group, **options) for group in groups]
 
 
 @pytest.mark.parametrize(
-    ("backend", "async_op"), [("gloo", False), ("late", False), ("late", True)]
+    ("backend", "async_op"),
+    [("gloo", False), ("late", False), ("late", True), ("forwarded", False)],
 )
 def test_groups_in_different_orders_are_a_deadlock(backend, async_op):
     def step(rank):
-        _works = opposite_orders(rank, async_op=async_op)
+        _works = opposite_orders(rank, is_connected=backend == "forwarded", async_op=async_op)
         hang()  # On the late backend, no thread is blocked in a call.
 
     check_all(
         run_watched(step, ALL_ABORTED, backend=backend),
-        r'stretto: deadlock: rank . waits in group "default_pg", call 1: all_reduce\(float32\[1\]\)'
-        r', for rank 3; rank 3 waits in group "side", call 1',
+        r'stretto: deadlock: rank . waits in group "default_pg", call .: all_reduce\(float32\[1\]\)'
+        r', for rank 3; rank 3 waits in group "side", call .',
         f"called from {line_of(opposite_orders, 'all_reduce')}",
     )
 
@@ -144,13 +183,18 @@ def test_a_deadlock_is_found_through_ddp():
 
 
 @on_one_host
-def test_receives_that_wait_for_each_other_are_a_deadlock():
-    printed = run_watched(lambda rank: dist.recv(torch.ones(1), (rank + 1) % 3), [ABORTED] * 3)
+@pytest.mark.parametrize("backend", ["gloo", "forwarded"])
+def test_receives_that_wait_for_each_other_are_a_deadlock(backend):
+    def step(rank):
+        dist.barrier()
+        dist.recv(torch.ones(1), (rank + 1) % 3, dist.new_group())  # The world is not stuck.
+
+    printed = run_watched(step, [ABORTED] * 3, backend=backend)
     check_all(printed, "deadlock: rank 0 waits in .*recv.*; rank 1 .*; rank 2 waits")
 
 
 @pytest.mark.engines("ucx", "gloo")
-@pytest.mark.parametrize("backend", ["gloo", "late"])
+@pytest.mark.parametrize("backend", ["gloo", "late", "forwarded"])
 @pytest.mark.parametrize("victim", [FIRST, LAST])
 def test_a_dead_rank_is_named(victim, backend):
     if backend == "late" and torch.__version__ < "2.15":
@@ -188,9 +232,10 @@ def test_a_rank_that_dies_after_it_has_issued_all_its_calls_is_named():
     check(printed[0], "stretto: rank 1 died", f"rank 0 called from {line_of(step, 'all_reduce')}")
 
 
-@pytest.mark.parametrize("backend", ["gloo", "late"])
+@pytest.mark.parametrize("backend", ["gloo", "late", "forwarded"])
 def test_the_exception_of_a_rank_that_has_exited_is_quoted(backend):
     def step(rank):
+        dist.barrier(async_op=True).wait()
         if rank == FIRST:
             raise KeyError("shard")
         with contextlib.suppress(RuntimeError):
@@ -201,12 +246,13 @@ def test_the_exception_of_a_rank_that_has_exited_is_quoted(backend):
     check_all(printed[1:], "rank 0 exited with an error", "rank 0 raised KeyError: 'shard', at")
 
 
-@pytest.mark.parametrize("backend", ["gloo", "late"])
+@pytest.mark.parametrize("backend", ["gloo", "late", "forwarded"])
 def test_an_absent_rank_is_shown_with_its_stack_and_the_job_goes_on(backend):
     def load_batch():
         time.sleep(7)
 
     def step(rank):
+        dist.barrier(async_op=True).wait()
         if rank == LAST:
             load_batch()
         dist.all_reduce(torch.ones(1))
@@ -215,7 +261,7 @@ def test_an_absent_rank_is_shown_with_its_stack_and_the_job_goes_on(backend):
     printed = run_watched(step, [0] * SIZE, backend=backend, timeout=12)
     check_all(
         printed[:LAST],
-        r"call 1: rank . has spent 4 s in all_reduce\(float32\[1\]\) waiting for rank 3\.",
+        r"call 2: rank . has spent 4 s in all_reduce\(float32\[1\]\) waiting for rank 3\.",
         f"rank 3 is now here, innermost frame first:\n    {line_of(load_batch, 'sleep')}",
     )
     assert [text.count("stretto:") for text in printed] == [1, 1, 1, 0]

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
+#include <thread>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/numbers.h"
+#include "base/stopwatch.h"
 #include "record/annotation.h"
 #include "sched/host_work.h"
 #include "sched/runtime.h"
@@ -26,6 +29,18 @@ WordBuffer buffer_of(const std::string& text) {
   const auto owner = std::make_shared<std::string>(text);
   owner->resize(round_up(text.size() + 1, sizeof(float)));
   return {owner, reinterpret_cast<std::byte*>(owner->data()), owner->size() / sizeof(float)};
+}
+
+void await_device(const Communicator& group, const std::function<bool()>& has_arrived) {
+  constexpr Duration kPause = std::chrono::microseconds(50);
+  for (Stopwatch waited; !has_arrived(); std::this_thread::sleep_for(kPause)) {
+    if (const auto failure = group.failure()) throw failure->error();
+    if (waited.elapsed() > group.timeout()) {
+      throw Error(ErrorKind::kTimeout,
+                  cat("timed out after ", seconds(group.timeout()),
+                      " waiting for its GPU to produce the gradients of its embeddings"));
+    }
+  }
 }
 
 }  // namespace
@@ -122,43 +137,54 @@ std::vector<int> Bags::ranks_without_batch(BatchHandle& handle) const {
 }
 
 void Bags::backward(const HandlePointer& handle, std::span<const Gradient> gradients,
-                    double learning_rate) {
-  std::vector<WordBuffer> buffers =
-      handle->routing_.distribute(gradients, runtime_->endpoint().heap());
+                    double learning_rate, std::function<bool()> has_arrived) {
+  const auto exchange =
+      std::make_shared<Exchange>(Exchange{{.present = true, .learning_rate = learning_rate}});
+  const auto distribute = [handle, exchange, &heap = runtime_->endpoint().heap(),
+                           rows = std::vector(gradients.begin(), gradients.end())] {
+    exchange->out = handle->routing_.distribute(rows, heap);
+  };
+  if (!has_arrived) distribute();
   // The backward of an earlier forward is one more update, which all ranks must make.
   if (handle == last_forward_) gradient_pending_ = false;
   send_empty_gradient();
-  update(handle, std::move(buffers), {.present = true, .learning_rate = learning_rate});
+  if (has_arrived) {
+    run_on_host(*runtime_, stream_,
+                [distribute, group = communicator_, has_arrived = std::move(has_arrived)] {
+                  await_device(*group, has_arrived);
+                  distribute();
+                });
+  }
+  update(handle, exchange);
 }
 
 void Bags::send_empty_gradient() {
-  if (std::exchange(gradient_pending_, false)) update(last_forward_, {}, {});
+  if (std::exchange(gradient_pending_, false)) update(last_forward_, std::make_shared<Exchange>());
 }
 
-void Bags::update(const HandlePointer& handle, std::vector<WordBuffer> gradients,
-                  const ExchangeHeader& header) {
+void Bags::update(const HandlePointer& handle, const std::shared_ptr<Exchange>& gradients) {
   struct State {
-    Exchange gradients;
+    std::shared_ptr<Exchange> gradients;
     Exchange grad_sync;
     Shards::PendingUpdate pending = {};
   };
   const std::uint64_t batch = handle->ids_->header.batch;
-  const auto state = std::make_shared<State>(State{{header, std::move(gradients)}, {}});
-  state->gradients.header.phase = Phase::kGradients;
-  state->gradients.header.batch = batch;
-  state->grad_sync.header = {.phase = Phase::kGradSync, .batch = batch};
+  gradients->header.phase = Phase::kGradients;
+  gradients->header.batch = batch;
+  const auto state =
+      std::make_shared<State>(State{gradients, {{.phase = Phase::kGradSync, .batch = batch}}});
 
-  // The pointer to the exchange shares the ownership of the whole state.
-  start({state, &state->gradients}, stream_);
+  start(gradients, stream_);
   last_update_ = run_on_host(*runtime_, stream_, [shards = shards_, ids = handle->ids_, state] {
     // The learning rate comes from the first rank that has a gradient. A rank that sent an empty
     // one may have moved on to another rate by then.
-    const auto sender = std::ranges::find_if(state->gradients.headers, &ExchangeHeader::present);
-    if (sender == state->gradients.headers.end()) return;
+    const auto sender = std::ranges::find_if(state->gradients->headers, &ExchangeHeader::present);
+    if (sender == state->gradients->headers.end()) return;
     state->pending.learning_rate = static_cast<float>(sender->learning_rate);
-    state->grad_sync.out = shards->update(ids->in, state->gradients.in, state->pending);
+    state->grad_sync.out = shards->update(ids->in, state->gradients->in, state->pending);
   });
   if (!shards_->needs_grad_sync()) return;
+  // The pointer to the exchange shares the ownership of the whole state.
   start({state, &state->grad_sync}, stream_);
   last_update_ = run_on_host(*runtime_, stream_, [shards = shards_, state] {
     shards->finish_update(state->pending, state->grad_sync.in);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -69,9 +70,11 @@ class STRETTO_API Bags {
   // the batch. It also waits for the previous forward, and throws that forward's error if nobody
   // has seen it.
   void forward(const HandlePointer& handle, bool training);
-  // Queues the exchange of the batch's gradients, and the update of the tables.
+  // Queues the exchange of the batch's gradients, and the update of the tables. Gradients that a
+  // GPU is still copying come with `has_arrived`, which any thread may ask, and which owns their
+  // memory. They are then read in their turn on the stream, so that backward need not wait.
   void backward(const HandlePointer& handle, std::span<const Gradient> gradients,
-                double learning_rate);
+                double learning_rate, std::function<bool()> has_arrived = {});
 
   // Sends an empty gradient for the last forward, if the other ranks still expect one.
   void send_empty_gradient();
@@ -85,8 +88,8 @@ class STRETTO_API Bags {
   void flush();
 
  private:
-  void update(const HandlePointer& handle, std::vector<WordBuffer> gradients,
-              const ExchangeHeader& header);
+  // Its `out` must be filled by the time that its turn comes.
+  void update(const HandlePointer& handle, const std::shared_ptr<Exchange>& gradients);
   void check(BatchHandle& handle) const;
   std::shared_ptr<Task> start(const std::shared_ptr<Exchange>& exchange, StreamId stream);
 

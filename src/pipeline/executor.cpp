@@ -81,7 +81,10 @@ class Executor::Step {
       failed_ = !result;
       if (!failed_) record_span(label, start);
       if (output_message >= 0) send_output(output_message, std::move(result));
-      if (!failed_ && !forward_only_) record_time(action, time_on(CLOCK_MONOTONIC) - start);
+      if (!failed_ && !forward_only_ && !executor_.in_order_) {
+        const std::chrono::duration<double> time = time_on(CLOCK_MONOTONIC) - start;
+        executor_.note_time(action.stage, action.kind, time.count());
+      }
 
       if (action.kind == Kind::kForward && action.stage == executor_.last_stage_) {
         ++last_forwards;
@@ -172,12 +175,6 @@ class Executor::Step {
     sends_[out.peer][out.peer_index] = comm_.start_send(out.peer, out.tag, std::move(payload));
   }
 
-  void record_time(const Action& action, std::chrono::duration<double> time) {
-    auto& times = executor_.seconds_[action.stage].at(static_cast<std::size_t>(action.kind));
-    times.push_back(time.count());
-    if (times.size() > kMaxTimings) times.pop_front();
-  }
-
   Executor& executor_;
   StageRunner& runner_;
   StageComm& comm_;
@@ -195,6 +192,12 @@ bool Executor::run(StageRunner& stages, StageComm& comm, bool forward_only) {
   const bool has_succeeded = Step(*this, stages, comm, forward_only).run();
   record_span(record::Span::kStep, start);
   return has_succeeded;
+}
+
+void Executor::note_time(int stage, Kind kind, double seconds) {
+  auto& times = seconds_[stage].at(static_cast<std::size_t>(kind));
+  times.push_back(seconds);
+  if (times.size() > kMaxTimings) times.pop_front();
 }
 
 std::map<int, StageCost> Executor::measured() const {

@@ -61,6 +61,9 @@ class STRETTO_API Executor {
   // Runs one step. Returns false if a stage failed here, or if a peer passed a failure on.
   bool run(StageRunner& stages, StageComm& comm, bool forward_only);
 
+  // An executor that is `in_order` times nothing itself, since its stages only launch their work.
+  // It is told how long each action has taken on the device.
+  void note_time(int stage, Kind kind, double seconds);
   // Returns the median of the latest timings, in seconds, for each of this rank's stages. A whole
   // backward counts half as I and half as W, unless split backwards were timed too.
   std::map<int, StageCost> measured() const;

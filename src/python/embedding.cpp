@@ -1,5 +1,6 @@
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -93,17 +94,20 @@ void bind_embedding(const py::module_& module) {
       .def("send_empty_gradient", &em::Bags::send_empty_gradient, without_gil)
       .def("flush", &em::Bags::flush, without_gil)
       .def(
-          // Each gradient comes as its address and the stride of its rows.
+          // Each gradient comes as its address and the stride of its rows. `event` is from the
+          // adapter's event_that_owns.
           "backward",
           [](em::Bags& self, const em::Bags::HandlePointer& handle, const std::vector<Memory>& raw,
-             double learning_rate) {
+             double learning_rate, const std::optional<py::capsule>& event) {
             std::vector<em::Gradient> gradients;
             gradients.reserve(raw.size());
             for (const Memory& rows : raw)
               gradients.push_back({span_of<float>({rows.first, 0}).data(), rows.second});
-            self.backward(handle, gradients, learning_rate);
-          },
-          without_gil);
+            using HasArrived = std::function<bool()>;
+            HasArrived has_arrived = event ? *event->get_pointer<HasArrived>() : nullptr;
+            const py::gil_scoped_release released;
+            self.backward(handle, gradients, learning_rate, std::move(has_arrived));
+          });
 }
 
 }  // namespace stretto::python

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -121,6 +122,11 @@ void bind_pipeline(py::module_ module) {
              PythonStageRunner python_stages(std::move(stages));
              PythonStageComm python_comm(std::move(comm));
              return self.run(python_stages, python_comm, forward_only);
+           })
+      .def("note_time",
+           [](Executor& self, int stage, const std::string& kind, double seconds) {
+             // The kinds of computation come first, in this order.
+             self.note_time(stage, static_cast<Kind>(std::string_view("FIWB").find(kind)), seconds);
            })
       .def("measured", [](const Executor& self) {
         std::map<int, std::array<double, 3>> seconds;

@@ -3,18 +3,17 @@
 import itertools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import PrefixStore
 
-from .. import _backend, _core, _ucx
-from .._groups import backend_of, first_report, gathered, group_or_world
+from .. import _backend, _core
+from .._groups import first_report, gathered, group_or_world
+from ._device import DeviceCopies, Reserved, is_accelerator
 from ._features import Features, Pooled, tensor_of
 from ._initial import initialise, seed_of
 from ._optimizer import FusedOptimizer
@@ -33,44 +32,41 @@ class Prefetched:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, _: Tensor, bags: "ShardedBags", handle: _core.BatchHandle
+        ctx: Any,
+        _: Tensor,
+        bags: "ShardedBags",
+        handle: _core.BatchHandle,
+        reserved: Reserved | None,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.bags, ctx.handle = bags, handle
         buffers = zip(bags._engine.outputs(handle), bags._by_feature.values(), strict=True)
-        return tuple(tensor_of(buffer, -1, table.dim) for buffer, table in buffers)
+        outputs = [tensor_of(buffer, -1, table.dim) for buffer, table in buffers]
+        if reserved is not None:
+            outputs = bags._copies_for(reserved.tensors[0].device).upload(outputs, reserved)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        dense = [g if g is None or g.stride(1) == 1 else g.contiguous() for g in gradients]
-        rows = [(0, 0) if g is None else (g.data_ptr(), g.stride(0)) for g in dense]
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None, None]:
         lr = float(ctx.bags.optimizer.param_groups[0]["lr"])
         if not math.isfinite(lr):
             raise ValueError(f"the tables' learning rate is {lr}")
-        ctx.bags._engine.backward(ctx.handle, rows, lr)
-        return None, None, None
-
-
-def _communicator(group: dist.ProcessGroup, name: str) -> object:
-    """The group's communicator if the group is Stretto's, or else a new one for the same ranks."""
-    adapter = _backend.load_adapter()
-    backend = backend_of(group)
-    if backend is None:
-        store = PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
-        ranks = dist.get_process_group_ranks(group)
-        theirs: Any = group._get_backend(group._device_types[0])
-        timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
-        traits = adapter.Traits(asked_as="stretto", bundled_ucx=_ucx.bundled_library())
-        backend = adapter.make_backend(
-            store, group.rank(), group.size(), name, timeout, ranks, None, [], traits
-        )
-    return backend.communicator()
+        given, event = [g for g in gradients if g is not None], None
+        if given and not given[0].is_cpu:
+            given, event = ctx.bags._copies_for(given[0].device).start_download(given)
+        on_host = (g if g.stride(1) == 1 else g.contiguous() for g in given)
+        dense = [None if g is None else next(on_host) for g in gradients]
+        rows = [(0, 0) if g is None else (g.data_ptr(), g.stride(0)) for g in dense]
+        ctx.bags._engine.backward(ctx.handle, rows, lr, event)
+        return None, None, None, None
 
 
 class ShardedBags(nn.Module):
     """Embedding tables on the CPU, spread over a group's ranks and updated by backward.
 
     Making it, calling it, `state_dict` and `full_weight` are collective. `plan` says what is where.
+    The tables stay on the CPU. The outputs go to the GPU that the module has been moved to, or else
+    to the one that the ids come from.
     """
 
     def __init__(
@@ -93,10 +89,12 @@ class ShardedBags(nn.Module):
             weakref.WeakValueDictionary()
         )
 
+        self._output_device: torch.device | None = None
+        self._copies: dict[torch.device, DeviceCopies] = {}
         # The running `prefetch` iterators that have staleness=1.
         self._stale_prefetchers: weakref.WeakSet[object] = weakref.WeakSet()
         name = f"embedding {number} ({tables[0].name[:32]})"
-        communicator, failure = _communicator(group, name), None
+        communicator, failure = _backend.host_backend(group, name).communicator(), None
         try:
             self._engine = _core.Bags(communicator, plan, name, getattr(rule, "eps", 0))
             self._make_tables(tables, rule, plan, seed)
@@ -177,7 +175,7 @@ class ShardedBags(nn.Module):
     def forward(self, features: Any) -> Mapping[str, Tensor]:
         """Takes `{feature: (ids, lengths)}`, with weights as a third if there are any, or a
         KeyedJaggedTensor. Gives a row for each bag, or for each id where there is no pooling."""
-        given, recording = Features(features, self._by_feature), torch.is_grad_enabled()
+        given, recording = self._read(features), torch.is_grad_enabled()
         training = recording and self._anchor.requires_grad
         if self._stale_prefetchers and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
@@ -191,12 +189,29 @@ class ShardedBags(nn.Module):
         else:
             handle = self._engine.send(given.batch, prefetched=False, present=True)
         self._engine.forward(handle, training)
+        device, reserved = self._output_device or given.device, None
+        if device is not None:
+            reserved = self._copies_for(device).reserve(given.shapes_of_outputs())
 
         def wait() -> dict[str, Tensor]:
             with torch.set_grad_enabled(recording):
-                return given.finish(_Lookup.apply(self._anchor, self, handle))
+                return given.finish(_Lookup.apply(self._anchor, self, handle, reserved))
 
         return Pooled(list(self._by_feature), wait)
+
+    def _read(self, features: Any) -> Features:
+        return Features(features, self._by_feature, self._copies_for)
+
+    def _copies_for(self, device: torch.device) -> DeviceCopies:
+        if device not in self._copies:
+            self._copies[device] = DeviceCopies(device)
+        return self._copies[device]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `cpu` end here, and show only what they do to a tensor."""
+        device = fn(torch.empty(0, device=self._output_device or "cpu")).device
+        self._output_device = device if is_accelerator(device) else None
+        return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws the tables, if all ranks call it."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from ._device import DeviceCopies
 from ._tables import Table
 
 
@@ -32,10 +33,10 @@ def _vector(value: object, what: str, dtype: torch.dtype) -> Tensor:
     if not isinstance(value, Tensor):
         raise ValueError(f"has a {type(value).__name__} as its {what}, not a tensor")
     fits = value.is_floating_point() == dtype.is_floating_point and value.dtype != torch.bool
-    if value.dim() != 1 or not value.is_cpu or not (fits or value.numel() == 0):
+    if value.dim() != 1 or value.is_meta or not (fits or value.numel() == 0):
         kind = "floats" if dtype.is_floating_point else "integers"
         raise ValueError(
-            f"needs its {what} as a vector of {kind} on the CPU, but has {value.dtype}"
+            f"needs its {what} as a vector of {kind}, but has {value.dtype}"
             f"{[*value.shape]} on {value.device}"
         )
     return value.to(dtype).contiguous()
@@ -62,13 +63,21 @@ class Features:
     it.
     """
 
-    def __init__(self, given: Any, tables: Mapping[str, Table]) -> None:
+    def __init__(
+        self,
+        given: Any,
+        tables: Mapping[str, Table],
+        copies_for: Callable[[torch.device], DeviceCopies],
+    ) -> None:
+        self.device: torch.device | None = None  # The GPU that any of them have come from.
         self._tables = tables
         self._features: list[_Feature] = []
         self._repeats: dict[str, Tensor] = {}
         try:
             self._read(given)
+            self._bring_to_host(copies_for)
         except (ValueError, RuntimeError) as error:
+            self._features = []
             self.batch = _core.Batch([], str(error))
             return
 
@@ -105,20 +114,46 @@ class Features:
             except ValueError as error:
                 raise ValueError(f'feature "{name}" {error}') from None
 
+    def _bring_to_host(self, copies_for: Callable[[torch.device], DeviceCopies]) -> None:
+        places = [
+            (feature, name, tensor)
+            for feature in self._features
+            for name in ("ids", "lengths", "weights")
+            if (tensor := getattr(feature, name)) is not None and not tensor.is_cpu
+        ]
+        if not places:
+            return
+        tensors = [tensor for _, _, tensor in places]
+        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+            raise ValueError(f"the features are on several GPUs: {', '.join(sorted(devices))}")
+        self.device = tensors[0].device
+        copies = copies_for(tensors[0].device).download(tensors)
+        for (feature, name, _), copy in zip(places, copies, strict=True):
+            setattr(feature, name, copy)
+
+    def shapes_of_outputs(self) -> list[tuple[int, int]]:
+        """Of the engine's outputs. There are none for a batch that could not be read."""
+        return [
+            (len(f.ids if table.pooling is None or f.learned is not None else f.lengths), table.dim)
+            for table, f in zip(self._tables.values(), self._features, strict=False)
+        ]
+
     def finish(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
         results = {}
         for (name, table), f, rows in zip(
             self._tables.items(), self._features, outputs, strict=True
         ):
             if f.learned is not None:
-                rows = rows * f.learned[:, None]
+                rows = rows * f.learned[:, None].to(rows.device)
             if f.learned is not None and table.pooling is not None:
-                bags = torch.repeat_interleave(f.lengths)
+                bags = torch.repeat_interleave(f.lengths).to(rows.device)
                 rows = rows.new_zeros(len(f.lengths), table.dim).index_add(0, bags, rows)
                 if table.pooling == "mean":
-                    rows = rows / f.lengths.clamp(min=1)[:, None]
+                    rows = rows / f.lengths.clamp(min=1)[:, None].to(rows.device)
             repeats = self._repeats.get(name) if table.pooling is not None else None
-            results[name] = rows if repeats is None else rows.index_select(0, repeats)
+            results[name] = (
+                rows if repeats is None else rows.index_select(0, repeats.to(rows.device))
+            )
         return results
 
 

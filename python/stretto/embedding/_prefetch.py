@@ -11,7 +11,6 @@ import torch.distributed as dist
 from .. import _core
 from .._groups import first_report
 from ._bags import Prefetched, ShardedBags
-from ._features import Features
 
 T = TypeVar("T")
 _END = object()  # Stands for the batch after a loader's last.
@@ -82,10 +81,7 @@ class prefetch(Generic[T]):
             present = loaded is not _END
             fetched.batch = loaded if present else self._empty
             if present or self._empty is not None:
-                inputs = [
-                    Features(pick(fetched.batch), m._by_feature)
-                    for m, pick in self._modules.items()
-                ]
+                inputs = [m._read(pick(fetched.batch)) for m, pick in self._modules.items()]
         except Exception as error:
             fetched.error, present = error, False
         for module, features in zip(self._modules, inputs, strict=True):

@@ -1,4 +1,4 @@
-"""Carries a stage's tensors to another rank, through any process group.
+"""Carries a stage's tensors to another rank's CPU, through any process group.
 
 A payload travels as one frame of bytes that describes itself, so shapes may change at any time. To
 be posted early, a receive must know its size. So both ends use the size that this tag needed last
@@ -6,10 +6,10 @@ time: a smaller frame is padded, and the rest of a larger one follows in a secon
 """
 
 import json
-import math
 import statistics
 import struct
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +32,16 @@ class Payload:
     factor: float | None = None  # What the step's gradients are multiplied by, once it is known.
 
 
+# The peer, the tag, the frame, and the work that fills it.
+Receive = tuple[int, int, Tensor, dist.Work]
+
+
 def _aligned(count: int) -> int:
     return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def _new_frame(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _tensor_in(frame: Tensor, at: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
@@ -44,78 +52,101 @@ def _tensor_in(frame: Tensor, at: int, dtype: torch.dtype, shape: list[int]) -> 
     return tensor
 
 
+def tensors_in(payload: Payload | None) -> list[Tensor]:
+    return [t for t in (payload and payload.tensors) or () if t is not None]
+
+
+def _describe(payload: Payload | None) -> bytes:
+    """The description of no payload tells the peer that the step has failed."""
+    if payload is None:
+        return json.dumps(None).encode()
+    layouts = None
+    if payload.tensors is not None:
+        layouts = [
+            None if t is None else (str(t.dtype).removeprefix("torch."), t.shape)
+            for t in payload.tensors
+        ]
+    return json.dumps([layouts, payload.needs_gradient, payload.samples, payload.factor]).encode()
+
+
+def time_ping_pong(group: dist.ProcessGroup, sender: int, receiver: int, message: Tensor) -> float:
+    """The seconds that the message takes one way."""
+    leads = group.rank() == sender
+    seconds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        for call in (group.send, group.recv) if leads else (group.recv, group.send):
+            call([message], receiver if leads else sender, _FIRST_TAG - 1).wait()
+        message[0].item()  # Waits for the device.
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) / 2
+
+
 class StageComm:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group = group
-        self._device = device
+    """The executor's transfers. `channel` is a process group, or one of its backends."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
         self._sizes: dict[tuple[int, int], int] = {}  # The size of the last frame, by peer and tag.
 
     def time_transfer(self, sender: int, receiver: int) -> float:
-        """Seconds for the largest frame that these two ranks have exchanged, by ping-pong."""
-        leads = self._group.rank() == sender
-        peer = receiver if leads else sender
-        sizes = [size for (other, _), size in self._sizes.items() if other == peer]
-        frame = self._empty(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
-        send, recv = self._group.send, self._group.recv
-        seconds = []
-        for _ in range(7):
-            start = time.perf_counter()
-            for call in (send, recv) if leads else (recv, send):
-                call([frame], peer, _FIRST_TAG - 1).wait()
-            frame[0].item()  # Waits for the device.
-            seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds) / 2
+        """Seconds for the largest payload that these two ranks have exchanged."""
+        sizes = [size for (peer, _), size in self._sizes.items() if peer in (sender, receiver)]
+        frame = _new_frame(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
+        return time_ping_pong(self._channel, sender, receiver, frame)
 
-    def _empty(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._device)
+    def take_error(self) -> Exception | None:
+        """A mistake of the stages that a transfer has shown since the last call."""
+        return None
 
-    def start_send(self, peer: int, tag: int, payload: Payload | None) -> list[dist.Work]:
-        tensors: list[Tensor | None] = []
-        metadata = None  # A frame without metadata tells the peer that the step has failed.
-        if payload is not None:
-            layouts = None
-            if payload.tensors is not None:
-                tensors = payload.tensors
-                layouts = [
-                    None if t is None else (str(t.dtype).removeprefix("torch."), t.shape)
-                    for t in tensors
-                ]
-            metadata = [layouts, payload.needs_gradient, payload.samples, payload.factor]
-        description = json.dumps(metadata).encode()
-        at = _aligned(_PREFIX.size + len(description))
-        size = at + sum(_aligned(t.nbytes) for t in tensors if t is not None)
-        expected = self._sizes.get((peer, tag), _MIN_FRAME_BYTES)
-        self._sizes[peer, tag] = max(size, _MIN_FRAME_BYTES)
+    def start_send(self, peer: int, tag: int, payload: Payload | None) -> Any:
+        return self._send_frame(peer, tag, payload, tensors_in(payload))
 
-        frame = self._empty(max(size, expected))
-        head = (_PREFIX.pack(size, len(description)) + description).ljust(at)
-        frame[:at] = torch.frombuffer(bytearray(head), dtype=torch.uint8)
-        for tensor in tensors:
-            if tensor is not None:
-                _tensor_in(frame, at, tensor.dtype, list(tensor.shape)).copy_(tensor)
-                at += _aligned(tensor.nbytes)
-        if size < expected:
-            frame[size:] = 0
-        parts = [frame] if size <= expected else [frame[:expected], frame[expected:]]
-        return [self._group.send([p], peer, _FIRST_TAG + 2 * tag + i) for i, p in enumerate(parts)]
-
-    def finish_send(self, works: list[dist.Work]) -> None:
+    def finish_send(self, works: Any) -> None:
         for work in works:
             work.wait()
 
-    def start_receive(self, peer: int, tag: int) -> tuple[int, int, Tensor, dist.Work]:
-        frame = self._empty(self._sizes.get((peer, tag), _MIN_FRAME_BYTES))
-        return peer, tag, frame, self._group.recv([frame], peer, _FIRST_TAG + 2 * tag)
+    def start_receive(self, peer: int, tag: int) -> Receive:
+        frame = _new_frame(self._sizes.get((peer, tag), _MIN_FRAME_BYTES))
+        return peer, tag, frame, self._channel.recv([frame], peer, _FIRST_TAG + 2 * tag)
 
-    def finish_receive(self, transfer: tuple[int, int, Tensor, dist.Work]) -> Payload | None:
-        peer, tag, frame, work = transfer
+    def finish_receive(self, receive: Receive) -> Payload | None:
+        return self._read_frame(receive, _tensor_in)
+
+    def _send_frame(
+        self, peer: int, tag: int, payload: Payload | None, tensors: list[Tensor]
+    ) -> list[dist.Work]:
+        """The frame describes the payload, and holds the given tensors."""
+        description = _describe(payload)
+        at = _aligned(_PREFIX.size + len(description))
+        size = at + sum(_aligned(tensor.nbytes) for tensor in tensors)
+        expected = self._sizes.get((peer, tag), _MIN_FRAME_BYTES)
+        self._sizes[peer, tag] = max(size, _MIN_FRAME_BYTES)
+
+        frame = _new_frame(max(size, expected))
+        head = (_PREFIX.pack(size, len(description)) + description).ljust(at)
+        frame[:at] = torch.frombuffer(bytearray(head), dtype=torch.uint8)
+        for tensor in tensors:
+            _tensor_in(frame, at, tensor.dtype, list(tensor.shape)).copy_(tensor)
+            at += _aligned(tensor.nbytes)
+        if size < expected:
+            frame[size:] = 0
+        parts = [frame] if size <= expected else [frame[:expected], frame[expected:]]
+        first_tag = _FIRST_TAG + 2 * tag
+        return [self._channel.send([part], peer, first_tag + i) for i, part in enumerate(parts)]
+
+    def _read_frame(
+        self, receive: Receive, make_tensor: Callable[[Tensor, int, torch.dtype, list[int]], Tensor]
+    ) -> Payload | None:
+        """`make_tensor` gets the frame, and the place, dtype and shape of each tensor."""
+        peer, tag, frame, work = receive
         work.wait()
         size, length = frame[: _PREFIX.size].view(torch.int64).tolist()
         self._sizes[peer, tag] = max(size, _MIN_FRAME_BYTES)
         if size > len(frame):
-            first, frame = frame, self._empty(size)
+            first, frame = frame, _new_frame(size)
             frame[: len(first)] = first
-            self._group.recv([frame[len(first) :]], peer, _FIRST_TAG + 2 * tag + 1).wait()
+            self._channel.recv([frame[len(first) :]], peer, _FIRST_TAG + 2 * tag + 1).wait()
         metadata: Any = json.loads(bytes(frame[_PREFIX.size : _PREFIX.size + length].tolist()))
         if metadata is None:
             return None
@@ -126,7 +157,7 @@ class StageComm:
             if layout is None:
                 tensors.append(None)
                 continue
-            dtype, shape = getattr(torch, layout[0]), layout[1]
-            tensors.append(_tensor_in(frame, at, dtype, shape))
-            at += _aligned(math.prod(shape) * dtype.itemsize)
+            tensor = make_tensor(frame, at, getattr(torch, layout[0]), layout[1])
+            tensors.append(tensor)
+            at += _aligned(tensor.nbytes)
         return Payload(None if layouts is None else tensors, *rest)

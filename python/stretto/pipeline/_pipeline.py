@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _core
-from .._groups import first_report, group_or_world
+from .._groups import device_for_numbers, first_report, group_or_world
 from . import _setup
 from ._comm import StageComm
+from ._device import DeviceStageComm, DeviceTimer
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
 from ._step import LOSS_DTYPES, Batch, Step
@@ -70,7 +71,8 @@ class Pipeline(nn.Module):
             for number in sorted(stages):
                 self.add_module(str(number), stages[number])
             tensors = (*self.parameters(), *self.buffers())
-            self._device = next((t.device for t in tensors), _device_of(group))
+            self._device = next((t.device for t in tensors), device_for_numbers(group))
+            self._on_device = self._device.type != "cpu"
             self._stages = {
                 n: make_stage(stages[n], replicas, self._device) for n in sorted(stages)
             }
@@ -92,7 +94,10 @@ class Pipeline(nn.Module):
             self._ties = make_ties(tied or (), self._stages, self._stage_to_rank, group)
             self._gradients = Gradients(self._stages, self._ties, loss_parameters)
         self._keywords = config.keywords
-        self._comms = {training: StageComm(group, self._device) for training in (False, True)}
+        self._comms = {
+            training: DeviceStageComm(group, self._device) if self._on_device else StageComm(group)
+            for training in (False, True)
+        }
         if replicas is not None:
             wrapped = [stage.module for stage in self._stages.values() if stage.is_wrapped]
             _setup.copy_first_replica([m for m in self.children() if m not in wrapped], replicas)
@@ -122,8 +127,7 @@ class Pipeline(nn.Module):
 
     def _use(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        in_order = self._device.type != "cpu"  # NCCL has no tags.
-        self._executor = _core.Executor(schedule._native, self._group.rank(), in_order)
+        self._executor = _core.Executor(schedule._native, self._group.rank(), self._on_device)
 
     @property
     def schedule(self) -> Schedule:
@@ -149,6 +153,7 @@ class Pipeline(nn.Module):
 
     def _run(self, batch: Batch) -> Any:
         native, training = self._schedule._native, torch.is_grad_enabled()
+        timer = DeviceTimer(self._device) if self._on_device and training else None
         step = Step(
             self._stages,
             native.stages - 1,
@@ -156,19 +161,30 @@ class Pipeline(nn.Module):
             self._loss_fn,
             batch,
             self._gradients,
+            timer,
         )
         unknown = sorted(batch.keywords.keys() - self._keywords)
         if unknown and "**" not in self._keywords:
             step.error = TypeError(f"no stage's forward takes the keyword {unknown[0]!r}")
+        first = next(self.parameters(), None)
+        if first is not None and first.device != self._device:
+            step.error = ValueError(
+                f"the pipeline was made on {self._device}, but its stages are now on "
+                f"{first.device}; move them before you make it"
+            )
         with contextlib.ExitStack() as stack:
             for stage in self._stages.values():
                 stack.enter_context(stage.running())
             if training:
                 stack.enter_context(self._gradients.collecting())
             self._executor.run(step, self._comms[training], not training)
+            error_in_transfer = self._comms[training].take_error()
+            step.error = step.error or error_in_transfer
             if training:
                 self._gradients.reduce_rest()
             loss = self._reduce_loss_or_raise(step)
+        if timer is not None:
+            timer.report_to(self._executor)
         step.pass_on_input_gradients()
         return step.outputs() if loss is None else loss
 
@@ -177,20 +193,22 @@ class Pipeline(nn.Module):
 
     def _reduce_loss_or_raise(self, step: Step) -> Tensor | None:
         """Returns the loss, or raises on all ranks if the step failed on any."""
-        loss = step.loss
-        # One all-reduce counts the failures, and spreads the loss and its dtype, which only the
-        # last stage's rank has. The dtype travels as its index plus one, so zero means no loss.
-        own = (0.0, 0) if loss is None else (loss.item(), 1 + LOSS_DTYPES.index(loss.dtype))
+        # One all-reduce counts the failures, and spreads the loss, which only the last stage's rank
+        # has. Its dtype travels as the index plus one, so zero means no loss.
+        own = [0.0, 0.0, 0]
+        if step.loss_dtype is not None:
+            own = [step.total_loss(), step.count, 1 + LOSS_DTYPES.index(step.loss_dtype)]
         sums = torch.tensor(
             [step.error is not None, *own], dtype=torch.float64, device=self._device
         )
         dist.all_reduce(sums, group=self._group)
-        failures, value, dtype = sums.tolist()
-        (failures,) = next(iter(self._stages.values())).sum_over_replicas([failures])
+        failures, total, count, dtype = sums.tolist()
+        failures, total = next(iter(self._stages.values())).sum_over_replicas([failures, total])
         if failures == 0:
             if dtype == 0:
                 return None
-            return torch.tensor(value, dtype=LOSS_DTYPES[int(dtype) - 1], device=self._device)
+            loss = total / count if count > 0 else 0.0
+            return torch.tensor(loss, dtype=LOSS_DTYPES[int(dtype) - 1], device=self._device)
         error, report = step.error, None
         if error is not None:
             report = f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
@@ -272,9 +290,3 @@ class Pipeline(nn.Module):
         size = (native.ranks, native.microbatches, None)
         self._use(Schedule._of(_core.build_schedule("auto", *size, costs, memory, True)))
         return self._schedule
-
-
-def _device_of(group: dist.ProcessGroup) -> torch.device:
-    """The device to use on a rank whose stages hold no tensor."""
-    types = [device.type for device in group._device_types]
-    return torch.device("cpu" if "cpu" in types or not types else types[0])

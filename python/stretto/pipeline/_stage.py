@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._groups import device_for_numbers
+
 # Waits until a reduction that has been started is done.
 WaitForReduction = Callable[[], object]
 
@@ -55,8 +57,9 @@ class Stage:
     def sum_over_replicas(self, values: list[float]) -> list[float]:
         if not self.groups:
             return values
-        sums = torch.tensor(values, dtype=torch.float64, device=self.device)
+        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
         for group in self.groups:
+            sums = sums.to(sums.device if device_for_numbers(group).type == "cpu" else self.device)
             dist.all_reduce(sums, group=group)
         return sums.tolist()
 

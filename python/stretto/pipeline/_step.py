@@ -1,5 +1,6 @@
 """The executor's callbacks for one step of `nn.Module` stages."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 from .. import _adapter
 from . import _batch
 from ._comm import Payload
+from ._device import DeviceTimer
 from ._gradients import Gradients
 from ._stage import Stage
 
@@ -64,6 +66,7 @@ class Step:
         loss_fn: Callable[[Any, Any], Any] | None,
         batch: Batch,
         gradients: Gradients,
+        timer: DeviceTimer | None,
     ) -> None:
         self._stages = stages
         self._last_stage = last_stage
@@ -71,6 +74,7 @@ class Step:
         self._loss_fn = loss_fn
         self._batch = batch
         self._gradients = gradients
+        self._timer = timer
         self._training = torch.is_grad_enabled()
         # This input makes autograd record _CaptureInputGradients, whose tensors need no gradient.
         self._anchor = torch.empty((), requires_grad=True)
@@ -86,10 +90,11 @@ class Step:
         self._factor: float | None = None
         self._sums: list[Tensor] = []
         self._weights: list[float] = []
-        self._count = 0.0
         self._outputs: dict[int, Any] = {}
 
-        self.loss: Tensor | None = None
+        # After the last forward, these two are those of the whole batch, over all replicas.
+        self.count = 0.0
+        self.loss_dtype: torch.dtype | None = None
         self.error: Exception | None = None
         self.where = ""
 
@@ -97,20 +102,24 @@ class Step:
         if self.error is not None:
             return None
         try:
-            if kind == "F":
-                return self._forward(stage, microbatch, received)
-            with torch.autocast(self._stages[stage].device.type, enabled=False):
-                if kind != "W":
-                    return self._backward(stage, microbatch, received, whole=kind == "B")
-                if weight_pass := self._pending_weight_passes.pop((stage, microbatch), None):
-                    weight_pass.finish()
-                return True
+            with self._timer.timing(stage, kind) if self._timer else contextlib.nullcontext():
+                return self._compute(stage, kind, microbatch, received)
         except Exception as error:
             self.error = error
             self.where = f" in stage {stage}, microbatch {microbatch} ({kind})"
             self._saved_forwards.clear()
             self._pending_weight_passes.clear()
             return None
+
+    def _compute(self, stage: int, kind: str, microbatch: int, received: Payload | None) -> Any:
+        if kind == "F":
+            return self._forward(stage, microbatch, received)
+        with torch.autocast(self._stages[stage].device.type, enabled=False):
+            if kind != "W":
+                return self._backward(stage, microbatch, received, whole=kind == "B")
+            if weight_pass := self._pending_weight_passes.pop((stage, microbatch), None):
+                weight_pass.finish()
+            return True
 
     def _first_payload(self, microbatch: int) -> Payload:
         inputs = self._batch.inputs
@@ -195,21 +204,22 @@ class Step:
         weight = 1 if counted else count
         self._sums.append(loss.detach().reshape(()))
         self._weights.append(weight)
-        self._count += count
+        self.count += count
         return [loss.reshape(()) * (weight / self._estimate)]
 
     def after_forwards(self, failed: bool) -> None:
         stage = self._stages[self._last_stage]
-        total = sum(
-            loss.item() * weight for loss, weight in zip(self._sums, self._weights, strict=True)
-        )
         # A replica without samples learns the loss's dtype from the others.
         seen = [float(any(loss.dtype == dtype for loss in self._sums)) for dtype in LOSS_DTYPES]
-        total, count, *seen = stage.sum_over_replicas([total, self._count, *seen])
-        self._factor = (self._estimate or 0) / count if count > 0 else 0.0
+        self.count, *seen = stage.sum_over_replicas([self.count, *seen])
+        self._factor = (self._estimate or 0) / self.count if self.count > 0 else 0.0
         if not failed and (self._training or self._batch.target is not None):
-            dtype = LOSS_DTYPES[seen.index(max(seen))]
-            self.loss = torch.tensor(total / count if count > 0 else 0.0, dtype=dtype)
+            self.loss_dtype = LOSS_DTYPES[seen.index(max(seen))]
+
+    def total_loss(self) -> float:
+        """The sum over this replica's samples. It waits for the device."""
+        pairs = zip(self._sums, self._weights, strict=True)
+        return sum(loss.item() * weight for loss, weight in pairs)
 
     def _backward(
         self, number: int, microbatch: int, received: Payload | None, whole: bool

@@ -57,6 +57,7 @@ class DdpStage(Stage):
             self._ddp.require_backward_grad_sync = True
 
     def start_averaging(self, accumulators: list[Tensor], worker: Executor) -> WaitForReduction:
+        @torch.enable_grad()
         def reduce() -> None:
             self._ddp.require_backward_grad_sync = True
             self._ddp._pre_forward()

@@ -98,7 +98,8 @@ fuzz: $(VENV)/ready  ## libFuzzer on the readers of traces and schedules; SECOND
 		-DSTRETTO_SANITIZE="fuzzer-no-link;address;undefined",fuzz_record fuzz_pytorch fuzz_schedule)
 	@$(FIXED_ADDRESSES) $(BIN)/python tools/fuzz.py build/fuzz $(or $(SECONDS),60)
 
-mutants: $(VENV)/ready  ## Show that the tests catch a weakened protocol
+mutants: install  ## Show that the tests catch a weakened protocol, or a missing stream wait
+	@$(RUN) python tools/device_mutants.py
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
 	@$(FIXED_ADDRESSES) env $(RUN) CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) python tools/mutants.py
 
@@ -124,16 +125,7 @@ offline:  ## Copy the headers that gpu-check needs to build/offline, for a machi
 
 gpu-check: export CMAKE_INCLUDE_PATH := $(CURDIR)/build/offline:$(CMAKE_INCLUDE_PATH)
 gpu-check:  ## The CUDA code on a real GPU. It uses this Python's PyTorch, and downloads nothing
-	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU')"
-	@cmake -S . -B build/gpu -DSTRETTO_TESTS=gpu --log-level=WARNING
-	@cmake --build build/gpu -j $(JOBS) --target stretto_gpu_check
-	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps \
-		--upgrade --target build/gpu/package -Cbuild-dir=build/gpu/wheel .
-	@PYTHONPATH=$(CURDIR)/build/gpu/package $(PYTHON) -m stretto build
-	@status=0; \
-		timeout 60 build/gpu/tests/stretto_gpu_check || status=1; \
-		PYTHONPATH=$(CURDIR)/build/gpu/package timeout 300 $(PYTHON) -m pytest -s -v --tb=short tests/gpu || status=1; \
-		exit $$status
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) tools/gpu_check.py $(or $(LOGS),build/gpu/logs)
 
 bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(PYTHON) tools/environment.py system iproute2 nftables

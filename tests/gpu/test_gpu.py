@@ -1,183 +1,160 @@
-"""CUDA tensors through PyTorch, with ranks as processes. `make gpu-check` runs it."""
+"""CUDA tensors through PyTorch and real NCCL, with ranks as processes. `make gpu-check` runs it.
 
-import faulthandler
-import os
+The scenarios are those that tests/python/devices runs on the simulated device.
+"""
+
+import functools
+import signal
 import statistics
-import tempfile
 import time
 from datetime import timedelta
 from unittest import mock
 
 import pytest
+import scenarios
 import torch
 import torch.distributed as dist
-from torch import nn
+from device_ranks import KERNELS, check_failed, run_with_device
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-import stretto
-from stretto import pipeline
-
 GPUS = torch.cuda.device_count()
-NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+ON_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+}
 
 
-def be_a_rank(rank, size, body, store, kernels):
-    os.environ["STRETTO_CUDA_KERNELS"] = str(int(kernels))
-    os.environ.update(NCCL_ON_LOOPBACK)
-    if size > GPUS:
-        # NCCL refuses two ranks of one host on one GPU, so each claims a host of its own.
-        os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+def start_gpu(rank):
     torch.cuda.set_device(rank % GPUS)
-    dist.init_process_group("stretto", store, timedelta(seconds=20), size, rank)
-    # A host that is blocked inside CUDA raises only later, so this shows where it was.
-    faulthandler.dump_traceback_later(19)
-    body(rank, size)
+    return torch.device("cuda", rank % GPUS)
+
+
+def run(body, exit_codes, *, settings=None, init=None, **arguments):
+    environments = [ON_LOOPBACK | (settings or {}) for _ in exit_codes]
+    if len(exit_codes) > GPUS:
+        # NCCL refuses two ranks of one host on one GPU, so each claims a host of its own.
+        for rank, environment in enumerate(environments):
+            environment["NCCL_HOSTID"] = f"rank-{rank}"
+    return run_with_device(
+        start_gpu,
+        body,
+        exit_codes,
+        environment=environments,
+        init={"timeout": timedelta(seconds=30)} | (init or {}),
+        arguments={"device": "cuda"} | arguments,
+        limit=45,
+    )
+
+
+def sum_ones(device):
+    dist.all_reduce(x := torch.ones(1, device=device))
+    assert x.item() == dist.get_world_size()
     dist.destroy_process_group()
 
 
-def run_on_gpus(size, body, kernels=True):
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(
-            be_a_rank, (size, body, f"file://{folder}/store", kernels), size
-        )
+@functools.cache
+def refusal_of_nccl():
+    try:
+        run(sum_ones, [0, 0], init={"backend": "nccl"})
+    except AssertionError as error:
+        return str(error).strip().splitlines()[-1]
+    return None
 
 
-def same_bits(rank, size):
-    torch.manual_seed(rank)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        for count in (1, 1001, 300_001):
-            x, residual = torch.randn(2, count + 1, dtype=dtype)[:, 1:]
-            fused = stretto.all_reduce(x.cuda(), residual=residual.cuda())
-            assert torch.equal(fused.cpu(), stretto.all_reduce(x, residual=residual))
-            with stretto.Stream("aside"):
-                work = dist.all_reduce(y := x.cuda(), async_op=True)
-            work.wait() if count > 1 else work.get_future().wait()
-            assert torch.equal(y.cpu(), stretto.all_reduce(x))
-    x, graph = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
+def run_with_nccl(body, exit_codes, **options):
+    if len(exit_codes) > GPUS and refusal_of_nccl():
+        pytest.skip(f"NCCL by itself fails on ranks that share a GPU: {refusal_of_nccl()}")
+    return run(body, exit_codes, **options)
+
+
+def kernel_and_its_graph(device):
+    scenarios.kernel_gives_the_bits_of_the_cpu(device, counts=(1, 1001, 300_001))
+    x, graph = torch.ones(1000, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         dist.all_reduce(x)
     for _ in range(3):
         graph.replay()
-    assert x.eq(size**3).all()
+    assert x.eq(dist.get_world_size() ** 3).all() and scenarios.forwarder(device).inner is None
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_kernels_over_ipc_give_the_cpus_bits(size):
-    run_on_gpus(size, same_bits)
+def test_the_kernel_gives_the_cpus_bits_without_nccl(size):
+    run(kernel_and_its_graph, [0] * size, settings=KERNELS)
 
 
-def mismatch(rank, size):
-    dist.all_reduce(torch.ones(4, device="cuda"))
-    with pytest.raises(
-        dist.DistBackendError, match=r"rank 1 called all_reduce\(float32\[5\], sum\)"
-    ):
-        for _ in range(100):
-            dist.all_reduce(torch.ones(4 + rank, device="cuda"))
-            torch.cuda.synchronize()
-            time.sleep(0.01)
+def test_a_mismatch_under_the_kernel_fails_the_job():
+    check_failed(run(scenarios.mismatch_before_a_checkpoint, [1, 1], settings=KERNELS))
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_a_mismatch_is_named(kernels):
-    run_on_gpus(2, mismatch, kernels)
+def test_a_mismatch_under_nccl_fails_the_job():
+    check_failed(run_with_nccl(scenarios.mismatch_before_a_checkpoint, [1, 1]))
 
 
-def like_the_cpu(rank, size):
-    def results(device):
-        x = (torch.arange(size * 6.0).view(size * 2, 3) + rank).to(device)
-        calls = [
-            lambda y: dist.all_reduce(y.T, dist.ReduceOp.MAX, async_op=True),
-            lambda y: dist.broadcast(y, size - 1, async_op=True),
-            lambda y: dist.all_gather([*y.chunk(size)], x[:2], async_op=True),
-            lambda y: dist.reduce_scatter(
-                y[:2], [*x.chunk(size)], dist.ReduceOp.AVG, async_op=True
-            ),
-            lambda y: dist.all_to_all_single(y, x, async_op=True),
-            lambda y: dist.scatter(y[:2], [*x.chunk(size)] if rank == 0 else None, async_op=True),
-        ]
-        outputs = [x.clone() for _ in calls]
-        for call, output in zip(calls, outputs, strict=True):
-            call(output).wait()
-        torch.manual_seed(0)
-        stages = {s: nn.Linear(3, 3).to(device) for s in pipeline.stages("zbv")}
-        pipe = pipeline.Pipeline(stages, schedule="zbv", microbatches=2, loss_fn=nn.MSELoss())
-        outputs += [pipe.step(x, x), *(p.grad for p in pipe.parameters())]
-        ddp = nn.parallel.DistributedDataParallel(nn.Linear(3, 3).to(device))
-        ddp(x).sum().backward()
-        return [tensor.cpu() for tensor in (*outputs, ddp.module.weight.grad)]
-
-    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
+def test_a_killed_rank_is_named():
+    printed = run_with_nccl(scenarios.killed_rank, [1, -signal.SIGKILL])
+    check_failed(printed[:1], "rank 1 died")
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_nccl_serves_collectives_pipelines_and_ddp(size):
-    run_on_gpus(size, like_the_cpu, kernels=False)
+def calls_and_training(device):
+    scenarios.collectives(device)
+    # This is more than NCCL buffers, so a send cannot end before its receive has started.
+    scenarios.batched_sends(device, count=1 << 22)
+    scenarios.ddp(device)
+    scenarios.fsdp2(device)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
-class WaitsForTheDevice(nn.Linear):
-    def forward(self, x):
-        torch.cuda.synchronize()
-        return super().forward(x)
+@pytest.mark.parametrize("bound", [False, True])
+def test_collectives_batched_sends_ddp_and_fsdp2(bound):
+    settings = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if bound else {}
+    run_with_nccl(calls_and_training, [0, 0], settings=settings, init={"bound": bound})
 
 
-def ring_of_stages(rank, size):
-    def results(device):
-        torch.manual_seed(0)
-        # Each microbatch has 16 MiB, so a send cannot end in NCCL's buffers before its receive.
-        x = torch.randn(size << 16, 64).to(device)
-        stages = {s: WaitsForTheDevice(64, 64).to(device) for s in (rank, rank + size)}
-        pipe = pipeline.Pipeline(
-            stages, schedule="interleaved", microbatches=size, loss_fn=nn.MSELoss()
-        )
-        losses = [pipe.step(x, x) for _ in range(2)]
-        return [tensor.cpu() for tensor in (*losses, *(p.grad for p in pipe.parameters()))]
+def split_and_capture(device):
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    for group in (dist.split_group(split_ranks=[[0, 1]]), dist.new_group(pg_options=options)):
+        x, graph = torch.ones(4, device=device), torch.cuda.CUDAGraph()
+        dist.all_reduce(x, group=group)
+        with torch.cuda.graph(graph):
+            dist.all_reduce(x, group=group)
+        graph.replay()
+        assert x.tolist() == [4] * 4
+        graph.reset()  # NCCL cannot shut down while a graph holds its communicator.
+    assert scenarios.forwarder(device, group).options.is_high_priority_stream
+    dist.destroy_process_group()
 
-    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-3, atol=1e-4)
+
+def test_splitting_options_and_graphs():
+    run_with_nccl(split_and_capture, [0, 0], init={"bound": True})
+
+
+def test_a_pipeline():
+    run_with_nccl(scenarios.pipeline_of, [0, 0], schedule="zbv")
 
 
 def test_a_stage_may_wait_for_the_whole_device():
-    run_on_gpus(3, ring_of_stages, kernels=False)
-
-
-def replicas_under_ddp(rank, size):
-    chains = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])[0]
-    replicas = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
-
-    def results(device):
-        torch.manual_seed(rank)
-        x = torch.randn(4, 3).to(device)
-        stages = {
-            s: nn.parallel.DistributedDataParallel(
-                nn.Linear(3, 3).to(device), process_group=replicas
-            )
-            for s in pipeline.stages("zbv", group=chains)
-        }
-        pipe = pipeline.Pipeline(
-            stages, schedule="zbv", microbatches=2, loss_fn=nn.MSELoss(), group=chains
-        )
-        losses = [pipe.step(x, x) for _ in range(2)]
-        return [tensor.cpu() for tensor in (*losses, *(p.grad for p in pipe.parameters()))]
-
-    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
+    # Each microbatch has 16 MiB, so a send cannot end in NCCL's buffers before its receive.
+    options = {"schedule": "interleaved", "rows": 3 << 20, "layer": scenarios.Layer}
+    run_with_nccl(scenarios.pipeline_of, [0] * 3, **options)
 
 
 def test_a_pipelines_stages_may_be_wrapped_in_ddp():
-    run_on_gpus(4, replicas_under_ddp, kernels=False)
+    run_with_nccl(scenarios.pipelines_under_ddp, [0] * 4)
 
 
-def default_backend(rank, size):
-    for group in (dist.group.WORLD, dist.new_group(backend="cpu:stretto")):
-        before = group._get_sequence_number_for_group()
-        dist.all_reduce(torch.ones(1), group=group)
-        assert group._get_sequence_number_for_group() > before
+@pytest.mark.parametrize("ids_on", ["cpu", "cuda"])
+def test_two_embedding_modules_under_ddp(ids_on):
+    settings = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    run_with_nccl(
+        scenarios.two_embedding_modules_under_ddp, [0, 0], settings=settings, ids_on=ids_on
+    )
 
 
-def test_a_group_finds_its_default_backend():
-    run_on_gpus(1, default_backend)
-
-
-def peak_memory(rank, size):
+def peak_memory(device):
     def recording(output, *arguments, **options):
         """As a backend that hands its tensors to the allocator's recordStream."""
         aside.wait_stream(torch.cuda.current_stream())
@@ -185,7 +162,7 @@ def peak_memory(rank, size):
             tensor.record_stream(aside)
         return dist.scatter(output, *arguments, **options)
 
-    mesh, aside, peaks = init_device_mesh("cuda", (size,)), torch.cuda.Stream(), []
+    mesh, aside, peaks = init_device_mesh(device, (dist.get_world_size(),)), torch.cuda.Stream(), []
     for scatter in (dist.scatter, recording):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -195,17 +172,16 @@ def peak_memory(rank, size):
                 distribute_tensor(torch.ones(1 << 24, device="cuda"), mesh, [Shard(0)])
         torch.cuda.synchronize()
         peaks.append(torch.cuda.max_memory_reserved() >> 20)
-    print(
-        f"\nrank {rank}, distribute_tensor: {peaks[0]} MiB reserved, {peaks[1]} with recordStream"
-    )
-    assert peaks[0] < peaks[1]
+    print(f"\ndistribute_tensor: {peaks[0]} MiB reserved, {peaks[1]} with recordStream")
+    # One tensor has 64 MiB, and all of them have 2 GiB.
+    assert peaks[0] <= 256 and peaks[1] >= 512
 
 
 def test_distribute_tensor_reuses_its_memory():
-    run_on_gpus(2, peak_memory, kernels=False)
+    run_with_nccl(peak_memory, [0, 0])
 
 
-def against_nccl(rank, size):
+def against_nccl(device):
     def microseconds(x, group):
         graph = torch.cuda.CUDAGraph()
         dist.all_reduce(x, group=group)
@@ -222,10 +198,11 @@ def against_nccl(rank, size):
         assert x.eq(size * (size + 1) // 2).all()
         return statistics.median(times)
 
+    rank, size = dist.get_rank(), dist.get_world_size()
     groups = {"Stretto": None, "NCCL": dist.new_group(backend="nccl")}
     for kib in (1, 16, 64, 256, 4096):
         times = {
-            n: microseconds(torch.zeros(kib * 256, device="cuda"), g) for n, g in groups.items()
+            n: microseconds(torch.zeros(kib * 256, device=device), g) for n, g in groups.items()
         }
         if rank == 0:
             print(
@@ -234,5 +211,5 @@ def against_nccl(rank, size):
 
 
 @pytest.mark.skipif(GPUS < 2, reason="ranks that share a GPU take turns on it")
-def test_kernels_beside_nccl():
-    run_on_gpus(min(GPUS, 8), against_nccl)
+def test_the_kernel_beside_nccl():
+    run(against_nccl, [0] * min(GPUS, 8), settings=KERNELS)

@@ -1,13 +1,16 @@
 """Embedding tables on the host, under a dense model on the simulated device."""
 
+import functools
 import time
+import types
 
 import pytest
 import scenarios
 import torch
 import torch.distributed as dist
+from manual import snippets
 from scenarios import close, late, values
-from simulated import each_timing, on_simulated, sim
+from simulated import each_timing, on_simulated, run_simulated, sim
 from torch import nn
 
 from stretto import embedding
@@ -84,3 +87,36 @@ def test_prefetching_bad_ids_and_moving_back():
     with pytest.raises(ValueError, match="in rank 1's batch"):
         bags({"t": (late(IDS + 9 * dist.get_rank(), "sim"), LENGTHS)})["t"]
     assert bags.to("sim").cpu()({"t": (IDS, LENGTHS)})["t"].is_cpu
+
+
+def run_snippets_of_manual(store):
+    class Model(nn.Module):
+        def __init__(self, bags, dense):
+            super().__init__()
+            self.bags, self.dense = bags, dense
+
+    join = functools.partial(
+        dist.init_process_group, init_method=f"file://{store}", rank=dist.get_rank(), world_size=2
+    )
+    dist.destroy_process_group()
+    names = {
+        "torch": torch,
+        "dist": types.SimpleNamespace(init_process_group=join, all_reduce=dist.all_reduce),
+        "embedding": embedding,
+        "local_rank": 0,
+        "gradients_on_the_gpu": torch.ones(1, device="sim"),
+        "a_count_on_the_cpu": torch.ones(1),
+        "Model": Model,
+        "Dense": lambda: nn.Linear(2, 2),
+        "tables": [embedding.Table("user", 8, 4)],
+        "features": {"user": (IDS, LENGTHS)},
+        "numbers": torch.ones(2, device="sim"),
+    }
+    code = "".join(snippets("cuda", "python"))
+    exec(code.replace('"cuda"', '"sim"').replace(".cuda()", '.to("sim")'), names)
+    assert names["gradients_on_the_gpu"].item() == names["a_count_on_the_cpu"].item() == 2
+    assert (names["rows"].device.type, names["rows"].shape) == ("sim", (2, 4))
+
+
+def test_the_snippets_of_the_manual_run(tmp_path):
+    run_simulated(run_snippets_of_manual, [0, 0], arguments={"store": tmp_path / "store"})

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "stretto/export.h"
 
@@ -23,11 +25,17 @@ enum class ErrorKind : std::uint8_t {
 class STRETTO_API Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message, std::vector<int> ranks)
+      : std::runtime_error(message), kind_(kind), ranks_(std::move(ranks)) {}
 
   ErrorKind kind() const { return kind_; }
+  /// The ranks at fault, as the message numbers them: by their ranks in the group that was made
+  /// from a store or from MPI. It is empty for an error that has not failed the group.
+  const std::vector<int>& ranks() const { return ranks_; }
 
  private:
   ErrorKind kind_;
+  std::vector<int> ranks_;
 };
 
 }  // namespace stretto

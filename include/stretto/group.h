@@ -54,6 +54,10 @@ class STRETTO_API Group {
   /// The group of these ranks, numbered in this order. Only they call it.
   Group subgroup(const std::vector<int>& ranks, const std::string& name);
 
+  /// The group of the ranks that have not been lost, in their old order. They all call it, and all
+  /// that return get the same members. If no rank was lost, it throws this group's failure.
+  Group shrink();
+
   int rank() const;
   int size() const;
 

@@ -29,7 +29,7 @@ class STRETTO_API Descriptor {
 };
 
 // Unpredictable, and never zero.
-std::uint64_t random_id();
+STRETTO_API std::uint64_t random_id();
 
 // Blocks the calling thread's signals, except those of faults, while it lives. A thread that is
 // started meanwhile inherits that.

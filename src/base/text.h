@@ -31,7 +31,7 @@ std::string capitalised(std::string text);
 std::string seconds(std::chrono::nanoseconds duration);
 
 // Returns the text in double quotes, with control characters escaped.
-std::string quote(std::string_view text);
+STRETTO_API std::string quote(std::string_view text);
 
 // Returns valid UTF-8 of a bounded length, with a question mark for each control character or
 // invalid byte.

@@ -183,6 +183,18 @@ class MonitorScope {
   PeerMonitor& monitor_;
 };
 
+class LauncherMonitor final : public PeerMonitor {
+ public:
+  explicit LauncherMonitor(std::function<ExitState(int rank)> ask) : ask_(std::move(ask)) {}
+
+  PeerState state_of(int rank) override {
+    return peer_state(ask_ ? ask_(rank) : ExitState::kRunning, PeerState::kActive);
+  }
+
+ private:
+  std::function<ExitState(int rank)> ask_;
+};
+
 void adopt_known_processes(const Bootstrap& bootstrap, const GroupParts& related) {
   std::map<int, int> ranks;  // By global rank.
   for (int rank = 0; rank < bootstrap.group().size(); ++rank) {
@@ -252,11 +264,13 @@ GroupSpec spec_of_subgroup(const GroupParts& parent, const std::vector<int>& ran
 GroupParts bootstrap_through_store(GroupSpec spec, Store& store, const Connect& connect,
                                    const std::vector<const GroupParts*>& related) {
   RemoteWatch::OwnAddress own_network_address = std::exchange(spec.own_network_address, {});
+  LauncherMonitor launcher(std::exchange(spec.state_at_launcher, {}));
   Bootstrap bootstrap(std::move(spec));
   GroupState& group = bootstrap.group();
   StoreExchange exchange(store, group, std::move(own_network_address));
   MonitorScope store_monitor(group, exchange);
   try {
+    const MonitorScope launcher_monitor(group, launcher);
     bootstrap.run([&] {
       PeerAddress own = bootstrap.make_own_address();
       for (const GroupParts* other : related) adopt_known_processes(bootstrap, *other);
@@ -333,7 +347,7 @@ GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gat
 }
 
 GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
-                              GroupOptions options, bool takes_cuda) {
+                              GroupOptions options, bool takes_cuda, Duration limit) {
   parent.shm->runtime().check_not_forked();
   Bootstrap bootstrap(spec_of_subgroup(parent, ranks, std::move(options), takes_cuda));
   GroupState& group = bootstrap.group();
@@ -341,7 +355,7 @@ GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& 
   bootstrap.run([&] { bootstrap.make_own_address(); });
   ShmPeers& local = bootstrap.local();
   adopt_known_processes(bootstrap, parent);
-  ParentExchange exchange(bootstrap.runtime(), group, local.address(), *parent.state, ranks);
+  ParentExchange exchange(bootstrap.runtime(), group, local.address(), *parent.state, ranks, limit);
   if (group.spans_hosts()) {
     std::vector<int> addresses;
     addresses.reserve(ranks.size());

@@ -35,8 +35,9 @@ GroupParts bootstrap_through_store(GroupSpec spec, Store& store, const Connect& 
 GroupParts bootstrap_through_all_gather(GroupSpec spec, const AllGather& all_gather,
                                         const Connect& connect);
 
-// The group of these ranks of `parent`, in this order. Only they call it.
+// The group of these ranks of `parent`, in this order. Only they call it. `limit` bounds the
+// whole set-up, whatever the group's timeout is.
 GroupParts bootstrap_subgroup(const GroupParts& parent, const std::vector<int>& ranks,
-                              GroupOptions options, bool takes_cuda);
+                              GroupOptions options, bool takes_cuda, Duration limit = kForever);
 
 }  // namespace stretto::detail

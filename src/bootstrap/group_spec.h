@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shm/liveness.h"
 #include "stretto/group.h"
 #include "transport/net/two_sided.h"
 
@@ -22,6 +23,8 @@ struct GroupSpec {
   // For a set-up through a store: the numeric address or the interface from which this rank reaches
   // other hosts, or empty if that is not known. It is given the address of such a host, if any.
   std::function<std::string(const std::string& peer)> own_network_address = {};
+  // For a set-up through a store: what the launcher knows of a rank that no other has met yet.
+  std::function<ExitState(int rank)> state_at_launcher = {};
   // False if the group has an engine of its own, which only STRETTO_NETWORK=ucx overrides.
   bool prefers_ucx = true;
   std::string bundled_ucx = {};  // The file of a UCX to load if the system has none.

@@ -9,11 +9,13 @@
 namespace stretto::detail {
 
 ParentExchange::ParentExchange(Runtime& runtime, const GroupState& group, BlockAddress own,
-                               const GroupState& parent, std::vector<int> parent_ranks)
+                               const GroupState& parent, std::vector<int> parent_ranks,
+                               Duration limit)
     : page_(runtime.status().page()),
       parent_(parent),
       parent_ranks_(std::move(parent_ranks)),
-      key_(hash_of(group.name())) {
+      key_(hash_of(group.name())),
+      limit_(limit) {
   for (int rank = 0; rank < group.size(); ++rank) {
     const auto process = parent.process_of(parent_ranks_[rank]).on_host();
     key_ = mix64(key_ + group.global(rank) + (process ? process->header().id : 0));
@@ -47,6 +49,9 @@ PeerState ParentExchange::state_of(int rank) {
 }
 
 std::optional<Error> ParentExchange::reason_to_give_up() {
+  if (Clock::now() - start_ > limit_) {
+    return Error(ErrorKind::kTimeout, cat("the ranks have not all connected in ", seconds(limit_)));
+  }
   if (!parent_.is_closed()) return std::nullopt;
   return Error(ErrorKind::kAborted, parent_.label() + " has been destroyed");
 }

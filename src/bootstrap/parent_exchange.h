@@ -16,8 +16,9 @@ namespace stretto::detail {
 class ParentExchange final : public PeerMonitor {
  public:
   // Publishes `own` for as long as it lives. `parent_ranks` has each rank's number in the parent.
+  // This rank gives the set-up up after `limit`.
   ParentExchange(Runtime& runtime, const GroupState& group, BlockAddress own,
-                 const GroupState& parent, std::vector<int> parent_ranks);
+                 const GroupState& parent, std::vector<int> parent_ranks, Duration limit);
   ~ParentExchange() override;
   ParentExchange(const ParentExchange&) = delete;
   ParentExchange& operator=(const ParentExchange&) = delete;
@@ -36,6 +37,8 @@ class ParentExchange final : public PeerMonitor {
   std::vector<int> parent_ranks_;
   std::uint64_t key_;
   int entry_ = 0;
+  Duration limit_;
+  Clock::time_point start_ = Clock::now();
 };
 
 }  // namespace stretto::detail

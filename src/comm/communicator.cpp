@@ -1,9 +1,13 @@
 #include "comm/communicator.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/errors.h"
+#include "base/numbers.h"
 #include "base/text.h"
 #include "bootstrap/bootstrap.h"
+#include "bootstrap/shrink.h"
 #include "comm/process.h"
 #include "comm/recorder.h"
 #include "p2p/matcher.h"
@@ -52,6 +56,31 @@ std::shared_ptr<Communicator> Communicator::join(GroupSpec spec, const AllGather
 std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
                                                      GroupOptions options, bool takes_cuda) const {
   return make(bootstrap_subgroup(*parts_, ranks, std::move(options), takes_cuda), job_);
+}
+
+std::shared_ptr<Communicator> Communicator::shrink() {
+  runtime_.check_not_forked();
+  if (is_shrinking_.test_and_set()) reject("shrink: ", label(), " is being shrunk already");
+  const std::shared_ptr<void> clear_at_end(nullptr, [&](void*) { is_shrinking_.clear(); });
+  GroupParts survivors = bootstrap_survivors(*parts_);
+  runtime_.scheduler().drain(this, kForever);  // The group has failed, so its tasks soon end.
+  return make_successor(std::move(survivors));
+}
+
+std::shared_ptr<Communicator> Communicator::without(const std::vector<int>& excluded) const {
+  std::vector<int> ranks = iota(size_);
+  std::erase_if(ranks, [&](int rank) { return std::ranges::count(excluded, rank) > 0; });
+  GroupOptions new_options = options();
+  new_options.name = name_after_shrinking(new_options.name);
+  return make_successor(
+      bootstrap_subgroup(*parts_, ranks, std::move(new_options), parts_->spec.takes_cuda));
+}
+
+std::shared_ptr<Communicator> Communicator::make_successor(GroupParts parts) const {
+  auto successor = make(std::move(parts), job_);
+  successor->rename(name_after_shrinking(name()));
+  successor->set_timeout(timeout());
+  return successor;
 }
 
 std::shared_ptr<Communicator> Communicator::make(GroupParts parts, std::shared_ptr<const Job> job) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -36,6 +37,10 @@ class STRETTO_API Communicator final : public ExitHook {
                                             const Connect& connect);
   std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks, GroupOptions options,
                                          bool takes_cuda = false) const;
+  // See bootstrap_survivors. When it returns, no call of this group touches a buffer any more.
+  std::shared_ptr<Communicator> shrink();
+  // The group of the other ranks, for a program that knows which group ranks to leave out.
+  std::shared_ptr<Communicator> without(const std::vector<int>& excluded) const;
 
   ~Communicator() override;
   Communicator(const Communicator&) = delete;
@@ -94,6 +99,7 @@ class STRETTO_API Communicator final : public ExitHook {
  private:
   Communicator(GroupParts parts, std::shared_ptr<const Job> job);
   static std::shared_ptr<Communicator> make(GroupParts parts, std::shared_ptr<const Job> job = {});
+  std::shared_ptr<Communicator> make_successor(GroupParts parts) const;
 
   int run_recorded(const Call& call);
   int run_valid(const Call& call);
@@ -116,6 +122,7 @@ class STRETTO_API Communicator final : public ExitHook {
   std::unique_ptr<Matcher> matcher_;
   std::unique_ptr<Recorder> recorder_;  // Null unless STRETTO_TRACE is on.
   std::shared_ptr<const Job> job_;
+  std::atomic_flag is_shrinking_;
 };
 
 }  // namespace stretto::detail

@@ -105,6 +105,8 @@ Group Group::subgroup(const std::vector<int>& ranks, const std::string& name) {
   return Group(communicator().subgroup(ranks, std::move(options)));
 }
 
+Group Group::shrink() { return Group(communicator().shrink()); }
+
 Work Group::start(const Call& call, const Launch& launch) {
   validate(call, size());
   Work work;

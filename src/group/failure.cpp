@@ -20,7 +20,7 @@ Failure Failure::of_call(ErrorKind kind, std::vector<int> ranks, const std::stri
 std::string Failure::encode() const {
   std::string at_fault(ranks.empty() ? 1 : std::ranges::max(ranks) + 1, '0');
   for (const int rank : ranks) at_fault[rank] = '1';
-  return cat(static_cast<int>(kind), " ", at_fault, " ", std::quoted(call), text);
+  return cat(static_cast<int>(kind), " ", is_death, " ", at_fault, " ", std::quoted(call), text);
 }
 
 Failure Failure::decode(std::string_view encoded) {
@@ -28,7 +28,7 @@ Failure Failure::decode(std::string_view encoded) {
   int kind = 0;
   std::string at_fault;
   Failure failure;
-  in >> kind >> at_fault >> std::quoted(failure.call);
+  in >> kind >> failure.is_death >> at_fault >> std::quoted(failure.call);
   failure.kind = static_cast<ErrorKind>(kind);
   for (int rank = 0; rank < std::ssize(at_fault); ++rank) {
     if (at_fault[rank] == '1') failure.ranks.push_back(rank);

@@ -63,12 +63,15 @@ std::optional<Failure> GroupState::first_failure() {
 
 std::optional<Failure> GroupState::peek_failure() {
   const std::scoped_lock lock(mutex_);
-  return first_failure();
+  std::optional<Failure> failure = first_failure();
+  if (failure) failure->global_ranks = global(failure->ranks);
+  return failure;
 }
 
 void GroupState::throw_first_failure() { throw fail({.text = label() + " failed"}); }
 
 void GroupState::end(Failure failure) {
+  failure.global_ranks = global(failure.ranks);
   accepted_ = std::move(failure);
   error_flag_->store(rank_ + 1);
   ended_.store(true);
@@ -81,10 +84,8 @@ void GroupState::accept(const Failure& failure) {
 
 Error GroupState::fail(Failure failure) {
   const std::scoped_lock lock(mutex_);
-  if (accepted_) return accepted_->error();
-  failure = first_failure().value_or(std::move(failure));
-  accept(failure);
-  return failure.error();
+  if (!accepted_) accept(first_failure().value_or(std::move(failure)));
+  return accepted_->error();  // NOLINT(bugprone-unchecked-optional-access): `accept` sets it.
 }
 
 void GroupState::set_remote_failure(Failure failure) {

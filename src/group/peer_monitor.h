@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "group/failure.h"
+#include "group/vote.h"
 #include "shm/liveness.h"
 #include "status/peer_process.h"
 #include "status/process_report.h"
@@ -80,6 +81,8 @@ class PeerMonitor {
   // The future is not valid if this monitor cannot ask that rank.
   virtual std::future<PeerStatus> ask(int /*rank*/, std::string_view /*stream*/) { return {}; }
   virtual PeerProcess process_of(int /*rank*/) { return {}; }
+  // The latest that is known, which may be out of date unless it is final.
+  virtual Vote vote_of(int /*rank*/) { return {}; }
   // Why this rank itself cannot finish the group's set-up.
   virtual std::optional<Error> reason_to_give_up() { return std::nullopt; }
 

@@ -96,9 +96,7 @@ void Supervisor::check_lost(const Awaiting& awaiting, const PeerStates& gone) {
     std::erase_if(lost, [](const auto& entry) { return entry.second == PeerState::kExiting; });
     if (lost.empty()) return;
   }
-  const Duration waited = read_stopwatch(standstill_->waited);
-  throw group_.fail(Failure::of_call(ErrorKind::kRankLost, ranks_in(lost), awaiting.where,
-                                     describe_loss(group_, awaiting, lost, waited)));
+  throw group_.fail(failure_of_loss(group_, awaiting, lost, read_stopwatch(standstill_->waited)));
 }
 
 void Supervisor::check_time(const Awaiting& awaiting) {

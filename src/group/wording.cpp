@@ -98,6 +98,17 @@ std::string describe_loss(const GroupState& group, const Awaiting& awaiting, con
   return cat(text, ".", details, lines, explain(group, awaiting, std::move(sites)));
 }
 
+Failure failure_of_loss(const GroupState& group, const Awaiting& awaiting, const PeerStates& lost,
+                        Duration waited) {
+  Failure failure = Failure::of_call(ErrorKind::kRankLost, {}, awaiting.where,
+                                     describe_loss(group, awaiting, lost, waited));
+  for (const auto& [rank, state] : lost) {
+    failure.ranks.push_back(rank);
+    failure.is_death |= ended_badly(state);
+  }
+  return failure;
+}
+
 std::string describe_absence(const GroupState& group, const Awaiting& awaiting,
                              const Absence& absence, Duration waited) {
   const std::string start =

@@ -21,6 +21,10 @@ using PeerStates = std::map<int, PeerState>;
 std::string describe_loss(const GroupState& group, const Awaiting& awaiting, const PeerStates& lost,
                           Duration waited, SitesByRank sites = {});
 
+// The whole failure, with that text.
+Failure failure_of_loss(const GroupState& group, const Awaiting& awaiting, const PeerStates& lost,
+                        Duration waited);
+
 // "1.5 s in barrier() waiting for rank 1. Rank 1 (pid 7) last called, ...".
 std::string describe_absence(const GroupState& group, const Awaiting& awaiting,
                              const Absence& absence, Duration waited);

@@ -18,6 +18,8 @@ constexpr int kRestPerWork = 50;
 constexpr int kRestPerUrgentWork = 4;
 // Time for the others in a cycle to hear of it, before this process raises and perhaps exits.
 constexpr Duration kTimeToSpread = std::chrono::milliseconds(150);
+// See Submission::fails_last.
+constexpr Duration kTimeForOtherCalls = std::chrono::seconds(3);
 
 }  // namespace
 
@@ -80,7 +82,8 @@ void DeadlockSearch::report(const DeadlockDetector::Outcome& outcome, Clock::tim
   } else if (!found_at_) {
     found_at_ = now;
   } else if (now - *found_at_ >= kTimeToSpread) {
-    runtime_.scheduler().cancel_deadlocked(Error(ErrorKind::kDeadlock, "deadlock: " + describe()));
+    runtime_.scheduler().cancel_deadlocked(Error(ErrorKind::kDeadlock, "deadlock: " + describe()),
+                                           now - *found_at_ >= kTimeForOtherCalls);
   }
 }
 

@@ -88,8 +88,8 @@ class Scheduler {
   void cancel(Task& task, const Error& cause);
   void cancel_awaited(const Error& cause);
   // Cancels the tasks that threads wait for without a limit, or if there are none, the awaited
-  // ones.
-  void cancel_deadlocked(const Error& cause);
+  // ones. Those that are marked `fails_last` are cancelled only `as_last_resort`.
+  void cancel_deadlocked(const Error& cause, bool as_last_resort);
   // A group has failed: its tasks and waiters must find out now.
   void on_failure();
   // The unfinished tasks of `owner`, or of all owners if that is null.

@@ -254,12 +254,14 @@ void Scheduler::cancel_awaited(const Error& cause) {
   }
 }
 
-void Scheduler::cancel_deadlocked(const Error& cause) {
+void Scheduler::cancel_deadlocked(const Error& cause, bool as_last_resort) {
   auto tasks = unfinished(nullptr);
   std::erase_if(tasks, [](const auto& task) {
     return task->waiters_.load() == 0 || task->interest() != Interest::kAwaited;
   });
-  for (const auto& task : tasks) cancel(*task, cause);
+  for (const auto& task : tasks) {
+    if (as_last_resort || !task->parts_.fails_last) cancel(*task, cause);
+  }
   if (tasks.empty()) cancel_awaited(cause);
 }
 

@@ -37,6 +37,8 @@ struct Submission {
   std::unique_ptr<CallSequence> call_sequence = {};
   std::unique_ptr<StateMachine> state_machine = {};
   bool needs_engine_threads = false;  // See SpinPolicy::of_caller.
+  // In a deadlock, the other calls of the cycle fail first, so that this one may still succeed.
+  bool fails_last = false;
 };
 
 // A StateMachine that the scheduler runs, and the handle through which callers wait for it. A

@@ -20,7 +20,7 @@
 namespace stretto::detail {
 
 // Raise the last part whenever the layout or the meaning of anything shared or sent changes.
-inline constexpr std::string_view kProtocol = STRETTO_VERSION "/6";
+inline constexpr std::string_view kProtocol = STRETTO_VERSION "/7";
 
 // What every arena starts with.
 struct ArenaHeader {

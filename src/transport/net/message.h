@@ -24,10 +24,12 @@ struct MatchKey {
 
     // A group's.
     kFailure,  // The sender has accepted this failure.
-    kClose,
-    kWatch,  // The sender awaits the receiver, and wants to know if that has left the group.
+    kClose,    // The sender has left the group. It brings its final Vote, unless it never voted.
+    kWatch,    // The sender awaits the receiver, and wants to know if that has left the group.
     kStatusRequest,
     kStatusReply,
+    kVoteRequest,
+    kVoteReply,  // The sender's Vote, and the final ones that it knows, by rank.
     kSite,  // The text of the site whose index is `sequence`, before the first packet that has it.
     kPacket,      // A packet of the Matcher's. Its header is in `sequence` and `step`.
     kDataPacket,  // A fragment of the rendezvous message whose number on the link is `sequence`.

@@ -22,7 +22,7 @@ NetTransport::NetTransport(Runtime& runtime, GroupState& group, PeerMonitor& loc
   group.add_monitor(*this);
 }
 
-NetTransport::~NetTransport() { network_->detach(group_key_); }
+NetTransport::~NetTransport() { network_->detach(group_key_, encode_last_vote()); }
 
 MatchKey NetTransport::next_collective(StreamId stream) {
   const std::scoped_lock lock(mutex_);
@@ -141,6 +141,44 @@ SiteText NetTransport::site_of(int rank, std::uint16_t index) {
   return sites_[{rank, index}];
 }
 
+bool NetTransport::request_vote(int rank) {
+  if ((*peers_)[rank].owes_vote.exchange(true)) return false;
+  send_control(rank, MatchKey::kVoteRequest, "");
+  return true;
+}
+
+Vote NetTransport::vote_of(int rank) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = votes_.find(rank);
+  return found != votes_.end() ? found->second : Vote();
+}
+
+std::string NetTransport::encode_last_vote() {
+  Vote vote = local_peers_.vote_of(group_.rank());
+  vote.is_final = false;  // The receiver sets it.
+  return vote != Vote() ? wire::encode(vote) : "";
+}
+
+// A final vote proves that its rank is gone, to ranks that can only see a connection end.
+std::map<int, Vote> NetTransport::votes_to_tell() {
+  std::unique_lock lock(mutex_);
+  std::map<int, Vote> votes = votes_;
+  lock.unlock();
+  for (const int rank : group_.local_ranks()) votes[rank] = local_peers_.vote_of(rank);
+  std::erase_if(votes, [&](const auto& entry) {
+    return entry.first != group_.rank() && !entry.second.is_final;
+  });
+  return votes;
+}
+
+void NetTransport::take_votes(int from, std::map<int, Vote> votes) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [rank, vote] : votes) {
+    if (Vote& known = votes_[rank]; !known.is_final) known = std::move(vote);
+  }
+  (*peers_)[from].owes_vote.store(false);
+}
+
 // Every rank that accepts a failure passes it on, in case the first one dies while it is sending.
 void NetTransport::announce_failure(const Failure& failure) {
   const std::string encoded = failure.encode();
@@ -151,7 +189,7 @@ void NetTransport::announce_failure(const Failure& failure) {
 void NetTransport::announce_close() {
   network_->spread_own_exception();
   has_announced_close_.store(true);
-  send_to_connected(MatchKey::kClose, "");
+  send_to_connected(MatchKey::kClose, encode_last_vote());
 }
 
 void NetTransport::send_control(int to, MatchKey::Channel channel, std::string_view text,
@@ -179,10 +217,21 @@ void NetTransport::receive(NetMessage message) {
   }
   const int from = rank_at(message.from);
   if (channel == MatchKey::kWatch) {
-    if (has_announced_close_.load()) send_control(from, MatchKey::kClose, "");
+    if (has_announced_close_.load()) send_control(from, MatchKey::kClose, encode_last_vote());
     return;
   }
-  if (channel == MatchKey::kClose) return (*peers_)[from].state.store(PeerState::kLeftGroup);
+  if (channel == MatchKey::kClose) {
+    Vote last = message.buffer.bytes() > 0 ? wire::decode<Vote>(message.buffer.text()) : Vote();
+    last.is_final = true;
+    take_votes(from, {{from, std::move(last)}});
+    return (*peers_)[from].state.store(PeerState::kLeftGroup);
+  }
+  if (channel == MatchKey::kVoteRequest) {
+    return send_control(from, MatchKey::kVoteReply, wire::encode(votes_to_tell()));
+  }
+  if (channel == MatchKey::kVoteReply) {
+    return take_votes(from, wire::decode<std::map<int, Vote>>(message.buffer.text()));
+  }
   if (channel == MatchKey::kStatusRequest) {
     const PeerStatus status = local_peers_.ask(group_.rank(), message.buffer.text()).get();
     return send_control(from, MatchKey::kStatusReply, wire::encode(status), message.key.sequence);

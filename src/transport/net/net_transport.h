@@ -23,8 +23,8 @@ namespace stretto::detail {
 // Ranks are group ranks. Any thread may call it, and nothing waits.
 class NetTransport final : public Transport, public PeerMonitor {
  public:
-  // `addresses` has each rank's address in the network. `local_peers` answers status requests. It
-  // becomes one of the group's monitors.
+  // `addresses` has each rank's address in the network. `local_peers` answers requests for a
+  // status or a vote. It becomes one of the group's monitors.
   NetTransport(Runtime& runtime, GroupState& group, PeerMonitor& local_peers,
                std::shared_ptr<Network> network, std::vector<int> addresses);
   ~NetTransport() override;
@@ -62,6 +62,10 @@ class NetTransport final : public Transport, public PeerMonitor {
   void send_site(int to, std::uint16_t index);
   SiteText site_of(int rank, std::uint16_t index);
 
+  // Asks the rank for its vote, unless an earlier request is unanswered. Then it returns false.
+  bool request_vote(int rank);
+  Vote vote_of(int rank) override;
+
   bool reaches(int rank) const override { return !group_.is_local(rank); }
   std::unique_ptr<Link> open_link(int rank, const Tuning& tuning) override;
   void wake_on_packet(Sleepers who) override { network_->wake_on_change(who); }
@@ -80,6 +84,7 @@ class NetTransport final : public Transport, public PeerMonitor {
     std::atomic<PeerState> state = PeerState::kActive;  // What it has said about this group.
     std::atomic<std::size_t> pending_sends = 0;
     std::atomic<bool> is_watched = false;
+    std::atomic<bool> owes_vote = false;
     std::optional<Stopwatch> since_gone;  // Guarded by the mutex.
   };
 
@@ -88,6 +93,10 @@ class NetTransport final : public Transport, public PeerMonitor {
                     std::uint64_t sequence = 0);
   void send_to_connected(MatchKey::Channel channel, std::string_view text);
   void receive(NetMessage message);
+  // The payload of a kClose.
+  std::string encode_last_vote();
+  std::map<int, Vote> votes_to_tell();
+  void take_votes(int from, std::map<int, Vote> votes);
 
   Runtime& runtime_;
   GroupState& group_;
@@ -108,6 +117,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   std::map<std::pair<int, std::uint64_t>, SiteText> sites_;  // By rank and index.
   std::uint64_t status_requests_ = 0;
   std::map<std::uint64_t, std::promise<PeerStatus>> unanswered_;
+  std::map<int, Vote> votes_;  // By rank.
 };
 
 }  // namespace stretto::detail

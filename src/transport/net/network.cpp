@@ -3,6 +3,7 @@
 #include "transport/net/network.h"
 
 #include <algorithm>
+#include <set>
 #include <thread>
 
 #include "base/numbers.h"
@@ -218,9 +219,11 @@ void Network::deliver_to_group(NetMessage message) {
   } else if (key.channel == MatchKey::kStatusRequest) {
     send(message.from, {key.group, MatchKey::kStatusReply, key.sequence}, {});
   } else if (!detached_.contains(key.group)) {
-    early_[key.group].push_back(std::move(message));
-  } else if (key.channel == MatchKey::kWatch) {
-    send(message.from, {key.group, MatchKey::kClose}, {});
+    // News is kept anyway, and is often about a group that this rank will never be in.
+    if (key.channel != MatchKey::kFailureNews) early_[key.group].push_back(std::move(message));
+  } else if (key.channel == MatchKey::kWatch || key.channel == MatchKey::kVoteRequest) {
+    const std::string_view vote = detached_[key.group];
+    send(message.from, {key.group, MatchKey::kClose}, {vote.data(), vote.size()});
   }
 }
 
@@ -237,13 +240,14 @@ void Network::attach(std::uint64_t group, Receiver receiver) {
   if (auto early = early_.extract(group)) {
     for (NetMessage& message : early.mapped()) receiver(std::move(message));
   }
+  if (auto news = news_of_failure(group)) receiver(std::move(*news));
   receivers_[group] = std::move(receiver);
 }
 
-void Network::detach(std::uint64_t group) {
+void Network::detach(std::uint64_t group, std::string_view last_vote) {
   const std::scoped_lock lock(delivery_mutex_);
   receivers_.erase(group);
-  detached_.insert(group);
+  detached_[group] = last_vote;
 }
 
 }  // namespace stretto::detail

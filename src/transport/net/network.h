@@ -7,11 +7,12 @@
 #include <future>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -87,7 +88,8 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   // While none is attached, a status request gets an empty reply.
   using Receiver = std::function<void(NetMessage)>;
   void attach(std::uint64_t group, Receiver receiver);
-  void detach(std::uint64_t group);
+  // Whoever then asks about the group gets a kClose with `last_vote`.
+  void detach(std::uint64_t group, std::string_view last_vote = {});
 
   // It is in network_questions.cpp.
   PendingAnswer ask(int address, const std::string& question) override;
@@ -174,6 +176,7 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   bool pass_on_exception(int address, const NetBuffer& exception);
   // Returns false if a failure of this group has been passed on before.
   bool pass_on_failure(std::uint64_t group, const NetBuffer& failure);
+  std::optional<NetMessage> news_of_failure(std::uint64_t group);
 
   // These need it.
   void greet_locked(int to);
@@ -211,15 +214,21 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   // By the asked rank and the question's sequence.
   std::map<std::pair<int, std::uint64_t>, std::promise<std::string>> unanswered_;
 
+  // What is kept of each group for good has memory of its own. On the heap, these small blocks
+  // would keep the allocator from reusing the freed tensors around them.
   std::mutex news_mutex_;
-  std::map<MatchKey, NetBuffer> news_;  // The failures and exceptions that have been passed on.
+  std::pmr::monotonic_buffer_resource news_memory_;
+  // The failures and exceptions that have been passed on.
+  std::pmr::map<MatchKey, std::pmr::string> news_{&news_memory_};
   std::map<int, std::string> exceptions_;
 
   std::mutex delivery_mutex_;  // Held while a receiver runs.
-  std::map<std::uint64_t, std::uint64_t> next_epochs_;
+  std::pmr::monotonic_buffer_resource groups_memory_;
+  std::pmr::map<std::uint64_t, std::uint64_t> next_epochs_{&groups_memory_};
   std::map<std::uint64_t, Receiver> receivers_;
   std::map<std::uint64_t, std::vector<NetMessage>> early_;
-  std::set<std::uint64_t> detached_;
+  std::pmr::map<std::uint64_t, std::pmr::string> detached_{
+      &groups_memory_};  // With the last votes.
 
   std::unique_ptr<NetEngine> engine_;
 };

@@ -55,7 +55,7 @@ void Network::greet_locked(int to) {
   if (peers_[to].is_greeted.load()) return;
   if (!peers_[to].is_heard.load()) engine_->require_means_to_connect();
   send_now(to, {0, MatchKey::kHello}, {});
-  for (const auto& [key, news] : news_) send_now(to, key, news);
+  for (const auto& [key, news] : news_) send_now(to, key, {news.data(), news.size()});
   for (std::size_t address = 0; address < peers_.size(); ++address) {
     const Farewell news = peers_[address].news.load();
     if (news != Farewell()) send_now(to, {0, MatchKey::kExitNews, address}, NetBuffer::of(news));
@@ -107,9 +107,16 @@ void Network::spread_exit(int address, Farewell farewell) {
 bool Network::pass_on_failure(std::uint64_t group, const NetBuffer& failure) {
   const std::scoped_lock lock(news_mutex_);
   const MatchKey key = {group, MatchKey::kFailureNews};
-  if (!news_.emplace(key, failure).second) return false;
+  if (!news_.try_emplace(key, failure.text()).second) return false;
   tell_neighbours(key, failure);
   return true;
+}
+
+std::optional<NetMessage> Network::news_of_failure(std::uint64_t group) {
+  const std::scoped_lock lock(news_mutex_);
+  const auto found = news_.find({group, MatchKey::kFailureNews});
+  if (found == news_.end()) return std::nullopt;
+  return NetMessage{address_, found->first, {found->second.data(), found->second.size()}};
 }
 
 // Once one rank has raised, all others often do. So only the first few exceptions are passed on.
@@ -119,7 +126,7 @@ bool Network::pass_on_exception(int address, const NetBuffer& exception) {
   if (!exceptions_.emplace(address, exception.text()).second) return false;
   if (traits_.connects_lazily && exceptions_.size() <= kMaxPassedOn) {
     const MatchKey key = {0, MatchKey::kExceptionNews, static_cast<std::uint64_t>(address)};
-    news_[key] = exception;
+    news_[key] = exception.text();
     tell_neighbours(key, exception);
   }
   return true;

@@ -35,6 +35,7 @@ struct GroupBlock {
   bool loose_dtypes = false;
   bool takes_cuda = false;
   std::atomic<Offset> channels = 0;  // The newest ChannelBlock, which leads to the others.
+  std::atomic<Offset> vote = 0;      // See ShmPeers::publish_vote.
 
   // See GroupState::share_error_flag.
   alignas(kFalseSharingBytes) std::atomic<int> error_flag = 0;

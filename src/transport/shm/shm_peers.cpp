@@ -1,10 +1,12 @@
 #include "transport/shm/shm_peers.h"
 
+#include <cstring>
 #include <ctime>
 #include <new>
 #include <utility>
 
 #include "base/system.h"
+#include "base/wire.h"
 #include "status/process_report.h"
 #include "transport/shm/channel.h"
 
@@ -92,6 +94,32 @@ std::vector<int> ShmPeers::poll_pairing() {
   return missing;
 }
 
+bool ShmPeers::publish_vote(const Vote& vote) {
+  const std::scoped_lock lock(vote_mutex_);
+  if (vote_of(group_.rank()).is_final) return false;
+  const std::string with_length = wire::encode(wire::encode(vote));
+  const Offset offset = allocate(with_length.size(), with_length.size());
+  std::memcpy(peers_[group_.rank()].process->mapping().at(offset), with_length.data(),
+              with_length.size());
+  own().vote.store(offset);
+  return true;
+}
+
+Vote ShmPeers::vote_of(int rank) {
+  const ShmPeer& peer = peers_[rank];
+  if (!is_paired(rank)) return {};
+  // This is read first, so that the vote is the rank's last.
+  const bool is_gone =
+      peer.process->header().liveness.dead() || peer.block->state.load() == PeerState::kLeftGroup;
+  Vote vote;
+  if (const Offset offset = peer.block->vote.load()) {
+    const std::uint32_t* const length = peer.process->mapping().at<std::uint32_t>(offset);
+    vote = wire::decode<Vote>({reinterpret_cast<const char*>(length + 1), *length});
+  }
+  vote.is_final |= is_gone;
+  return vote;
+}
+
 PeerState ShmPeers::state_of(int rank) {
   if (!peers_[rank].process) return PeerState::kActive;
   const auto finalizes = [&](int which) {
@@ -138,7 +166,10 @@ void ShmPeers::announce_failure(const Failure& failure) {
 }
 
 void ShmPeers::announce_close() {
-  own().state.store(PeerState::kLeftGroup);
+  {
+    const std::scoped_lock lock(vote_mutex_);
+    own().state.store(PeerState::kLeftGroup);
+  }
   runtime_.scheduler().on_failure();
 }
 

@@ -49,6 +49,13 @@ class ShmPeers final : public PeerMonitor {
   // with everybody. The group's topology must be known.
   std::vector<int> poll_pairing();
 
+  // Returns false, and does nothing, if this rank's vote is final. Each vote is written to new
+  // memory, and then one store makes it the current one. So a reader never sees half a vote, even
+  // if the rank dies while it writes.
+  bool publish_vote(const Vote& vote);
+  // That of a rank on this host, also after its death.
+  Vote vote_of(int rank) override;
+
   PeerState state_of(int rank) override;
   std::optional<Failure> failure_of(int rank) override;
   std::future<PeerStatus> ask(int rank, std::string_view stream) override;
@@ -65,6 +72,7 @@ class ShmPeers final : public PeerMonitor {
 
   std::mutex mutex_;
   std::vector<Range> ranges_;
+  std::mutex vote_mutex_;  // No vote is published after the rank has left the group.
 };
 
 }  // namespace stretto::detail

@@ -8,11 +8,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import embedding, pipeline
     from ._groups import serves
+    from ._recovery import failure, shrink
     from ._stream import Stream
     from ._tensors import all_reduce, empty
 del TYPE_CHECKING
 
-__all__ = ["Stream", "all_reduce", "embedding", "empty", "pipeline", "serves"]
+__all__ = ["Stream", "all_reduce", "embedding", "empty", "failure", "pipeline", "serves", "shrink"]
 
 __getattr__, __dir__ = _exports(
     globals(),
@@ -21,6 +22,8 @@ __getattr__, __dir__ = _exports(
     all_reduce="_tensors",
     embedding="embedding",
     empty="_tensors",
+    failure="_recovery",
     pipeline="pipeline",
     serves="_groups",
+    shrink="_recovery",
 )

@@ -11,19 +11,23 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
-from . import _adapter, _backend_type, _flight_recorder, _process, _ucx
+from . import _adapter, _backend_type, _flight_recorder, _process, _recovery, _survive, _ucx
 from ._groups import backend_of
 
 
 def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
     adapter = load_adapter()
+    adapter.note_exception("")  # A program that makes a group has got over any exception.
+    _flight_recorder.prepare_for_group(asked_as)
+    if (shrunk := _recovery.shrunk_backends.get(options.group_id)) is not None:
+        return shrunk
+    is_world = not dist.is_initialized()
+    awaits_reconfigure = getattr(options, "enable_reconfigure", False)
     # Only a group with global ranks is a part of the default group. One without is a world of its
     # own, which frameworks also make to join two jobs.
     ranks = list(options.global_ranks_in_group)
     world = backend_of(c10d._get_default_group()) if ranks else None
     others = list(c10d._world.pg_map) if ranks and world is None else []
-    adapter.note_exception("")  # A program that makes a group has got over any exception.
-    _flight_recorder.prepare_for_group(asked_as)
     return adapter.make_backend(
         options.store,
         options.group_rank,
@@ -34,6 +38,8 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
         world,
         [backend for backend in map(backend_of, others) if backend is not None],
         adapter.Traits(asked_as, _ucx.bundled_library(), takes_cuda=takes_cuda),
+        awaits_reconfigure,
+        _survive.folder_for_world(options.group_rank, options.group_size) if is_world else "",
     )
 
 
@@ -51,7 +57,7 @@ def host_backend(group: dist.ProcessGroup, name: str) -> Any:
     timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
     traits = adapter.Traits(asked_as="stretto", bundled_ucx=_ucx.bundled_library())
     return adapter.make_backend(
-        store, group.rank(), group.size(), name, timeout, ranks, None, [], traits
+        store, group.rank(), group.size(), name, timeout, ranks, None, [], traits, False, ""
     )
 
 
@@ -67,5 +73,6 @@ def _prepare_for_own_groups(pid: int) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _adapter.load().watch_sigint()
     _backend_type.install()
+    _recovery.install()
     # torch.compile must find the operator registered, and the function loaded.
     sys.modules["stretto"].all_reduce  # noqa: B018

@@ -26,8 +26,13 @@ def make_parser() -> Parser:
         "--nproc-per-node 2 train.py --epochs 3",
         _launch,
     )
-    run.usage = "stretto run [--bind numa] [torchrun's arguments] script.py [its arguments]"
+    run.usage = (
+        "stretto run [--bind numa] [--survive] [torchrun's arguments] script.py [its arguments]"
+    )
     run.add_argument("--bind", choices=["numa"], help="keep each rank on one NUMA node")
+    run.add_argument(
+        "--survive", action="store_true", help="let the other ranks go on when one fails"
+    )
 
     add_json(parser.command("info", "show versions, instruction set and CPUs", "--json", _info))
     parser.command("build", "compile the PyTorch adapter now, into the package", "", _build)
@@ -75,8 +80,8 @@ def _own_words(words: list[str]) -> int:
     """How many leading words are ours; after `run` and its own options, they are torchrun's."""
     if words[:1] != ["run"]:
         return len(words)
-    count = 1
-    while count < len(words) and words[count].partition("=")[0] in ("--bind", "-h", "--help"):
+    count, own_options = 1, ("--bind", "--survive", "-h", "--help")
+    while count < len(words) and words[count].partition("=")[0] in own_options:
         count += 2 if words[count] == "--bind" else 1
     return count
 
@@ -91,7 +96,7 @@ def _build(arguments: argparse.Namespace) -> int:
 def _launch(arguments: argparse.Namespace) -> int:
     from ._run import run
 
-    return run(arguments.rest, bind_numa=arguments.bind == "numa")
+    return run(arguments.rest, bind_numa=arguments.bind == "numa", survive=arguments.survive)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

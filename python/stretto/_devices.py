@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, _DistributedBackendOptions
 
-from . import _adapter, _exit, _register, _releases
+from . import _adapter, _exit, _recovery, _register, _releases
 from ._groups import is_strettos
 
 
@@ -29,7 +29,10 @@ def note_request(request: Any, options: Any) -> None:
     global _accelerator
     _accelerator = _register.accelerator() or _accelerator
     is_split = getattr(request, "split_from", None) is not None
-    _requests[request.group_id] = _Request(options, bool(request.global_ranks_in_group), is_split)
+    # A shrunk group must not depend on the world's watcher or inner backend, which have failed.
+    is_shrunk = request.group_id in _recovery.shrunk_backends
+    is_part_of_world = bool(request.global_ranks_in_group) and not is_shrunk
+    _requests[request.group_id] = _Request(options, is_part_of_world, is_split)
 
 
 def _forwarder_of_world() -> Any | None:

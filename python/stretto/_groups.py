@@ -39,6 +39,8 @@ def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
         return dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"the group must be a ProcessGroup or None, not {group!r}")
         raise ValueError(f"this rank is not in the group that it passed ({group!r})")
     return group
 

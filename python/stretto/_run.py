@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
+import tempfile
+from pathlib import Path
 from typing import NoReturn
 
-from . import _core, _cpus
+from . import _core, _cpus, _survive
 
 
 def _wrong_call(message: str) -> NoReturn:
@@ -27,17 +29,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _bind_first(arguments: argparse.Namespace) -> None:
-    """Wraps the command, so that each rank binds itself before its program starts any thread."""
+def _wrap_command(arguments: argparse.Namespace, option: str, module: str, first: str) -> None:
+    """Has each rank start through `module`, whose arguments are `first` and the command."""
     if arguments.run_path:
-        _wrong_call("--bind cannot be combined with --run-path")
+        _wrong_call(f"{option} cannot be combined with --run-path")
     command = [arguments.training_script, *arguments.training_script_args]
     if not arguments.no_python:
         python = os.environ.get("PYTHON_EXEC", sys.executable)
         command = [python, "-u", *(["-m"] if arguments.module else []), *command]
-    # torchrun fills in the macro. Under --virtual-local-rank, the variable LOCAL_RANK is always 0.
-    arguments.training_script = _cpus.__name__
-    arguments.training_script_args = ["${local_rank}", *command]
+    arguments.training_script = module
+    arguments.training_script_args = [first, *command]
     arguments.module, arguments.no_python = True, False
 
 
@@ -53,14 +54,28 @@ def _describe_replacement(arguments: argparse.Namespace) -> str:
     return '"gloo" means Stretto'
 
 
-def run(words: list[str], *, bind_numa: bool) -> int:
+def run(words: list[str], *, bind_numa: bool, survive: bool) -> int:
+    arguments = _parse(words)
+    replacement = _describe_replacement(arguments)
+    if bind_numa:
+        # torchrun fills in the macro. Under --virtual-local-rank, LOCAL_RANK is always 0.
+        _wrap_command(arguments, "--bind", _cpus.__name__, "${local_rank}")
+    if not survive:
+        return _run_torchrun(arguments, replacement)
+    if arguments.max_restarts > 0:
+        _wrong_call("--survive cannot be combined with --max-restarts, since it restarts no rank")
+    with tempfile.TemporaryDirectory(prefix="stretto-run-") as folder:
+        _wrap_command(arguments, "--survive", _survive.__name__, folder)
+        return _run_torchrun(arguments, replacement) or _survive.report(Path(folder))
+
+
+def _run_torchrun(arguments: argparse.Namespace, replacement: str) -> int:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from . import _adapter
 
-    arguments = _parse(words)
     try:
         ranks = torchrun.determine_local_world_size(arguments.nproc_per_node)
         min_nodes, max_nodes = torchrun.parse_min_max_nnodes(arguments.nnodes)
@@ -72,9 +87,6 @@ def run(words: list[str], *, bind_numa: bool) -> int:
         _wrong_call(f"--max-restarts is {arguments.max_restarts}, but must be at least 0")
     if ranks < 1:
         _wrong_call(f"--nproc-per-node is {ranks}, but must be at least 1")
-    replacement = _describe_replacement(arguments)
-    if bind_numa:
-        _bind_first(arguments)
     _adapter.load()  # Compiles once, here, and not while some rank's timeout runs.
     os.environ["STRETTO_REPLACE_GLOO"] = "1"
     if not os.environ.get("OMP_NUM_THREADS"):

@@ -4,7 +4,11 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <fstream>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
 #include "base/errors.h"
+#include "base/system.h"
 #include "torch/errors.h"
 #include "torch/forwarder.h"
 #include "torch/memory.h"
@@ -30,11 +34,31 @@ Parallel intra_op_threads() {
           .run = run};
 }
 
+// See python/stretto/_survive.py.
+std::function<detail::ExitState(int)> read_statuses_from(const std::string& folder) {
+  if (folder.empty()) return nullptr;
+  return [folder](int rank) {
+    int status = 0;
+    std::ifstream(detail::cat(folder, "/", rank)) >> status;
+    if (status == 0) return detail::ExitState::kRunning;
+    return status < 0 ? detail::ExitState::kKilled : detail::ExitState::kError;
+  };
+}
+
 }  // namespace
 
 Backend::Backend(const Request& request)
     : Backend(guarded([&] { return join(request); }), request.traits,
-              !request.global_ranks.empty()) {}
+              !request.global_ranks.empty()) {
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  if (!request.awaits_reconfigure) return;
+  reconfiguration_ = {request.store, detail::random_id()};
+  options_->enable_reconfigure = true;
+  is_connected_.store(false);
+  rank_ = request.rank;
+  size_ = request.size;
+#endif
+}
 
 Backend::Backend(std::shared_ptr<detail::Communicator> communicator, Traits traits,
                  bool has_global_ranks)
@@ -53,9 +77,15 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
   const GroupOptions options = {
       .name = request.name, .timeout = request.timeout, .parallel = intra_op_threads()};
   const bool takes_cuda = request.traits.takes_cuda;
+  if (request.awaits_reconfigure) {
+    return join({.store = c10::make_intrusive<c10d::HashStore>(),
+                 .size = 1,
+                 .name = request.name,
+                 .timeout = request.timeout});
+  }
   // Only the world is sure to be alive on every rank, so that all of them do without the store.
   if (request.world) {
-    return request.world->communicator_->subgroup(request.global_ranks, options, takes_cuda);
+    return request.world->communicator().subgroup(request.global_ranks, options, takes_cuda);
   }
   std::vector<const detail::Communicator*> related;
   for (const auto& other : request.others) {
@@ -69,6 +99,7 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
        .global_ranks = request.global_ranks,
        .own_network_address =
            [&](const std::string& peer) { return own_network_address(request.store, peer); },
+       .state_at_launcher = read_statuses_from(request.statuses_folder),
        .bundled_ucx = request.traits.bundled_ucx,
        .takes_cuda = takes_cuda},
       store, connect_through_gloo(request.store, request.rank, request.size, request.timeout),
@@ -94,7 +125,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   part_options.timeout = options->timeout;
   return once_for_both_sides(options->group_name, [&] {
     return c10::make_intrusive<Backend>(
-        guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
+        guarded([&] { return communicator().subgroup(ranks, part_options, traits_.takes_cuda); }),
         traits_, has_global_ranks_);
   });
 }
@@ -115,23 +146,29 @@ c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::
 
 void Backend::abort() {
   has_ended_.store(true);
-  detail::Communicator& group = communicator();
+  if (!is_connected_.load()) return;
+  const auto group = shared_communicator();
   if (Forwarder* const device_side = device_side_.load()) device_side->abort_device();
-  group.abort();
+  group->abort();
 }
 
 void Backend::shutdown() {
   note_exception_being_handled();
   has_ended_.store(true);
+  if (!is_connected_.load()) return;
   if (Forwarder* const device_side = device_side_.load()) device_side->shut_down_device();
-  communicator().flush();
-  communicator().close(detail::kClosingGrace);
+  const auto group = shared_communicator();
+  group->flush();
+  group->close(detail::kClosingGrace);
 }
 
 // PyTorch sets the description, which is the name that users know, after the group is made.
 detail::Communicator& Backend::communicator() {
   if (!named_.load(std::memory_order_acquire)) {
     const std::scoped_lock lock(mutex_);
+    TORCH_CHECK(is_connected_.load(),
+                "this group was made with enable_reconfigure=True, so it is not initialized, and "
+                "has no peers, until its first reconfigure");
     const std::string& description = getGroupDesc();
     if (!named_.load() && !description.empty() && description != "undefined")
       communicator_->rename(description);
@@ -140,13 +177,18 @@ detail::Communicator& Backend::communicator() {
   return *communicator_;
 }
 
+std::shared_ptr<detail::Communicator> Backend::unnamed_communicator() const {
+  const std::scoped_lock lock(mutex_);
+  return communicator_;
+}
+
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
-  communicator_->set_timeout(detail::limit_from(timeout));
+  unnamed_communicator()->set_timeout(detail::limit_from(timeout));
 }
 
 c10d::ErrorType Backend::getError() {
-  const auto failure = communicator_->failure();
+  const auto failure = unnamed_communicator()->failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   if (failure->kind == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR

@@ -45,6 +45,10 @@ class Backend final : public BackendOfRelease {
     // Live groups, through which some ranks may have met already.
     std::vector<c10::intrusive_ptr<Backend>> others = {};
     Traits traits = {};
+    bool awaits_reconfigure = false;  // It meets no other rank until then.
+    // Where `stretto run --survive` writes the exit status of each rank that has ended, if
+    // anywhere.
+    std::string statuses_folder = {};
   };
 
   // Blocks until all ranks have met. The caller must not hold the GIL.
@@ -80,6 +84,19 @@ class Backend final : public BackendOfRelease {
   bool supportsTensorAlloc(c10::DeviceIndex index) override;
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   std::shared_ptr<c10::Allocator> getMemAllocator() override;
+
+  // recovery.cpp: going on with other ranks.
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override;
+  // stretto.shrink. The caller must not hold the GIL.
+  c10::intrusive_ptr<Backend> shrink_to_survivors();
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return reconfiguration_.store != nullptr; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  // As with Gloo, no call may be issued while it runs.
+  Handle reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
 
   // calls.cpp: the calls.
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -118,18 +135,27 @@ class Backend final : public BackendOfRelease {
 
   std::shared_ptr<detail::Communicator> shared_communicator() {
     communicator();
-    return communicator_;
+    return unnamed_communicator();
   }
+  // It leaves the name as it is, so it may be called before PyTorch has named the group. It is also
+  // safe during `reconfigure`.
+  std::shared_ptr<detail::Communicator> unnamed_communicator() const;
 
-  // For the group's Forwarder, which is made before PyTorch has named the group, and which owns
-  // this backend.
-  const std::shared_ptr<detail::Communicator>& unnamed_communicator() { return communicator_; }
+  // For the group's Forwarder, which owns this backend.
   void set_device_side(Forwarder* forwarder) { device_side_.store(forwarder); }
 
   // out = the sum over ranks of `input`, plus `residual` if there is one. It blocks.
   void fused_all_reduce(const at::Tensor& input, const at::Tensor* residual, const at::Tensor& out);
 
  private:
+  // What a group that was made with enable_reconfigure needs.
+  struct Reconfiguration {
+    c10::intrusive_ptr<c10d::Store> store = {};
+    std::uint64_t id = 0;  // It tells this backend's handle from the others.
+    // A call that `reconfigure` has cancelled may still be on its way out of the old communicator.
+    std::shared_ptr<detail::Communicator> previous = {};
+  };
+
   // Has `build` fill in a plan, and launches it.
   template <class Build>
   Handle issue(detail::Op op, c10d::OpType type, CallMode mode, Build build);
@@ -151,6 +177,8 @@ class Backend final : public BackendOfRelease {
   c10::intrusive_ptr<Backend> once_for_both_sides(
       const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make);
   static std::shared_ptr<detail::Communicator> join(const Request& request);
+  c10::intrusive_ptr<Backend> successor(std::shared_ptr<detail::Communicator> communicator,
+                                        std::chrono::milliseconds timeout) const;
 
   std::shared_ptr<detail::Communicator> communicator_;
   std::vector<int> global_ranks_;
@@ -166,7 +194,10 @@ class Backend final : public BackendOfRelease {
   std::atomic<bool> has_ended_ = false;
   c10::intrusive_ptr<Backend> unclaimed_;  // See once_for_both_sides.
   bool recorded_ = communicator_->recorded();
-  std::mutex mutex_;
+  Reconfiguration reconfiguration_;
+  // Until the first `reconfigure`, the communicator has this rank alone, and takes no calls.
+  std::atomic<bool> is_connected_ = true;
+  mutable std::mutex mutex_;
   std::atomic<bool> coalescing_ = false;
   std::vector<c10::intrusive_ptr<TaskWork>> coalesced_;
 };

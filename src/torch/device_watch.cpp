@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <thread>
@@ -99,6 +100,8 @@ class DeviceWatch::Groups {
     fail_all_locked(report.kind, report.at_fault, report.text);
   }
 
+  std::atomic<bool> has_been_shrunk = false;
+
  private:
   // All groups fail before any is aborted, since an abort lets the program's threads go on.
   void fail_all_locked(ErrorKind kind, const std::vector<int>& at_fault, const std::string& text) {
@@ -144,7 +147,7 @@ DeviceWatch::DeviceWatch(const detail::Communicator& root) : groups_(std::make_s
   };
   // The group at fault may have been destroyed by now, so the exit status is settled here too.
   options.on_fatal_report = [groups = groups_](const detail::watch::Report& report) {
-    forbid_success_after(report.text);
+    if (!groups->has_been_shrunk.load()) forbid_success_after(report.text);
     groups->fail_all(report);
   };
   watcher_ = std::make_shared<Watcher>(std::move(options));
@@ -172,6 +175,13 @@ std::shared_ptr<Watcher> DeviceWatch::watcher() {
 void DeviceWatch::finish() {
   if (const auto running = watcher()) running->leave();
   groups_->poll();
+}
+
+// The groups take note of their failures first, so that none forbids success afterwards.
+void DeviceWatch::note_recovery() {
+  groups_->has_been_shrunk.store(true);
+  groups_->poll();
+  detail::allow_success();
 }
 
 void DeviceWatch::add(ForwardedGroup& group) { groups_->add(group); }

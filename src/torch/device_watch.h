@@ -31,6 +31,9 @@ class DeviceWatch {
   enum class KernelSetting : std::uint8_t { kOnNone, kOnSome, kOnAll };
   KernelSetting kernel_setting() const { return kernel_setting_; }
 
+  // The program has shrunk one of the groups, so it may exit with 0 in spite of the failure.
+  void note_recovery();
+
   // A group must be removed before it is destroyed. Removing the last one has the last calls
   // compared, and ends the watcher.
   void add(ForwardedGroup& group);

@@ -75,6 +75,12 @@ class Forwarder final : public ForwarderBase<> {
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<Options>& options,
                                           const int& rank, const int& size) override;
+  // The result is a Backend for the host, to which stretto._recovery adds a new Forwarder.
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override {
+    return host_->shrink(excluded, flags, options);
+  }
   c10d::ErrorType getError() override { return host_->getError(); }
   // PyTorch calls these on a group's backends in any order. The host's Backend then calls the two
   // below, so that the device's side always ends first.

@@ -81,7 +81,8 @@ BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int ra
                             std::string name, std::chrono::milliseconds timeout,
                             std::vector<int> global_ranks,
                             const std::optional<BackendPointer>& world,
-                            std::vector<BackendPointer> others, Backend::Traits traits) {
+                            std::vector<BackendPointer> others, Backend::Traits traits,
+                            bool awaits_reconfigure, std::string statuses_folder) {
   const Backend::Request request = {store,
                                     rank,
                                     size,
@@ -90,7 +91,9 @@ BackendPointer make_backend(const c10::intrusive_ptr<c10d::Store>& store, int ra
                                     std::move(global_ranks),
                                     world.value_or(nullptr),
                                     std::move(others),
-                                    std::move(traits)};
+                                    std::move(traits),
+                                    awaits_reconfigure,
+                                    std::move(statuses_folder)};
   const py::gil_scoped_release released;
   return c10::make_intrusive<Backend>(request);
 }
@@ -142,6 +145,24 @@ void bind_process(py::module_& module) {
   });
 }
 
+void bind_failure(py::module_& module) {
+  using detail::Failure;
+  py::enum_<ErrorKind>(module, "ErrorKind", py::module_local())
+      .value("invalid_argument", ErrorKind::kInvalidArgument)
+      .value("mismatch", ErrorKind::kMismatch)
+      .value("rank_lost", ErrorKind::kRankLost)
+      .value("deadlock", ErrorKind::kDeadlock)
+      .value("timeout", ErrorKind::kTimeout)
+      .value("aborted", ErrorKind::kAborted)
+      .value("system", ErrorKind::kSystem);
+  py::class_<Failure>(module, "Failure", py::module_local())
+      .def_readonly("kind", &Failure::kind)
+      .def_readonly("ranks", &Failure::ranks)
+      .def_readonly("global_ranks", &Failure::global_ranks)
+      .def_readonly("is_death", &Failure::is_death)
+      .def_readonly("text", &Failure::text);
+}
+
 void bind_devices(py::module_& module) {
   using ForwarderPointer = c10::intrusive_ptr<Forwarder>;
   using OptionsPointer = c10::intrusive_ptr<c10d::Backend::Options>;
@@ -151,6 +172,9 @@ void bind_devices(py::module_& module) {
       .def_property_readonly("inner", &Forwarder::inner_if_made)
       .def_property_readonly("options", &Forwarder::getBackendOptions)
       .def("note_flight_recorder", [](Forwarder&) {})
+      .def(
+          "note_recovery", [](Forwarder& self) { self.watch()->note_recovery(); },
+          py::call_guard<py::gil_scoped_release>())
       .def("_set_default_timeout", &Forwarder::setTimeout)
       // Methods that only NCCL's backend has, such as register_mem_pool.
       .def("__getattr__", [](const Forwarder& self, const std::string& name) {
@@ -229,6 +253,13 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       .def_property_readonly(
           "all_ranks_take_cuda",
           [](Backend& self) { return self.unnamed_communicator()->all_ranks_take_cuda(); })
+      .def_property_readonly("id", [](Backend& self) { return self.unnamed_communicator()->id(); })
+      .def_property_readonly("description",
+                             [](Backend& self) { return self.unnamed_communicator()->name(); })
+      .def_property_readonly("failure",
+                             [](Backend& self) { return self.unnamed_communicator()->failure(); })
+      .def("shrink_to_survivors", &Backend::shrink_to_survivors,
+           py::call_guard<py::gil_scoped_release>())
       .def("note_flight_recorder", &Backend::note_flight_recorder)
       .def("_set_default_timeout", &Backend::setTimeout)
       // For stretto._core, which may have been built with another pybind11.
@@ -265,6 +296,7 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       }))
       .def("finish", [](SplitBackward& self) { without_gil([&] { self.finish(); }); });
   bind_process(module);
+  bind_failure(module);
   bind_devices(module);
   bind_watch(module);
 }

@@ -25,6 +25,11 @@ AROUND = {
         "build, loss_fn = lambda stage: torch.nn.Linear(4, 4), torch.nn.functional.mse_loss",
         "assert mine == [[0, 3], [1, 2]][dist.get_rank()] and pipe.evaluate(x, target) < loss",
     ),
+    "recovery": (
+        "dist.init_process_group('stretto')\n"
+        "train = lambda group: exit() if dist.get_rank() == 0 else dist.barrier(group)",
+        "assert dist.get_process_group_ranks(group) == [1]",
+    ),
     "embeddings": ("", "assert pooled['user'].shape == (3, 64) and not pooled['item'][1].any()"),
 }
 TRAIN = """
@@ -33,7 +38,7 @@ dist.init_process_group("stretto")
 dist.all_reduce(x := torch.ones(5))
 assert x.sum() == 10
 """
-RUN_HERE = ("pipelines", "embeddings", "traces", "watch")
+RUN_HERE = ("pipelines", "embeddings", "recovery", "traces", "watch")
 # These take their commands from the pages too.
 RUN_ELSEWHERE = {
     "hosts": "test_hosts.py",
@@ -45,7 +50,8 @@ RUN_ELSEWHERE = {
 
 
 def test_no_page_is_left_out():
-    assert {page for page in PAGES if snippets(page, "python")} == set(AROUND)
+    # devices/test_device_embedding.py runs the snippets that need a GPU.
+    assert {page for page in PAGES if snippets(page, "python")} == {*AROUND, "cuda"}
     assert {page for page in PAGES if commands(page)} == {*RUN_HERE, *RUN_ELSEWHERE}
 
 

@@ -17,6 +17,8 @@ from ranks import ROOT, finish, scripts
 from scenarios import forwarder
 from simulated import built, run_simulated
 
+import stretto
+
 FAILED, KILLED = 1, -signal.SIGKILL
 with_and_without_kernel = pytest.mark.parametrize(
     "environment", [{}, KERNELS], ids=["nccl", "kernel"]
@@ -257,6 +259,32 @@ def start_anew(store):
 
 def test_a_program_that_catches_the_error_and_starts_anew_may_succeed(tmp_path):
     run_simulated(start_anew, [0, 0], arguments={"store": tmp_path / "second"})
+
+
+def go_on_after_a_death(how):
+    dist.all_reduce(x := ones())
+    assert x.item() == 3
+    dist.barrier()
+    if dist.get_rank() == 0:
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match="rank 0 died"):
+        dist.all_reduce(ones())
+        dist.barrier()
+    assert stretto.failure().ranks == [0]
+    group = stretto.shrink() if how == "shrink" else dist.shrink_group([0])
+    dist.all_reduce(x := ones(), group=group)
+    dist.all_reduce(y := torch.ones(1), group=group)
+    assert (x.item(), y.item()) == (2, 2)
+    dist.barrier(group)
+
+
+@pytest.mark.parametrize("how", ["shrink", "shrink_group"])
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_shrunk_group_serves_the_device_and_may_succeed(how, bound):
+    run_simulated(
+        go_on_after_a_death, [KILLED, 0, 0], init={"bound": bound}, arguments={"how": how}
+    )
 
 
 def abort_a_subgroup():

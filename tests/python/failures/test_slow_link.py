@@ -33,6 +33,8 @@ from world import (
     wait_for_ranks,
 )
 
+import stretto
+
 pytestmark = pytest.mark.layouts("2+2", "3+1", "a rank a host")
 
 RATE = "50mbit"
@@ -149,6 +151,30 @@ def test_a_cut_link_names_the_hosts(hosts):
             while True:
                 dist.all_reduce(torch.ones(100_000))
         assert '" (ranks 0-1)' in str(caught.value) and '" (ranks 2-3)' in str(caught.value)
+
+    run_world(body, hosts=hosts)
+
+
+@pytest.mark.layouts("2+2", "3+1")
+def test_after_a_cut_only_a_majority_shrinks(hosts):
+    majority = [other for other in range(SIZE) if hosts.count(hosts[other]) > SIZE / 2]
+
+    def body():
+        set_timeout(1)
+        meet("ready")
+        if rank() == LAST:
+            hosts[LAST].cut_link()
+        meet("cut")
+        with fails("timed out"):
+            while True:  # The link is cut in one direction, so one barrier may still finish.
+                dist.barrier()
+        if rank() in majority:
+            group = stretto.shrink()
+            assert dist.get_process_group_ranks(group) == majority
+            dist.barrier(group)
+        else:
+            with fails("cannot go on without a majority"):
+                stretto.shrink()
 
     run_world(body, hosts=hosts)
 

@@ -74,10 +74,12 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def join(timeout_seconds=TIMEOUT_SECONDS, store=None):
+def join(timeout_seconds=TIMEOUT_SECONDS, store=None, **options):
     store = store or dist.FileStore(str(_folder / "store"), -1)
     timeout = timedelta(seconds=timeout_seconds)
-    dist.init_process_group("stretto", store=store, rank=rank(), world_size=SIZE, timeout=timeout)
+    dist.init_process_group(
+        "stretto", store=store, rank=rank(), world_size=SIZE, timeout=timeout, **options
+    )
 
 
 def set_timeout(seconds, group=None):

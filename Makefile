@@ -43,7 +43,7 @@ SANITIZED := -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSER
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: help demo test test-cpp test-python test-releases sanitize-threads sanitize-memory lint \
-	standalone format soak fuzz mutants test-arm compat wheel test-wheel offline gpu-check bench pictures \
+	standalone format soak fuzz mutants model-check test-arm compat wheel test-wheel offline gpu-check bench pictures \
 	install core clients clean always
 .NOTPARALLEL:
 
@@ -103,6 +103,10 @@ mutants: install  ## Show that the tests catch a weakened protocol, or a missing
 	@$(PYTHON) tools/environment.py system libhwy-dev rapidjson-dev libgmock-dev
 	@$(FIXED_ADDRESSES) env $(RUN) CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) python tools/mutants.py
 
+model-check:  ## Check with Spin that the survivors of a death agree
+	@$(PYTHON) tools/environment.py system spin
+	@$(PYTHON) tools/model_check.py
+
 test-arm: $(VENV)/ready  ## The C++ tests for aarch64, under qemu
 	@$(PYTHON) tools/environment.py system crossbuild-essential-arm64 qemu-user
 	$(call build,arm,--toolchain cmake/aarch64.cmake,$(TEST_PROGRAMS))
@@ -133,11 +137,12 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead watch fused steps memory faults pipelines hosts hosts_pytorch; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead watch fused steps memory faults deaths pipelines hosts hosts_pytorch; do $(RUN) python benchmarks/$$name.py || exit; done
 	@$(RUN) python benchmarks/hosts_native.py build/core/benchmarks
 	@build/core/benchmarks/bench_many_hosts
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
+	@$(CLIENTS)/python benchmarks/recovery.py
 
 pictures: install  ## The pictures of the report and of a schedule in docs
 	@$(PYTHON) tools/environment.py system chromium

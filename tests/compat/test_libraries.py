@@ -1,10 +1,11 @@
-"""Transformers, Accelerate, Lightning, DeepSpeed and TorchRec, unmodified."""
+"""Transformers, Accelerate, Lightning, DeepSpeed, TorchRec and torchft, unmodified."""
 
 import json
 import sys
 import tempfile
 from pathlib import Path
 
+import namespaces
 import pytest
 import torch
 from ranks import LOOPBACK, ROOT, run
@@ -15,8 +16,8 @@ STRETTO_RUN = [sys.executable, "-m", "stretto", "run", *LOOPBACK]
 pytestmark = pytest.mark.timeout(900)
 
 
-def output_of(*command):
-    done = run(*command, timeout=600)
+def output_of(*command, **options):
+    done = run(*command, timeout=600, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -67,3 +68,23 @@ def test_torchrec_gives_the_losses_of_gloo(tmp_path):
             assert ours["losses"] == gloo["losses"]
             for sharding in ("table_wise", "column_wise"):
                 assert ours["losses"][sharding, "equal"][0] == pytest.approx(ours["unsharded"])
+
+
+def test_torchft_goes_on_without_a_replica_and_takes_it_back(tmp_path):
+    try:
+        with namespaces.hosts(1) as (host,):
+            client = [sys.executable, HERE / "torchft_client.py", tmp_path]
+            output_of(*host.enter, *client, env={"PYTHONPATH": str(ROOT / "tools")})
+    except namespaces.NotAllowedError as error:
+        pytest.skip(str(error))
+
+    def steps_of(replica, life):
+        lines = (tmp_path / f"replica {replica}, life {life}").read_text().split("\n")[:-1]
+        return {step: rest for step, *rest in map(json.loads, lines)}
+
+    steady, first_life, second_life = steps_of(1, 0), steps_of(0, 0), steps_of(0, 1)
+    assert steady[max(first_life) + 2][0] == 2 and steady[sorted(second_life)[-2]][0] == 3
+    assert len({str(weights) for _, weights in steady.values()}) > 10
+    for other in (steps_of(2, 0), first_life, second_life):
+        common = other.keys() & steady.keys()
+        assert common and all(other[step] == steady[step] for step in common)

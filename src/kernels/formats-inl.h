@@ -72,12 +72,17 @@ struct Half {
   }
 };
 
-// Drops the low `kBits` bits, rounding to nearest even. Highway 1.0 truncates instead.
+// Rounds the bits above the low `kBits` to nearest even. Highway 1.0 truncates instead.
 template <int kBits, class DU>
-HWY_INLINE hn::Vec<DU> shift_rounding(DU du, hn::Vec<DU> bits) {
+HWY_INLINE hn::Vec<DU> add_rounding(DU du, hn::Vec<DU> bits) {
   const auto odd = hn::And(hn::ShiftRight<kBits>(bits), hn::Set(du, 1));
   const auto below_half = hn::Set(du, (1U << (kBits - 1)) - 1);
-  return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, below_half), odd));
+  return hn::Add(hn::Add(bits, below_half), odd);
+}
+
+template <int kBits, class DU>
+HWY_INLINE hn::Vec<DU> shift_rounding(DU du, hn::Vec<DU> bits) {
+  return hn::ShiftRight<kBits>(add_rounding<kBits>(du, bits));
 }
 
 struct BFloat16Bits {
@@ -91,7 +96,51 @@ struct BFloat16Bits {
     return shift_rounding<16>(du, hn::BitCast(du, v));
   }
 };
-using BFloat16 = Half<BFloat16Bits>;
+
+#if HWY_TARGET == HWY_AVX3
+// Rounds with the instruction of AVX-512 BF16, and returns false if that would give other bits: it
+// flushes denormals and keeps a NaN's payload. Highway 1.0 has no target for it, hence the
+// assembly.
+HWY_INLINE bool store_alternating_natively(__m512 even, __m512 odd, std::uint16_t* to) {
+  constexpr int kNanOrDenormal = 0xa1;
+  if (!__builtin_cpu_supports("avx512bf16") ||
+      _kortestz_mask16_u8(_mm512_fpclass_ps_mask(even, kNanOrDenormal),
+                          _mm512_fpclass_ps_mask(odd, kNanOrDenormal)) == 0) {
+    return false;
+  }
+  __m512i halves;
+  asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(even), "v"(odd));
+  const __m512i interleaving =
+      _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6,
+                       21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi16(interleaving, halves));
+  return true;
+}
+#endif
+
+// Two vectors' worth of bfloat16 are widened where they lie, as the even and the odd elements of
+// one vector of 32-bit words. That needs none of the shuffles of `load` and `store`.
+struct BFloat16 : Half<BFloat16Bits> {
+#if HWY_TARGET != HWY_SCALAR
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load_alternate(D d, const Stored* from, bool odd) {
+    const hn::RebindToUnsigned<D> du;
+    const auto words = hn::BitCast(du, hn::LoadU(hn::Repartition<Stored, D>(), from));
+    return hn::BitCast(d, odd ? hn::And(words, hn::Set(du, 0xffff0000)) : hn::ShiftLeft<16>(words));
+  }
+  template <class D>
+  static HWY_INLINE void store_alternating(D d, hn::Vec<D> even, hn::Vec<D> odd, Stored* to) {
+#if HWY_TARGET == HWY_AVX3
+    if (HWY_LIKELY(store_alternating_natively(even.raw, odd.raw, to))) return;
+#endif
+    const hn::RebindToUnsigned<D> du;
+    const hn::Repartition<Stored, D> d16;
+    const auto high = add_rounding<16>(du, hn::BitCast(du, one_nan(d, odd)));
+    const auto low = BFloat16Bits::narrow(d, one_nan(d, even));
+    hn::StoreU(hn::BitCast(d16, hn::OrAnd(low, high, hn::Set(du, 0xffff0000))), d16, to);
+  }
+#endif
+};
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || \
     (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)

@@ -51,8 +51,19 @@ HWY_INLINE std::size_t reduce_vectors(D d, const ReduceArgs args, std::size_t i,
   using Stored = typename Format::Stored;
   using Lane = typename Format::Lane;
   const std::size_t lanes = hn::Lanes(d);
-  const auto load = [&](int source, std::size_t at) HWY_ATTR {
-    const auto v = Format::load(d, reinterpret_cast<const Stored*>(args.sources[source]) + at);
+  // Every operation is lane by lane, so the elements may be in any lanes, if all arrays agree.
+  constexpr bool kAlternates =
+      kUnroll % 2 == 0 && requires { Format::load_alternate(d, nullptr, false); };
+  const auto load_from = [&](const std::byte* array, int u) HWY_ATTR {
+    const Stored* const first = reinterpret_cast<const Stored*>(array) + i;
+    if constexpr (kAlternates) {
+      return Format::load_alternate(d, first + (u - u % 2) * lanes, u % 2 == 1);
+    } else {
+      return Format::load(d, first + u * lanes);
+    }
+  };
+  const auto load = [&](int source, int u) HWY_ATTR {
+    const auto v = load_from(args.sources[source], u);
     if constexpr (kOp == ReduceOp::kPremulSum) {
       return hn::Mul(v, hn::Set(d, static_cast<Lane>(args.factors[source])));
     } else {
@@ -66,25 +77,28 @@ HWY_INLINE std::size_t reduce_vectors(D d, const ReduceArgs args, std::size_t i,
     }
     hn::Vec<D> totals[kUnroll];
 #pragma GCC unroll 4
-    for (int u = 0; u < kUnroll; ++u) totals[u] = load(0, i + u * lanes);
+    for (int u = 0; u < kUnroll; ++u) totals[u] = load(0, u);
     for (int source = 1; source < args.source_count; ++source) {
 #pragma GCC unroll 4
       for (int u = 0; u < kUnroll; ++u) {
-        totals[u] = combine<kOp>(totals[u], load(source, i + u * lanes));
+        totals[u] = combine<kOp>(totals[u], load(source, u));
       }
     }
 #pragma GCC unroll 4
     for (int u = 0; u < kUnroll; ++u) {
-      const std::size_t at = i + u * lanes;
       if constexpr (kOp == ReduceOp::kAvg) {
         totals[u] = hn::Div(
             totals[u],
             hn::Set(d, static_cast<Lane>(args.divisor > 0 ? args.divisor : args.source_count)));
       } else if (args.residual != nullptr) {
-        const auto residual = Format::load(d, reinterpret_cast<const Stored*>(args.residual) + at);
-        totals[u] = combine<kOp>(Format::round(d, totals[u]), residual);
+        totals[u] = combine<kOp>(Format::round(d, totals[u]), load_from(args.residual, u));
       }
-      Format::store(d, totals[u], reinterpret_cast<Stored*>(args.out) + at);
+      Stored* const out = reinterpret_cast<Stored*>(args.out) + i + u * lanes;
+      if constexpr (!kAlternates) {
+        Format::store(d, totals[u], out);
+      } else if (u % 2 == 1) {
+        Format::store_alternating(d, totals[u - 1], totals[u], out - lanes);
+      }
     }
   }
   return i;

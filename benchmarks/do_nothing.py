@@ -1,5 +1,6 @@
-"""Registers "null", a backend whose all-reduce does nothing."""
+"""Registers "null", a backend whose all-reduce, send and receive do nothing."""
 
+import hashlib
 import importlib
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from stretto import _compiler
 
 SOURCE = Path(__file__).with_name("null_backend.cpp")
-FOLDER = Path(sys.prefix) / f"null-backend-{torch.__version__}"
+_DIGEST = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]
+FOLDER = Path(sys.prefix) / f"null-backend-{torch.__version__}-{_DIGEST}"
 
 
 def build() -> None:

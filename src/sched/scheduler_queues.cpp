@@ -25,6 +25,9 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   note_use_and_unlock(lock);
 
   Progress progress = started ? step(*task, kNobody, StepMode::kStart) : Progress::kBlocked;
+  while (started && progress != Progress::kDone && task->state_machine_->spin_if_small()) {
+    progress = step(*task, kNobody, StepMode::kStart);
+  }
   if (started && progress != Progress::kDone) {
     progress = step(*task, kProgress);
     if (progress != Progress::kDone) task->claimed_.store(false, std::memory_order_release);

@@ -23,6 +23,10 @@ class StateMachine {
 
   virtual Progress advance() = 0;
 
+  // For the thread that submits a call. If the call is so small that handing it to another thread
+  // would cost more than it does, this spins for some microseconds. True if advance can then move.
+  virtual bool spin_if_small() { return false; }
+
   // Asks that these sleepers be woken when advance may move again, and then fences.
   virtual void wake_on_change(Sleepers /*who*/) {}
 

@@ -47,6 +47,14 @@ Progress Collective::advance() {
   return Progress::kMoved;
 }
 
+// When ranks share CPUs, a peer cannot arrive until this rank has given its CPU away.
+bool Collective::spin_if_small() {
+  constexpr Oversubscription kNone = Oversubscription::kNone;
+  return phase_ == Phase::kData && channel_.transport().runtime().oversubscription() == kNone &&
+         longest_segment(*call_) * size_of(call_->signature.dtype) <= channel_.small_bytes &&
+         spin_briefly(kNone, [&] { return channel_.arrived(); });
+}
+
 void Collective::start() {
   group().throw_if_error();
   if (channel_.serves_whole_calls) ++channel_.calls;

@@ -32,6 +32,7 @@ class Collective final : public SupervisedCall {
   bool run_eagerly(Reached reached);
 
   Progress advance() override;
+  bool spin_if_small() override;
   void wake_on_change(Sleepers who) override { channel_.wake_on_change(who); }
   // A collective holds up its peers and its queue, so it matters even if nobody here waits for it.
   Progress inspect(Interest /*interest*/) override {

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "tools")]
 import namespaces
@@ -65,8 +66,8 @@ class Worker:
     def restart(self) -> None:
         """The checkpoint is from just before the death, which is the best case."""
         replica, checkpoint = self.replica, self.folder / "checkpoint"
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        life = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        life = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
         dist.init_process_group("gloo", store=life, rank=self.rank, world_size=RANKS)
         if checkpoint.exists():
             model, optimizer, replica.steps_done = torch.load(checkpoint)

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 from torchft import Manager
 from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer
@@ -22,7 +23,7 @@ _TIMEOUT = timedelta(seconds=60)
 def servers(min_replicas: int, **options: int) -> Iterator[dict[str, str]]:
     """Runs the lighthouse and the replicas' common store, and gives the replicas' environment."""
     lighthouse = LighthouseServer(bind=f"{LOOPBACK}:0", min_replicas=min_replicas, **options)
-    store = dist.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
+    store = TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
     port = lighthouse.address().rpartition(":")[2]
     try:
         yield os.environ | {
@@ -41,11 +42,11 @@ def manager(
     backend: str, replica: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer
 ) -> Iterator[Manager]:
     """For a replica of one process. A replica that joins late gets its state through the group."""
-    shared = dist.TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]))
+    shared = TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]))
     dist.init_process_group(
         backend, store=shared, rank=replica, world_size=replica + 1, enable_reconfigure=True
     )
-    own = dist.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
+    own = TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
 
     def load(state: dict[str, dict[str, object]]) -> None:
         model.load_state_dict(state["model"])

@@ -57,6 +57,7 @@ def main() -> None:
     ):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    Path(folder, rank).unlink(missing_ok=True)  # torchrun restarts all ranks when a host joins.
     try:
         status = subprocess.call(command, env=os.environ | {_FOLDER: folder}, close_fds=False)
     except OSError as error:

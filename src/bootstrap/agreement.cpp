@@ -208,7 +208,8 @@ void Agreement::check_majority() {
 
 void Agreement::check_time() {
   // It takes this long to tell a rank that is late from one that is lost, so no limit is shorter.
-  const Duration waited = in_round_.elapsed() - kSilenceLimit - kTimeForProof;
+  constexpr Duration kShortestLimit = kSilenceLimit + kTimeForProof;
+  const Duration waited = in_round_.elapsed() - kShortestLimit;
   if (waited < Duration(0)) return;
   const std::vector<int> voters = own_.last_outcome.members;
   std::vector<int> absent = step_.awaited;
@@ -217,8 +218,8 @@ void Agreement::check_time() {
   });
   const Duration timeout = group_.timeout();
   if (absent.empty()) {
-    // The coordinator may join a whole timeout after this rank, and then wait for another.
-    if (waited / 3 < timeout) return;
+    // The coordinator may join a whole limit after this rank, and then wait out its own.
+    if (waited / 2 < kShortestLimit + timeout) return;
     withdraw(voters, failure_of(ErrorKind::kTimeout, step_.awaited,
                                 "timed out, because the ranks differ in whom they can reach."));
   }

@@ -142,7 +142,8 @@ TEST(Consensus, NeverDecidesTwiceThoughLinksComeAndGoAndRanksDie) {
   int runs_with_a_decision = 0;
   for (unsigned seed = 0; seed < 4000; ++seed) {
     std::vector<int> hosts(2 + seed % 4);
-    for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % (1 + seed / 4 % 3);
+    const int host_count = 1 + static_cast<int>(seed / 4 % 3);
+    for (int rank = 0; rank < std::ssize(hosts); ++rank) hosts[rank] = rank % host_count;
     SimulatedVoters voters(hosts, seed);
     voters.suspect_wrongly(voters.pick(3) * 15);
     for (int change = 0; change < 8; ++change) {

@@ -1,6 +1,4 @@
 // Group::shrink, with ranks that are threads, and with processes that are killed.
-#include <unistd.h>
-
 #include <csignal>
 #include <latch>
 #include <random>
@@ -139,7 +137,7 @@ class KillAfterVotes final : public detail::LanguageHooks {
  public:
   void arm(int votes) { left_ = votes; }
   void check_interrupt() override {
-    if (left_ > 0 && --left_ == 0) raise(SIGKILL);
+    if (--left_ == 0) raise(SIGKILL);
   }
 
  private:
@@ -164,7 +162,7 @@ class ShrinkAfterKills : public testing::TestWithParam<const char*> {
     Processes ranks(kSize, [&](Store& store, int rank) {
       Group group(store, rank, kSize);
       store.set(cat("joined ", rank), "");
-      while (rank == 0) pause();
+      if (rank == 0) sleep_for_ever();
       error_of([&] { group.barrier(); });
       if (rank == victim) doom();
       group = group.shrink();

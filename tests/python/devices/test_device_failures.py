@@ -266,9 +266,11 @@ def go_on_after_a_death(how):
     assert x.item() == 3
     dist.barrier()
     if dist.get_rank() == 0:
-        time.sleep(0.3)
+        for peer in (1, 2):
+            dist.recv(torch.ones(1), peer)
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(dist.DistBackendError, match="rank 0 died"):
+        dist.send(torch.ones(1), 0)
         dist.all_reduce(ones())
         dist.barrier()
     assert stretto.failure().ranks == [0]

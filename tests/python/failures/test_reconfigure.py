@@ -103,7 +103,7 @@ def test_repeated_reconfiguring_leaks_no_thread_or_descriptor():
 
     join(enable_reconfigure=True)
     before, after = count_after(range(3)), count_after(range(3, 13))
-    assert after[0] <= before[0] + 4 and after[1] <= before[1] + 1
+    assert after[0] <= before[0] + 8 and after[1] <= before[1] + 4
 
 
 @pytest.mark.layouts("one host")

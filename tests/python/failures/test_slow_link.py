@@ -171,6 +171,7 @@ def test_after_a_cut_only_a_majority_shrinks(hosts):
         if rank() in majority:
             group = stretto.shrink()
             assert dist.get_process_group_ranks(group) == majority
+            set_timeout(60, group)
             dist.barrier(group)
         else:
             with fails("cannot go on without a majority"):

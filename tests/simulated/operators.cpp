@@ -1,5 +1,6 @@
 // ATen's operators on the device. Each runs its CPU kernel, later, on the current stream's thread.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>

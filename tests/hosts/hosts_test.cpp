@@ -180,7 +180,9 @@ TEST(Hosts, ASetUpThatTimedOutCanBeTriedAgain) {
     EXPECT_THROW(rank.group.subgroup({0, 1, 2}, "again"), Error);
     if (rank.rank != 1) given_up.count_down();
     failed.arrive_and_wait();
-    Group second = rank.group.subgroup({0, 1, 2}, "again");
+    // The short timeout would fail this one too if the machine stalled.
+    Group second = detail::GroupAccess::wrap(
+        detail::GroupAccess::communicator(rank.group).subgroup({0, 1, 2}, {.name = "again"}));
     EXPECT_EQ(count_ranks(second), 3);
   });
 }

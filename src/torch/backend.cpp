@@ -85,7 +85,8 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
   }
   // Only the world is sure to be alive on every rank, so that all of them do without the store.
   if (request.world) {
-    return request.world->communicator().subgroup(request.global_ranks, options, takes_cuda);
+    request.world->check_connected();
+    return request.world->communicator_->subgroup(request.global_ranks, options, takes_cuda);
   }
   std::vector<const detail::Communicator*> related;
   for (const auto& other : request.others) {
@@ -120,12 +121,13 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+  check_connected();
   GroupOptions part_options = communicator_->options();
   part_options.name = options->group_name;
   part_options.timeout = options->timeout;
   return once_for_both_sides(options->group_name, [&] {
     return c10::make_intrusive<Backend>(
-        guarded([&] { return communicator().subgroup(ranks, part_options, traits_.takes_cuda); }),
+        guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
         traits_, has_global_ranks_);
   });
 }
@@ -162,13 +164,17 @@ void Backend::shutdown() {
   group->close(detail::kClosingGrace);
 }
 
+void Backend::check_connected() const {
+  TORCH_CHECK(is_connected_.load(),
+              "this group was made with enable_reconfigure=True, so it is not initialized, and "
+              "has no peers, until its first reconfigure");
+}
+
 // PyTorch sets the description, which is the name that users know, after the group is made.
 detail::Communicator& Backend::communicator() {
   if (!named_.load(std::memory_order_acquire)) {
     const std::scoped_lock lock(mutex_);
-    TORCH_CHECK(is_connected_.load(),
-                "this group was made with enable_reconfigure=True, so it is not initialized, and "
-                "has no peers, until its first reconfigure");
+    check_connected();
     const std::string& description = getGroupDesc();
     if (!named_.load() && !description.empty() && description != "undefined")
       communicator_->rename(description);

@@ -173,6 +173,7 @@ class Backend final : public BackendOfRelease {
   Handle hand_out(c10::intrusive_ptr<TaskWork> work, CallMode mode);
   // Shows the call that `start` makes to the profiler.
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
+  void check_connected() const;
   detail::Communicator& communicator();
   c10::intrusive_ptr<Backend> once_for_both_sides(
       const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make);

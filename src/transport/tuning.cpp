@@ -55,7 +55,7 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
   const std::size_t cached = std::clamp(std::bit_floor(l2 / 8), 32 * kKiB, 256 * kKiB);
   table.chunk = std::min(enough_cpus ? cached * threads : 4 * cached, kLargestBuffer);
   table.cached = l2 / 4;
-  table.uncached = 32 * l2;
+  table.uncached = 16 * l2;
   table.grain = cached / 2;
   // A round reads a header from every peer, so each peer must bring enough data to pay for it.
   table.smallest_cell = 32 * kKiB;
@@ -63,9 +63,10 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
   table.long_step = 4 * kMiB;
   table.smallest_step = enough_cpus ? 32 * kKiB : table.chunk;
 
-  // Two-shot pays one more round to read about 2 messages in place of size - 1.
+  // Two-shot pays one more round to read about 2 messages in place of size - 1. Two ranks read as
+  // much either way, but each sums only half, which pays once a message takes several rounds.
   const std::size_t round_cost = enough_cpus ? 8 * kKiB : 32 * kKiB;
-  table.one_shot = size <= 2 ? std::numeric_limits<std::size_t>::max() : round_cost / (size - 2);
+  table.one_shot = size <= 2 ? table.chunk : round_cost / (size - 2);
   // Reading in place saves a copy, but costs a round, and the owner has to take its lines back from
   // the readers. Two ranks that swap their buffers never do, which wins while the data fits in L2.
   const bool swapping_wins = size == 2 && enough_cpus && ranks[0].machine.distant_cores;

@@ -74,11 +74,12 @@ void Collective::begin() {
 
 void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
-  const std::size_t count = longest_segment(*call_);
+  const std::size_t bytes = longest_segment(*call_) * size_of(signature.dtype);
+  // Two-shot would only add traffic where at most one rank sends.
+  const bool is_one_way = channel_.size() <= (signature.op == Op::kReduce ? 2 : 1);
   if (!reduces(signature.op)) {
     algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
-  } else if (input_is_per_peer(signature.op) ||
-             count * size_of(signature.dtype) <= channel_.tuning().one_shot) {
+  } else if (input_is_per_peer(signature.op) || is_one_way || bytes <= channel_.tuning().one_shot) {
     algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
   } else {
     algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);

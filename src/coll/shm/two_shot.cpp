@@ -88,7 +88,12 @@ void TwoShot::sum(std::size_t step) {
   if ((choices_ & Header::kZeroCopyResult) != 0) {
     return reduce_operands(call_.out.data + own.offset, nullptr, own.bytes);
   }
-  std::byte* cell = channel_.next_buffer(at + own.bytes) + at;
+  std::byte* const cell = channel_.next_buffer(at + own.bytes) + at;
+  if (receives_ && call_.residual == nullptr) {
+    // A copy overwrites the cell's lines without first fetching them from their last readers.
+    reduce_operands(call_.out.data + own.offset, nullptr, own.bytes);
+    return copy(cell, call_.out.data + own.offset, own.bytes);
+  }
   reduce_operands(cell, nullptr, own.bytes);
   if (receives_) deliver(own, cell);
 }

@@ -7,6 +7,8 @@
 #define STRETTO_FORMATS_INL_H
 #endif
 
+#include "kernels/targets.h"
+// Highway must come after the choice of its targets.
 #include <hwy/highway.h>
 
 #include <cstdint>
@@ -116,6 +118,18 @@ HWY_INLINE bool store_alternating_natively(__m512 even, __m512 odd, std::uint16_
   _mm512_storeu_si512(to, _mm512_permutexvar_epi16(interleaving, halves));
   return true;
 }
+#elif HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON
+// Rounds with Arm's BFCVTN, and returns false if this CPU does not have it.
+HWY_INLINE bool store_alternating_natively(float32x4_t even, float32x4_t odd, std::uint16_t* to) {
+  if (!kHasArmBFloat16) return false;
+  const hn::Full128<float> d;
+  register float32x4_t first asm("v0") = one_nan(d, hn::Vec128<float>(even)).raw;
+  register float32x4_t second asm("v1") = one_nan(d, hn::Vec128<float>(odd)).raw;
+  // `bfcvtn v0.4h, v0.4s` and `bfcvtn v1.4h, v1.4s`, which an assembler for Armv8.0 does not know.
+  asm volatile(".inst 0x0ea16800\n.inst 0x0ea16821" : "+w"(first), "+w"(second));
+  vst1q_u16(to, vzip1q_u16(vreinterpretq_u16_f32(first), vreinterpretq_u16_f32(second)));
+  return true;
+}
 #endif
 
 // Two vectors' worth of bfloat16 are widened where they lie, as the even and the odd elements of
@@ -130,7 +144,7 @@ struct BFloat16 : Half<BFloat16Bits> {
   }
   template <class D>
   static HWY_INLINE void store_alternating(D d, hn::Vec<D> even, hn::Vec<D> odd, Stored* to) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET == HWY_AVX3 || (HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON)
     if (HWY_LIKELY(store_alternating_natively(even.raw, odd.raw, to))) return;
 #endif
     const hn::RebindToUnsigned<D> du;

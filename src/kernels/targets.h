@@ -12,6 +12,7 @@
 #endif
 
 #include <hwy/detect_targets.h>
+#include <sys/auxv.h>
 
 namespace stretto::detail {
 
@@ -27,6 +28,9 @@ inline bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw");
 }
+#elif defined(__aarch64__)
+// Older C libraries do not define HWCAP2_BF16.
+inline const bool kHasArmBFloat16 = (getauxval(AT_HWCAP2) & 1U << 14) != 0;
 #endif
 
 }  // namespace stretto::detail

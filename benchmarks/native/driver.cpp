@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::array<std::string_view, 6> kOps = {"all_reduce", "all_gather", "reduce_scatter",
                                                   "all_to_all", "broadcast",  "send_recv"};
+constexpr std::array<std::string_view, 3> kTypes = {"float32", "bfloat16", "float16"};
 constexpr int kSamples = 5;
 constexpr double kSampleSeconds = 0.004;
 
@@ -58,7 +59,7 @@ class Case {
     args_.root = first_root();
     library_.run(args_);
     bool right = true;
-    for (std::size_t i = 0; i < out_count_; ++i) right &= get(args_.out, i) == expected(i);
+    for (std::size_t i = 0; i < out_count_; ++i) right &= holds(args_.out, i, expected(i));
     return team_.max(right ? 0 : 1) == 0;
   }
 
@@ -91,7 +92,7 @@ class Case {
     return team_.max(spent.count()) / repeats;
   }
 
-  // Small integers, whose sums are exact in bfloat16.
+  // Small integers, whose sums are exact in 16 bits.
   static float input(std::size_t rank, std::size_t i) {
     return static_cast<float>(((i * 2654435761U + rank * 40503U) >> 13) & 3);
   }
@@ -114,13 +115,20 @@ class Case {
     if (args_.type == Type::kFloat32) {
       static_cast<float*>(data)[i] = value;
     } else {
-      static_cast<std::uint16_t*>(data)[i] = std::bit_cast<std::uint32_t>(value) >> 16;
+      static_cast<std::uint16_t*>(data)[i] = half_bits(value);
     }
   }
 
-  float get(const void* data, std::size_t i) const {
-    if (args_.type == Type::kFloat32) return static_cast<const float*>(data)[i];
-    return std::bit_cast<float>(std::uint32_t{static_cast<const std::uint16_t*>(data)[i]} << 16);
+  // For zero and small positive integers only.
+  std::uint16_t half_bits(float value) const {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    if (args_.type == Type::kBFloat16 || bits == 0) return bits >> 16;
+    return (bits - (112U << 23)) >> 13;  // The exponents' biases differ by 112.
+  }
+
+  bool holds(const void* data, std::size_t i, float value) const {
+    if (args_.type == Type::kFloat32) return static_cast<const float*>(data)[i] == value;
+    return static_cast<const std::uint16_t*>(data)[i] == half_bits(value);
   }
 
   Team& team_;
@@ -148,9 +156,12 @@ void run_case(Team& team, Placement& placement, Library& library, const std::str
   std::size_t bytes = 0;
   std::getline(std::getline(words, op_name, ':'), type_name, ':') >> bytes;
   const auto index = std::ranges::find(kOps, op_name) - kOps.begin();
-  if (!words || index == std::ssize(kOps)) throw std::runtime_error("unknown case " + name);
+  const auto type_index = std::ranges::find(kTypes, type_name) - kTypes.begin();
+  if (!words || index == std::ssize(kOps) || type_index == std::ssize(kTypes)) {
+    throw std::runtime_error("unknown case " + name);
+  }
   const auto op = static_cast<Op>(index);
-  const Type type = type_name == "bfloat16" ? Type::kBFloat16 : Type::kFloat32;
+  const auto type = static_cast<Type>(type_index);
   if (!library.supports(op, type)) return;
 
   Case measured(team, library, op, type, bytes);

@@ -18,7 +18,7 @@ enum class Op : std::uint8_t {
   kBroadcast,
   kSendRecv
 };
-enum class Type : std::uint8_t { kFloat32, kBFloat16 };
+enum class Type : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
 
 struct Args {
   Op op = Op::kAllReduce;

@@ -22,7 +22,7 @@ class Mpi final : public Library {
   ~Mpi() override { MPI_Finalize(); }
 
   bool supports(Op /*op*/, Type type) const override {
-    return type == Type::kFloat32 || bfloat16() != MPI_DATATYPE_NULL;
+    return type == Type::kFloat32 || (type == Type::kBFloat16 && bfloat16() != MPI_DATATYPE_NULL);
   }
 
   void run(const Args& args) override {

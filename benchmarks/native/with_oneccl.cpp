@@ -25,7 +25,9 @@ class OneCcl final : public Library {
  public:
   explicit OneCcl(Team& team) : group_(connect(team, store_)) {}
 
-  bool supports(Op op, Type /*type*/) const override { return op != Op::kSendRecv; }
+  bool supports(Op op, Type type) const override {
+    return op != Op::kSendRecv && type != Type::kFloat16;
+  }
 
   void run(const Args& args) override {
     const auto type =

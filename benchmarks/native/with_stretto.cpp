@@ -1,6 +1,8 @@
 // Stretto's public C++ API. Variants: "plain"; "shared", on buffers that peers read in place.
 #include <stretto/stretto.h>
 
+#include <array>
+
 #include "library.h"
 
 namespace bench {
@@ -23,7 +25,8 @@ class Stretto final : public Library {
 
   void run(const Args& args) override {
     using stretto::DType;
-    const DType dtype = args.type == Type::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+    constexpr std::array kTypes = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+    const DType dtype = kTypes[static_cast<std::size_t>(args.type)];
     const auto one = [&](void* data) { return stretto::Buffer(data, args.count, dtype); };
     const auto all = [&](void* data) { return stretto::Buffer(data, args.count * size_, dtype); };
     switch (args.op) {

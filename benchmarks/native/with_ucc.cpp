@@ -51,7 +51,9 @@ class Ucc final : public Library {
     complete([&] { return ucc_team_create_test(team_); });
   }
 
-  bool supports(Op op, Type /*type*/) const override { return op != Op::kSendRecv; }
+  bool supports(Op op, Type type) const override {
+    return op != Op::kSendRecv && type != Type::kFloat16;
+  }
 
   void run(const Args& args) override {
     const ucc_datatype_t type = args.type == Type::kFloat32 ? UCC_DT_FLOAT32 : UCC_DT_BFLOAT16;

@@ -45,11 +45,18 @@ def _death_noticed_elsewhere(backend: Any) -> tuple[Any, list[int]]:
     """The failure of another group that has lost a dead rank of this one, and those group ranks."""
     for other in filter(None, map(backend_of, list(c10d._world.pg_map))):
         found = other.failure
-        if found is not None and found.is_death:
+        if found is not None and found.is_death and _number_ranks_alike(backend, other):
             members = enumerate(backend.options.global_ranks_in_group)
             if ranks := [rank for rank, first in members if first in found.global_ranks]:
                 return found, ranks
     return None, []
+
+
+def _number_ranks_alike(first: Any, second: Any) -> bool:
+    """A process may be in several worlds, and each of them has its own global ranks."""
+    if backend_of(c10d._get_default_group()) is None and first.has_global_ranks:
+        return bool(second.has_global_ranks)
+    return bool(first.is_of_same_job(second))
 
 
 def shrink(group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:

@@ -30,11 +30,8 @@ struct Attempt {
 
 Attempt try_to_set_up(const GroupParts& parent, const std::vector<int>& members,
                       Agreement& agreement) {
-  GroupOptions options = parent.state->options();
-  options.name = name_after_shrinking(options.name);
   try {
-    return {.parts = bootstrap_subgroup(parent, members, std::move(options), parent.spec.takes_cuda,
-                                        kSetUpLimit)};
+    return {.parts = bootstrap_successor(parent, members, kSetUpLimit)};
   } catch (const Error& error) {
     return {.error = error};
   } catch (...) {
@@ -52,6 +49,13 @@ Error why_it_failed(const Attempt& attempt, const GroupState& parent) {
 }
 
 }  // namespace
+
+GroupParts bootstrap_successor(const GroupParts& parent, const std::vector<int>& members,
+                               Duration limit) {
+  GroupOptions options = parent.state->options();
+  options.name = name_after_shrinking(options.name);
+  return bootstrap_subgroup(parent, members, std::move(options), parent.spec.takes_cuda, limit);
+}
 
 GroupParts bootstrap_survivors(const GroupParts& parent) {
   GroupState& group = *parent.state;

@@ -1,10 +1,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "bootstrap/bootstrap.h"
 
 namespace stretto::detail {
+
+// A subgroup that takes its parent's place, and so has its options.
+GroupParts bootstrap_successor(const GroupParts& parent, const std::vector<int>& members,
+                               Duration limit = kForever);
 
 // The group of those ranks of `parent` that have not been lost, in their old order. All of them
 // call it. If no rank has been lost, it throws the parent's failure.

@@ -70,10 +70,7 @@ std::shared_ptr<Communicator> Communicator::shrink() {
 std::shared_ptr<Communicator> Communicator::without(const std::vector<int>& excluded) const {
   std::vector<int> ranks = iota(size_);
   std::erase_if(ranks, [&](int rank) { return std::ranges::count(excluded, rank) > 0; });
-  GroupOptions new_options = options();
-  new_options.name = name_after_shrinking(new_options.name);
-  return make_successor(
-      bootstrap_subgroup(*parts_, ranks, std::move(new_options), parts_->spec.takes_cuda));
+  return make_successor(bootstrap_successor(*parts_, ranks));
 }
 
 std::shared_ptr<Communicator> Communicator::make_successor(GroupParts parts) const {

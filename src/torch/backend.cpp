@@ -109,7 +109,7 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
 
 // PyTorch asks this backend and the Forwarder, in any order, for their parts of a new group. Both
 // parts need the same Backend, so it is made for the first to ask, and kept for the second.
-c10::intrusive_ptr<Backend> Backend::once_for_both_sides(
+c10::intrusive_ptr<Backend> Backend::make_once_for_cpu_and_device(
     const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make) {
   if (device_side_.load() == nullptr) return make();
   auto kept = std::exchange(unclaimed_, nullptr);
@@ -125,7 +125,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   GroupOptions part_options = communicator_->options();
   part_options.name = options->group_name;
   part_options.timeout = options->timeout;
-  return once_for_both_sides(options->group_name, [&] {
+  return make_once_for_cpu_and_device(options->group_name, [&] {
     return c10::make_intrusive<Backend>(
         guarded([&] { return communicator_->subgroup(ranks, part_options, traits_.takes_cuda); }),
         traits_, has_global_ranks_);
@@ -136,7 +136,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const c10::intrusive_ptr<Options>& options,
                                                  const int& rank, const int& size) {
-  return once_for_both_sides(options->group_name, [&] {
+  return make_once_for_cpu_and_device(options->group_name, [&] {
     return c10::make_intrusive<Backend>(Request{.store = store,
                                                 .rank = rank,
                                                 .size = size,
@@ -183,18 +183,18 @@ detail::Communicator& Backend::communicator() {
   return *communicator_;
 }
 
-std::shared_ptr<detail::Communicator> Backend::unnamed_communicator() const {
+std::shared_ptr<detail::Communicator> Backend::current_communicator() const {
   const std::scoped_lock lock(mutex_);
   return communicator_;
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
-  unnamed_communicator()->set_timeout(detail::limit_from(timeout));
+  current_communicator()->set_timeout(detail::limit_from(timeout));
 }
 
 c10d::ErrorType Backend::getError() {
-  const auto failure = unnamed_communicator()->failure();
+  const auto failure = current_communicator()->failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   if (failure->kind == ErrorKind::kTimeout) return c10d::ErrorType::TIMEOUT;
   return failure->kind == ErrorKind::kRankLost ? c10d::ErrorType::REMOTE_ERROR

@@ -135,11 +135,14 @@ class Backend final : public BackendOfRelease {
 
   std::shared_ptr<detail::Communicator> shared_communicator() {
     communicator();
-    return unnamed_communicator();
+    return current_communicator();
   }
   // It leaves the name as it is, so it may be called before PyTorch has named the group. It is also
   // safe during `reconfigure`.
-  std::shared_ptr<detail::Communicator> unnamed_communicator() const;
+  std::shared_ptr<detail::Communicator> current_communicator() const;
+
+  // False for a world, also one that is made beside the default group.
+  bool has_global_ranks() const { return has_global_ranks_; }
 
   // For the group's Forwarder, which owns this backend.
   void set_device_side(Forwarder* forwarder) { device_side_.store(forwarder); }
@@ -175,7 +178,7 @@ class Backend final : public BackendOfRelease {
   Handle profiled(const Parameters& parameters, const std::function<Handle()>& start);
   void check_connected() const;
   detail::Communicator& communicator();
-  c10::intrusive_ptr<Backend> once_for_both_sides(
+  c10::intrusive_ptr<Backend> make_once_for_cpu_and_device(
       const std::string& name, const std::function<c10::intrusive_ptr<Backend>()>& make);
   static std::shared_ptr<detail::Communicator> join(const Request& request);
   c10::intrusive_ptr<Backend> successor(std::shared_ptr<detail::Communicator> communicator,
@@ -193,7 +196,7 @@ class Backend final : public BackendOfRelease {
   std::atomic<bool> has_flight_recorder_ = false;
   std::atomic<Forwarder*> device_side_ = nullptr;
   std::atomic<bool> has_ended_ = false;
-  c10::intrusive_ptr<Backend> unclaimed_;  // See once_for_both_sides.
+  c10::intrusive_ptr<Backend> unclaimed_;  // See make_once_for_cpu_and_device.
   bool recorded_ = communicator_->recorded();
   Reconfiguration reconfiguration_;
   // Until the first `reconfigure`, the communicator has this rank alone, and takes no calls.

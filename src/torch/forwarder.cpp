@@ -41,7 +41,7 @@ Forwarder::Forwarder(Request request)
       store_(std::move(request.store)),
       options_(std::move(request.options)),
       device_(request.device),
-      group_(std::make_shared<ForwardedGroup>(host_->unnamed_communicator())),
+      group_(std::make_shared<ForwardedGroup>(host_->current_communicator())),
       watch_(std::move(request.watch)) {
   if (!watch_) watch_ = guarded([&] { return DeviceWatch::make(group_->communicator()); });
   if (request.inner) adopt(request.inner);

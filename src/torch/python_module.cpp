@@ -252,12 +252,17 @@ PYBIND11_MODULE(_stretto_adapter, module) {
       .def_property_readonly("host", [](const py::object& self) { return self; })
       .def_property_readonly(
           "all_ranks_take_cuda",
-          [](Backend& self) { return self.unnamed_communicator()->all_ranks_take_cuda(); })
-      .def_property_readonly("id", [](Backend& self) { return self.unnamed_communicator()->id(); })
+          [](Backend& self) { return self.current_communicator()->all_ranks_take_cuda(); })
+      .def_property_readonly("id", [](Backend& self) { return self.current_communicator()->id(); })
       .def_property_readonly("description",
-                             [](Backend& self) { return self.unnamed_communicator()->name(); })
+                             [](Backend& self) { return self.current_communicator()->name(); })
       .def_property_readonly("failure",
-                             [](Backend& self) { return self.unnamed_communicator()->failure(); })
+                             [](Backend& self) { return self.current_communicator()->failure(); })
+      .def_property_readonly("has_global_ranks", &Backend::has_global_ranks)
+      .def("is_of_same_job",
+           [](Backend& self, Backend& other) {
+             return &self.current_communicator()->job() == &other.current_communicator()->job();
+           })
       .def("shrink_to_survivors", &Backend::shrink_to_survivors,
            py::call_guard<py::gil_scoped_release>())
       .def("note_flight_recorder", &Backend::note_flight_recorder)

@@ -88,7 +88,7 @@ Backend::Handle Backend::reconfigure(const c10d::ReconfigureOptions& options) tr
   if (own == ids.end()) {
     detail::reject("reconfigure: this rank's own handle is not among the ", ids.size(), " given");
   }
-  unnamed_communicator()->close(detail::Duration(0));
+  current_communicator()->close(detail::Duration(0));
   reconfiguration_.previous = nullptr;
 
   // Ranks that were given different lists must not meet.

@@ -115,6 +115,27 @@ def test_a_death_that_one_group_has_noticed_counts_for_all_that_have_the_rank():
         check_members(unharmed, [1, 2])
 
 
+@pytest.mark.layouts("one host")
+@on_world(leavers={LAST: KILLED})
+def test_a_death_does_not_count_for_the_rank_of_that_number_in_another_world():
+    # Rank 3 is rank 1 of a second world, and so has the number of a living rank of the pair.
+    pair = dist.new_group([FIRST, 1])
+    if rank() in (FIRST, LAST):
+        store = dist.PrefixStore("second", dist.distributed_c10d._get_default_store())
+        second, _ = dist.distributed_c10d._new_process_group_helper(
+            2, int(rank() == LAST), [], "stretto", store, "second", timeout=timedelta(seconds=60)
+        )
+    meet("made")
+    if rank() == LAST:
+        die()
+    if rank() == FIRST:
+        with fails("rank 1 died"):
+            second.barrier().wait()
+        assert stretto.failure(second).ranks == [1] and stretto.failure(pair) is None
+    if rank() in (FIRST, 1):
+        check_members(pair, [FIRST, 1])
+
+
 @pytest.mark.parametrize("late", [FIRST, 2])
 @on_world(leavers={LAST: KILLED})
 def test_a_survivor_that_has_not_noticed_is_waited_for(late):

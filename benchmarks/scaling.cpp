@@ -32,7 +32,7 @@ detail::WorkCounters count_all_reduce(int size, std::size_t bytes) {
                                    rank.store);
     std::vector<float> data(bytes / sizeof(float));
     detail::GroupAccess::wrap(communicator).all_reduce(data, data, {}, async()).wait();
-    if (rank.rank == 0) counters = communicator->default_channel().counters;
+    if (rank.rank == 0) counters = communicator->current_channel().counters;
   });
   return counters;
 }

@@ -95,9 +95,6 @@ Machine Machine::read(const fs::path& root) {
   const double l2_kib =
       number_in(root / "sys/devices/system/cpu/cpu0/cache/index2/size").value_or(0);
   machine.l2_bytes = l2_kib > 0 ? static_cast<std::size_t>(l2_kib) * kKiB : kMiB;
-#if defined(__x86_64__)
-  machine.distant_cores = __builtin_cpu_is("intel") != 0 && machine.l2_bytes >= kMiB;
-#endif
   return machine;
 }
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <set>
 #include <vector>
 
@@ -21,11 +22,24 @@ struct STRETTO_API Machine {
   double quota_cpus = 0;           // The tightest cgroup CPU quota; 0 when there is none.
   std::uint64_t quota_cgroup = 0;  // Equal for the processes that share that quota.
   std::size_t l2_bytes = 0;
-  // True if reading another core's cache is no faster than reading memory, as on Intel's server
-  // processors.
-  bool distant_cores = false;
 
   static Machine read(const std::filesystem::path& root = "/");
+};
+
+// From which sizes a way of copying is faster than staging. The set-up of a group measures them.
+struct Crossovers {
+  static constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
+
+  bool are_measured = false;
+  std::size_t zero_copy = 0;          // The bytes of a segment.
+  std::size_t cross_memory = kNever;  // The bytes of a rank's segments together.
+};
+// Two ranks stage in a way of their own, so a process keeps one for pairs, and one for the others.
+struct KnownCrossovers {
+  Crossovers& of_group(std::size_t size) { return size == 2 ? of_pairs : of_larger_groups; }
+
+  Crossovers of_pairs;
+  Crossovers of_larger_groups;
 };
 
 // Divides `cpus` by NUMA node, leaving out the nodes that have none of them. The nodes are sorted

@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "base/numbers.h"
 #include "bootstrap/connect_hosts.h"
+#include "bootstrap/crossovers.h"
 #include "bootstrap/parent_exchange.h"
 #include "bootstrap/peer_address.h"
 #include "bootstrap/set_up_wait.h"
@@ -114,6 +115,8 @@ class Bootstrap {
     if (parts_.spec.adjust_tuning != nullptr) parts_.spec.adjust_tuning(tuning, group().size());
     parts_.shm = std::make_unique<ShmTransport>(*runtime_, group(), local(), tuning);
     parts_.shm->channel_of(nullptr);
+    if (!parts_.net && parts_.spec.adjust_tuning == nullptr)
+      find_crossovers(*parts_.shm, resources);
 
     const std::uint64_t id = group().is_local(0) ? local()[0].block->proposed_id : 0;
     std::vector<std::uint64_t> agreed = {id, loose_dtypes, refuses_cuda};

@@ -31,7 +31,8 @@ struct GroupSpec {
   bool takes_cuda = false;       // See Communicator::all_ranks_take_cuda.
   // Tests give each rank a runtime of its own. The default is the process's.
   std::function<Runtime&()> runtime = {};
-  // Tests shrink the thresholds, alike on all ranks. Subgroups inherit it.
+  // Tests shrink the thresholds, alike on all ranks. The set-up then measures none. Subgroups
+  // inherit it.
   void (*adjust_tuning)(Tuning& tuning, int size) = nullptr;
 };
 

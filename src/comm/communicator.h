@@ -65,8 +65,8 @@ class STRETTO_API Communicator final : public ExitHook {
   GroupState& state() const;
   // The processes of this group, or of the one that it descends from.
   const Job& job() const { return *job_; }
-  // Only for benchmarks, and while no call runs.
-  const Channel& default_channel() const { return default_channel_; }
+  // That of the calling thread's stream. Only for benchmarks and tests, and while no call runs.
+  const Channel& current_channel() { return channel_of(current_stream()); }
 
   // Validates the call and blocks until it is done. Returns the sender of a receive.
   int run(const Call& call);

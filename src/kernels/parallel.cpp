@@ -12,7 +12,16 @@ thread_local bool may_split = true;
 
 }  // namespace
 
-void ParallelKernels::never_split_on_this_thread() { may_split = false; }
+ParallelKernels::SingleThreaded::SingleThreaded() : could_split_(std::exchange(may_split, false)) {}
+
+ParallelKernels::SingleThreaded::~SingleThreaded() { may_split = could_split_; }
+
+void ParallelKernels::in_parts(std::size_t bytes,
+                               const std::function<void(std::size_t, std::size_t)>& body) const {
+  const int parts = parts_for(bytes);
+  if (parts <= 1) return body(0, bytes);
+  split(parts, bytes, body);
+}
 
 void ParallelKernels::copy(std::byte* to, const std::byte* from, std::size_t bytes,
                            Bypass& bypass) const {
@@ -21,10 +30,8 @@ void ParallelKernels::copy(std::byte* to, const std::byte* from, std::size_t byt
   const Clock::time_point start = Clock::now();
   if (!bypasses) {
     copy(to, from, bytes);
-  } else if (const int parts = parts_for(bytes); parts <= 1) {
-    copy_past_cache(to, from, bytes);
   } else {
-    split(parts, bytes, [&](std::size_t begin, std::size_t end) {
+    in_parts(bytes, [&](std::size_t begin, std::size_t end) {
       copy_past_cache(to + begin, from + begin, end - begin);
     });
   }

@@ -19,9 +19,21 @@ class ParallelKernels {
   ParallelKernels(Parallel parallel, int cores, std::size_t grain_bytes)
       : parallel_(std::move(parallel)), cores_(cores), grain_bytes_(grain_bytes) {}
 
-  // Keeps the calling thread from ever borrowing threads. That would start a second team of
-  // threads, which would fight the program's own.
-  static void never_split_on_this_thread();
+  // While it lives, the calling thread borrows no threads. On a thread of Stretto's that would
+  // start a second team of threads, which would fight the program's own.
+  class SingleThreaded {
+   public:
+    SingleThreaded();
+    ~SingleThreaded();
+    SingleThreaded(const SingleThreaded&) = delete;
+    SingleThreaded& operator=(const SingleThreaded&) = delete;
+
+   private:
+    bool could_split_;
+  };
+
+  // Calls `body(begin, end)` for ranges that together make up `bytes`.
+  void in_parts(std::size_t bytes, const std::function<void(std::size_t, std::size_t)>& body) const;
 
   // `cached` says that the target is likely to be in this core's cache.
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) const {

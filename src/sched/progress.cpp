@@ -23,7 +23,7 @@ ProgressThread::~ProgressThread() {
 }
 
 void ProgressThread::run() {
-  ParallelKernels::never_split_on_this_thread();
+  const ParallelKernels::SingleThreaded single_threaded;
   Scheduler& scheduler = runtime_.scheduler();
   Doorbell& bell = runtime_.doorbell();
   Scheduler::View view;

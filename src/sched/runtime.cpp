@@ -55,6 +55,16 @@ void Runtime::count_group(Oversubscription oversubscription, int change) {
   oversubscription_.store(static_cast<Oversubscription>(worst));
 }
 
+KnownCrossovers Runtime::crossovers() {
+  const std::scoped_lock lock(mutex_);
+  return crossovers_;
+}
+
+void Runtime::keep_crossovers(std::size_t group_size, const Crossovers& measured) {
+  const std::scoped_lock lock(mutex_);
+  crossovers_.of_group(group_size) = measured;
+}
+
 void Runtime::add_exit_hook(const std::shared_ptr<ExitHook>& hook) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(exit_hooks_, [](const auto& weak) { return weak.expired(); });

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/machine.h"
 #include "call/streams.h"
 #include "sched/backoff.h"
 #include "sched/exit_hook.h"
@@ -63,6 +64,10 @@ class Runtime {
   }
   void count_group(Oversubscription oversubscription, int change);
 
+  // What the set-ups of this process's groups have measured so far.
+  KnownCrossovers crossovers();
+  void keep_crossovers(std::size_t group_size, const Crossovers& measured);
+
   // The hook is skipped if it has been destroyed by the time of the exit.
   void add_exit_hook(const std::shared_ptr<ExitHook>& hook);
   // Lets work in flight finish if it can, tells the peers, and closes every group. Python calls it
@@ -97,6 +102,7 @@ class Runtime {
   std::array<int, 3> groups_by_oversubscription_{};
   std::vector<std::weak_ptr<ExitHook>> exit_hooks_;
   std::vector<Retired> retired_;
+  KnownCrossovers crossovers_;
 
   Scheduler scheduler_{*this, doorbell()};
   ProgressThread progress_{*this};

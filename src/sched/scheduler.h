@@ -54,6 +54,11 @@ class Scheduler {
     if (queue.slow_path_count_.load() != 0) resume(queue);
   }
 
+  // Calls `visit` for the collectives of the same group that will run right after `running`, in
+  // their order and while it returns true. None of them can end meanwhile, so their buffers stay.
+  void visit_queued_behind(const StateMachine& running,
+                           const std::function<bool(const CallSequence&)>& visit);
+
   // Destroys the call sequences of finished tasks. Only the program's threads call it.
   void free_deferred() {
     if (has_deferred_frees_.load(std::memory_order_acquire)) free_deferred_now();
@@ -137,6 +142,7 @@ class Scheduler {
     kInspect
   };
 
+  void drive_while_it_moves(const Task& task);
   void refresh(View& view);
   Progress step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);
   bool try_step(View& view, Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);

@@ -4,17 +4,24 @@
 #include <thread>
 
 #include "base/stopwatch.h"
-#include "sched/scheduler.h"
+#include "sched/runtime.h"
+#include "sched/wait_predictor.h"
 
 namespace stretto::detail {
 namespace {
 
 constexpr std::uint64_t kUnreported = std::numeric_limits<std::uint64_t>::max();
+constexpr Duration kLongestEagerRun = 20 * WaitPredictor::kHandOver;
 
 }  // namespace
 
 std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   free_deferred();
+  wait_predictor.note_next_call();
+  const bool is_collective = submission.kind == TaskKind::kCollective && submission.call_sequence;
+  const Site site = is_collective ? submission.call_sequence->site : Site();
+  const bool may_spin = is_collective && !submission.needs_engine_threads &&
+                        runtime_.oversubscription() == Oversubscription::kNone;
   auto task = std::make_shared<Task>(runtime_, std::move(submission));
   std::unique_lock lock(mutex_);
   const std::uint64_t activations = activations_.load();
@@ -28,14 +35,38 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   while (started && progress != Progress::kDone && task->state_machine_->spin_if_small()) {
     progress = step(*task, kNobody, StepMode::kStart);
   }
-  if (started && progress != Progress::kDone) {
+  const bool is_unfinished = progress != Progress::kDone;
+  if (is_unfinished && may_spin && wait_predictor.expects_wait(site)) {
+    begin_driving();
+    if (started) task->claimed_.store(false, std::memory_order_release);
+    drive_while_it_moves(*task);
+    wait_predictor.note_return(*task, site);
+    return task;
+  }
+  if (started && is_unfinished) {
     progress = step(*task, kProgress);
     if (progress != Progress::kDone) task->claimed_.store(false, std::memory_order_release);
   }
   if (progress == Progress::kMoved || activations_.load() > activations + (started ? 1 : 0)) {
     kick();
   }
+  if (is_unfinished && may_spin) wait_predictor.note_return(*task, site);
   return task;
+}
+
+// The prediction may be wrong, so this stops when a peer is late, and after a time beside which the
+// hand-over no longer matters. It ends the driving that the caller has begun.
+void Scheduler::drive_while_it_moves(const Task& task) {
+  View view;
+  const Clock::time_point start = Clock::now();
+  for (Clock::time_point moved_at = start; !task.done(); cpu_relax()) {
+    const std::uint64_t moves = view.moves;
+    pass(view, kNobody);
+    const Clock::time_point now = Clock::now();
+    if (view.moves != moves) moved_at = now;
+    if (now - moved_at > WaitPredictor::kHandOver || now - start > kLongestEagerRun) break;
+  }
+  end_driving(view);
 }
 
 std::shared_ptr<Task> Scheduler::adopt(StateMachine& state_machine,
@@ -84,6 +115,21 @@ void Scheduler::start_next(TaskQueue& queue) {
   task->holds_queue_ = true;
   inherit_error(*task);
   activate(task);
+}
+
+void Scheduler::visit_queued_behind(const StateMachine& running,
+                                    const std::function<bool(const CallSequence&)>& visit) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(running_, &running, &Task::state_machine_);
+  if (found == running_.end() || !(*found)->holds_queue_) return;
+  const Submission& head = (*found)->parts_;
+  if (head.queue->error_) return;  // The inputs of the calls behind it may not be trustworthy.
+  for (const auto& task : head.queue->waiting_) {
+    const Submission& next = task->parts_;
+    const bool follows = next.kind == TaskKind::kCollective && next.owner == head.owner &&
+                         next.call_sequence && !task->cancelled_.load();
+    if (!follows || !visit(*next.call_sequence)) return;
+  }
 }
 
 void Scheduler::activate(const std::shared_ptr<Task>& task) {

@@ -24,6 +24,7 @@ class TaskQueue {
  public:
   // Whether nothing is running or queued, and no error is waiting to be passed on.
   bool idle() const { return slow_path_count_.load() == 0 && !busy_.load(); }
+  bool may_have_waiting_tasks() const { return slow_path_count_.load() != 0; }
   bool try_enter() { return slow_path_count_.load() == 0 && !busy_.exchange(true); }
 
  private:

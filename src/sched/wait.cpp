@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/stopwatch.h"
 #include "sched/runtime.h"
+#include "sched/wait_predictor.h"
 
 namespace stretto::detail {
 namespace {
@@ -110,6 +111,7 @@ void Task::note_wait() {
 
 void Task::wait(Duration limit) {
   note_wait();
+  wait_predictor.note_wait(*this);
   Scheduler& scheduler = runtime_.scheduler();
   if (!done()) Wait(runtime_, *this, limit).run();
   if (!done()) {

@@ -1,12 +1,15 @@
 #include "shm/endpoint.h"
 
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 #include <future>
 #include <new>
 #include <string>
+#include <utility>
 
 #include "base/text.h"
 
@@ -26,6 +29,19 @@ bool Process::stopped() const {
   std::getline(std::ifstream(cat("/proc/", header_->pid, "/stat")), line);
   const std::size_t state = line.rfind(") ") + 2;
   return state < line.size() && (line[state] == 'T' || line[state] == 't');
+}
+
+// The same system call also reads the arena's random id, which shows that the pid still names that
+// process, and means the same here.
+bool Process::read(std::byte* to, const std::byte* from, std::size_t bytes) const {
+  std::uint64_t id = 0;
+  const std::array<iovec, 2> local = {{{&id, sizeof id}, {to, bytes}}};
+  const std::array<iovec, 2> remote = {
+      {{const_cast<std::uint64_t*>(header_->id_in_owner), sizeof id},
+       {const_cast<std::byte*>(from), bytes}}};
+  const ssize_t read =
+      process_vm_readv(header_->pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+  return std::cmp_equal(read, sizeof id + bytes) && id == header_->id;
 }
 
 std::shared_ptr<Process> ProcessTable::find(std::uint64_t id) {
@@ -53,6 +69,7 @@ ShmEndpoint::ShmEndpoint(std::shared_ptr<ProcessTable> process_table)
   header->secret = address_.secret;
   header->pid_namespace = pid_namespace();
   header->pid = getpid();
+  header->id_in_owner = &header->id;
   self_ = process_table_->add(std::make_shared<Process>(arena_.mapping()));
 
   const auto holding = std::make_shared<std::promise<void>>();

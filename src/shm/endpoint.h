@@ -20,7 +20,7 @@
 namespace stretto::detail {
 
 // Raise the last part whenever the layout or the meaning of anything shared or sent changes.
-inline constexpr std::string_view kProtocol = STRETTO_VERSION "/7";
+inline constexpr std::string_view kProtocol = STRETTO_VERSION "/8";
 
 // What every arena starts with.
 struct ArenaHeader {
@@ -31,6 +31,7 @@ struct ArenaHeader {
   std::uint64_t secret = 0;  // Whoever can read it here has the arena already.
   std::uint64_t pid_namespace = 0;
   int pid = 0;
+  const std::uint64_t* id_in_owner = nullptr;  // Where `id` is in the owner's address space.
   Offset status_page = 0;  // Where the runtime tells peers what this process is doing.
   alignas(kFalseSharingBytes) Liveness liveness;
   alignas(kFalseSharingBytes) Doorbell doorbell;
@@ -48,6 +49,9 @@ class Process {
   Doorbell& doorbell() const { return header_->doorbell; }
   // Whether a signal or a debugger is known to have stopped it.
   bool stopped() const;
+  // Copies from an address in that process, through the kernel. It returns false if the kernel
+  // refuses, or if the process is gone, and may then have written anything to `to`.
+  bool read(std::byte* to, const std::byte* from, std::size_t bytes) const;
 
  private:
   std::shared_ptr<Mapping> mapping_;

@@ -85,7 +85,7 @@ class Plan::TensorCalls final : public detail::CallSequence, private detail::Buf
   const Call* first() const override { return calls_.empty() ? nullptr : calls_.data(); }
 
   const Call* next() override {
-    check();
+    if (next_ == 0 || next_ == calls_.size()) check();
     for (const Packing& packing : packings_) {
       if (next_ == 0 && packing.use != Use::kWrite) packing.copy(true);
       if (next_ == calls_.size() && packing.use != Use::kRead) packing.copy(false);
@@ -94,6 +94,7 @@ class Plan::TensorCalls final : public detail::CallSequence, private detail::Buf
   }
 
   std::span<const Call> upcoming() const override { return {calls_.begin() + next_, calls_.end()}; }
+  bool is_plain() const override { return packings_.empty(); }
 
  private:
   struct Held {

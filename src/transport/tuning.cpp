@@ -54,6 +54,7 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
   // When ranks share CPUs, each round costs context switches, which matter more.
   const std::size_t cached = std::clamp(std::bit_floor(l2 / 8), 32 * kKiB, 256 * kKiB);
   table.chunk = std::min(enough_cpus ? cached * threads : 4 * cached, kLargestBuffer);
+  table.l2 = l2;
   table.cached = l2 / 4;
   table.uncached = 16 * l2;
   table.grain = cached / 2;
@@ -67,14 +68,20 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
   // much either way, but each sums only half, which pays once a message takes several rounds.
   const std::size_t round_cost = enough_cpus ? 8 * kKiB : 32 * kKiB;
   table.one_shot = size <= 2 ? table.chunk : round_cost / (size - 2);
-  // Reading in place saves a copy, but costs a round, and the owner has to take its lines back from
-  // the readers. Two ranks that swap their buffers never do, which wins while the data fits in L2.
-  const bool swapping_wins = size == 2 && enough_cpus && ranks[0].machine.distant_cores;
-  table.zero_copy = swapping_wins ? l2 : cached / 2;
+  // Zero-copy saves a copy, but costs a round.
+  table.zero_copy = cached / 2;
 
   table.ring = std::clamp(std::bit_floor(kAllRings / size), 4 * kKiB, 4 * cached);
   table.eager = table.ring / 8;
   return table;
+}
+
+void Tuning::apply(const Crossovers& measured, std::size_t size) {
+  zero_copy = std::max(zero_copy, measured.zero_copy);
+  const bool is_never = measured.cross_memory == Crossovers::kNever;
+  // A rank that may finish a call in one round must be able to count on staging.
+  cross_memory =
+      is_never ? Crossovers::kNever : std::max(measured.cross_memory / size, 2 * smallest_cell);
 }
 
 std::size_t Tuning::cell(std::size_t cells) const {

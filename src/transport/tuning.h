@@ -14,6 +14,7 @@ namespace stretto::detail {
 struct RankResources {
   Machine machine;
   int threads = 1;
+  KnownCrossovers crossovers = {};
 };
 
 // Every threshold, in bytes where it is a size. A group's ranks on one host derive the same table.
@@ -29,9 +30,12 @@ struct Tuning {
   std::size_t long_step = 0;  // The step when nothing is staged. It bounds how long others wait.
   std::size_t one_shot = 0;   // The largest all-reduce in which every rank sums everything.
   std::size_t zero_copy = 0;  // The smallest segment that peers read from the user's buffer.
-  std::size_t cached = 0;     // The most data, over all ranks, that is likely to be cached.
-  std::size_t uncached = 0;   // The least data that is likely not to be cached.
-  std::size_t grain = 0;      // The least work for which a thread is borrowed.
+  // The smallest segment that peers read from there through the kernel.
+  std::size_t cross_memory = Crossovers::kNever;
+  std::size_t l2 = 0;        // The smallest L2 cache among the ranks.
+  std::size_t cached = 0;    // The most data, over all ranks, that is likely to be cached.
+  std::size_t uncached = 0;  // The least data that is likely not to be cached.
+  std::size_t grain = 0;     // The least work for which a thread is borrowed.
 
   // Sends and receives.
   std::size_t ring = 0;   // The size of the ring from one sender to one receiver.
@@ -52,8 +56,11 @@ struct Tuning {
   std::size_t fused = 4 * kMiB;    // The most that coalesced calls pack into one.
   int direct_hosts = 8;  // Up to this many hosts, an all-reduce sends from each to every other.
 
-  // Takes the resources of the group's ranks on this host.
+  // Takes the resources of the group's ranks on this host. It gives the thresholds that follow from
+  // the topology, and `apply` then sets those that are measured.
   static Tuning derive(std::span<const RankResources> ranks);
+
+  void apply(const Crossovers& measured, std::size_t size);
 
   // A peer's share of a round in which a rank stages `cells` of them.
   std::size_t cell(std::size_t cells) const;

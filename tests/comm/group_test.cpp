@@ -62,9 +62,7 @@ TEST(Sums, HaveTheSameBitsWhateverTheSizeOffsetOrAlgorithm) {
   });
 }
 
-detail::WorkCounters counters_of(const Group& group) {
-  return detail::GroupAccess::communicator(group).default_channel().counters;
-}
+detail::WorkCounters counters_of(const Group& group) { return channel_of(group).counters; }
 
 TEST(SharedMemory, IsNotStaged) {
   run_ranks({}, [](Rank& rank) {

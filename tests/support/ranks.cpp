@@ -25,6 +25,12 @@ class FixedHooks final : public detail::LanguageHooks {
   bool single_threaded_;
 };
 
+decltype(detail::GroupSpec::adjust_tuning) adjustment_for(const World& world) {
+  if (world.tiny) return shrink_limits;
+  if (world.measures) return nullptr;
+  return [](detail::Tuning& /*limits*/, int /*size*/) {};
+}
+
 }  // namespace
 
 void MemoryStore::set(const std::string& key, const std::string& value) {
@@ -46,6 +52,7 @@ void shrink_limits(detail::Tuning& limits, int size) {
   limits.long_step = limits.ring = 512;
   limits.one_shot = 400;
   limits.zero_copy = 100;
+  limits.cross_memory = 250;
   limits.uncached = 1000;
   limits.eager = limits.max_chunk = 200;
   limits.summary = 512;
@@ -73,7 +80,7 @@ Group Rank::join(const std::string& name, int rank, int size) {
       .options = {.name = name, .timeout = world.timeout, .parallel = world.parallel},
       .prefers_ucx = false,
       .runtime = [this]() -> detail::Runtime& { return runtime; },
-      .adjust_tuning = world.tiny ? shrink_limits : nullptr};
+      .adjust_tuning = adjustment_for(world)};
   const detail::Connect connect = [&](const std::string& key, const detail::AllGather&) {
     return wires->connect(key, rank);
   };
@@ -113,6 +120,10 @@ void run_ranks(const World& world, const std::function<void(Rank&)>& body) {
   }
   for (std::thread& thread : threads) thread.join();
   if (first) std::rethrow_exception(first);
+}
+
+const detail::Channel& channel_of(const Group& group) {
+  return detail::GroupAccess::communicator(group).current_channel();
 }
 
 Error error_of(const std::function<void()>& body) {

@@ -11,6 +11,7 @@
 #include "sched/runtime.h"
 #include "stretto/stretto.h"
 #include "support/wires.h"
+#include "transport/shm/channel.h"
 #include "transport/tuning.h"
 
 namespace stretto::test {
@@ -39,6 +40,7 @@ struct World {
   Parallel parallel = {};
   const char* hosts = "";  // As STRETTO_PRETEND_HOSTS.
   bool on_ucx = false;     // Over loopback, in place of the Wires.
+  bool measures = false;   // Whether the set-up measures thresholds, which sanitizers make slow.
 };
 
 // A rank with a runtime of its own.
@@ -61,6 +63,9 @@ class Rank {
 // Runs the ranks as threads on one mapping, which is all that ThreadSanitizer can see. Rethrows the
 // first exception.
 void run_ranks(const World& world, const std::function<void(Rank&)>& body);
+
+// The group's channel for the calling thread's stream. No call may be running on it.
+const detail::Channel& channel_of(const Group& group);
 
 // What `body` throws. It is an error if that is not an Error.
 Error error_of(const std::function<void()>& body);

@@ -203,8 +203,8 @@ void HierarchicalCollective::wake_on_change(Sleepers who) {
 }
 
 Awaiting HierarchicalCollective::awaiting() {
-  std::string where = started_ ? channel_.where() : group().label(channel_.stream());
-  if (!group().is_set_up()) where = group().label() + ", set-up";
+  const bool is_queued = !started_ && group().is_set_up();
+  std::string where = is_queued ? group().label(channel_.stream()) : channel_.where();
   Awaiting now = awaiting_in(std::move(where), programs_call_);
   now.participants = Awaiting::Participants::kOwnPace;
   if (local_collective_) now.ranks = local_collective_->awaiting().ranks;

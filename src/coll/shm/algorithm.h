@@ -67,6 +67,17 @@ class Algorithm {
     channel_.transport().kernels().copy(to, from, bytes, bypass);
   }
 
+  // Copies into an output that has a segment of at most `segment_bytes` for each rank.
+  void collect_segment(std::byte* to, const std::byte* from, std::size_t bytes,
+                       std::size_t segment_bytes, bool is_own) {
+    const std::size_t touched_bytes = segment_bytes * channel_.size();
+    if (touched_bytes >= channel_.tuning().uncached) {
+      copy(to, from, bytes, channel_.collecting.at(is_own ? 0 : 1));
+    } else {
+      copy(to, from, bytes, touched_bytes <= channel_.tuning().cached);
+    }
+  }
+
   void reduce(ReduceOp op, const ReduceArgs& args, std::size_t bytes) {
     channel_.counters.bytes_read += bytes * args.source_count;
     const std::size_t count = bytes >> std::countr_zero(element_bytes_);

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "call/check.h"
+#include "coll/shm/piggyback.h"
 #include "sched/backoff.h"
 
 namespace stretto::detail {
@@ -15,7 +16,7 @@ bool Collective::run_eagerly(Reached reached) {
   } else {
     start();
     if (!channel_.connected()) return false;
-    begin();
+    if (begin_or_finish() == Progress::kDone) return true;
   }
   while (spin_briefly(channel_.transport().runtime().oversubscription(),
                       [&] { return channel_.arrived(); })) {
@@ -29,19 +30,29 @@ Progress Collective::advance() {
   if (group().has_ended()) group().throw_if_error();
   if (phase_ == Phase::kQueued) {
     start();
-    call_ = calls_->next_with_site();
+    take_next_call();
     if (call_ == nullptr) return Progress::kDone;
   }
   if (phase_ == Phase::kConnecting) {
     if (!channel_.connected()) return Progress::kBlocked;
-    begin();
-    return Progress::kMoved;
+    return begin_or_finish();
   }
   if (phase_ == Phase::kSourceLost || !channel_.arrived()) return Progress::kBlocked;
   call_->check_buffers();
   if (!step()) return Progress::kMoved;
+  take_next_call();
+  return begin_or_finish();
+}
+
+void Collective::take_next_call() {
   call_ = nullptr;  // The finished call must not be described if `next` throws.
   if (calls_ != nullptr) call_ = calls_->next_with_site();
+}
+
+// Begins the first of the remaining calls that needs a round.
+Progress Collective::begin_or_finish() {
+  if (call_ != nullptr) call_->check_buffers();
+  while (call_ != nullptr && finish_if_piggybacked(channel_, *call_)) take_next_call();
   if (call_ == nullptr) return Progress::kDone;
   begin();
   return Progress::kMoved;
@@ -62,13 +73,14 @@ void Collective::start() {
 }
 
 void Collective::begin() {
-  call_->check_buffers();
+  const Call& call = *call_;
   if (output_overlaps_input(*call_, channel_.rank(), channel_.size())) {
     snapshot_ = std::make_unique<Snapshot>(*call_, channel_.size());
     call_ = &snapshot_->call();
   }
   choose_algorithm();
   stage_first_round();
+  if (calls_ != nullptr) offer_piggyback(channel_, call, *calls_, *this);
   channel_.post_first_round(*call_, longest_segment(*call_));
 }
 
@@ -77,7 +89,9 @@ void Collective::choose_algorithm() {
   const std::size_t bytes = longest_segment(*call_) * size_of(signature.dtype);
   // Two-shot would only add traffic where at most one rank sends.
   const bool is_one_way = channel_.size() <= (signature.op == Op::kReduce ? 2 : 1);
-  if (!reduces(signature.op)) {
+  if (CrossMemoryCopy::suits(channel_, *call_)) {
+    algorithm_ = &storage_.emplace<CrossMemoryCopy>(channel_, *call_);
+  } else if (!reduces(signature.op)) {
     algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
   } else if (input_is_per_peer(signature.op) || is_one_way || bytes <= channel_.tuning().one_shot) {
     algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
@@ -98,10 +112,24 @@ void Collective::stage_first_round() {
   header.balance = balance;
 }
 
+// All ranks must do so in the same round.
+template <class Other>
+void Collective::restart_with() {
+  algorithm_ = &storage_.emplace<Other>(channel_, *call_);
+  stage_first_round();
+  channel_.post();
+}
+
 bool Collective::step() {
   if (phase_ == Phase::kClosing) return true;
   if (phase_ == Phase::kReportingMismatch) report_counts();
   if (round_ == 0 && !read_headers()) return false;
+  const auto* const cross_memory = std::get_if<CrossMemoryCopy>(&storage_);
+  if (cross_memory != nullptr && round_ > 0 && cross_memory->was_refused()) {
+    channel_.refuses_cross_memory = true;
+    restart_with<CopyCollective>();
+    return false;
+  }
   if (!algorithm_->collect(round_)) {
     algorithm_->stage(++round_);
   } else if (zero_copy_ranks_.empty()) {
@@ -125,6 +153,7 @@ bool Collective::read_headers() {
   bool same_lines = true;
   std::uint64_t balance = 0;
   std::uint32_t choices = 0;
+  std::uint32_t common_choices = ~0U;
   zero_copy_ranks_.clear();
   for (int rank = 0; rank < channel_.size(); ++rank) {
     const Header& header = channel_.header(rank);
@@ -133,6 +162,7 @@ bool Collective::read_headers() {
     same_lines &= header.site().line() == call_->site.line();
     balance += header.balance;
     choices |= header.choices();
+    common_choices &= header.choices();
     if (header.choices() != 0) zero_copy_ranks_.push_back(rank);
   }
   if (!identical) check_signatures();
@@ -144,11 +174,14 @@ bool Collective::read_headers() {
   }
   if (!same_lines) channel_.note_different_lines();
   if ((choices & Header::kWantsTwoShot) != 0) {
-    algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
-    stage_first_round();
-    channel_.post();
+    restart_with<TwoShot>();
     return false;
   }
+  if (!reduces(signature.op) && ((choices ^ common_choices) & Header::kCrossMemoryInput) != 0) {
+    restart_with<CopyCollective>();
+    return false;
+  }
+  agree_on_piggyback(channel_);
   return true;
 }
 
@@ -195,7 +228,7 @@ Awaiting Collective::awaiting() {
   Awaiting now = awaiting_in(channel_.where(), call_);
   now.participants = Awaiting::Participants::kLockstep;
   now.ranks = channel_.missing();
-  now.progress = channel_.round();
+  now.progress = channel_.rounds();
   now.stream = channel_.stream();
   if (phase_ == Phase::kData && round_ == 0) now.sites.merge(channel_.posted_sites());
   if (phase_ == Phase::kSourceLost) {

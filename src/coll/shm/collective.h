@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "call/overlap.h"
+#include "coll/shm/cross_memory.h"
 #include "coll/shm/direct.h"
 #include "coll/shm/one_round.h"
 #include "coll/shm/two_shot.h"
@@ -16,7 +17,7 @@ namespace stretto::detail {
 
 // The state machine of a collective on one host. It takes one call, or each call of a sequence,
 // through its rounds on a channel.
-class Collective final : public SupervisedCall {
+class Collective : public SupervisedCall {
  public:
   Collective(Channel& channel, const Call& call)
       : SupervisedCall(channel.group(), channel.transport().runtime().status()),
@@ -52,9 +53,13 @@ class Collective final : public SupervisedCall {
   };
 
   void start();
+  void take_next_call();
+  Progress begin_or_finish();
   void begin();
   void choose_algorithm();
   void stage_first_round();
+  template <class Other>
+  void restart_with();
   // Handles the round that has arrived and posts the next; true if the call is complete instead.
   bool step();
   bool read_headers();
@@ -67,7 +72,7 @@ class Collective final : public SupervisedCall {
   CallSequence* calls_ = nullptr;
   const Call* call_ = nullptr;
   std::unique_ptr<Snapshot> snapshot_;
-  std::variant<std::monostate, CopyCollective, OneShot, TwoShot> storage_;
+  std::variant<std::monostate, CopyCollective, CrossMemoryCopy, OneShot, TwoShot> storage_;
   Algorithm* algorithm_ = nullptr;
   Phase phase_ = Phase::kQueued;
   std::size_t round_ = 0;

@@ -4,8 +4,6 @@ namespace stretto::detail {
 
 bool CopyCollective::collect(std::size_t round) {
   if (round == 0) read_headers();
-  const Tuning& tuning = channel_.tuning();
-  const std::size_t touched_bytes = cells_.segment_bytes * channel_.size();
   bool last = true;
   // Each rank starts with its own segment, which staging has just pulled into its cache. That also
   // makes the ranks read from different peers at any one time.
@@ -19,12 +17,7 @@ bool CopyCollective::collect(std::size_t round) {
     if (bytes == 0) continue;
     const std::byte* cell = cell_from(rank, cells, round);
     std::byte* const out = segment.data + offset;
-    if (cell == out) continue;
-    if (touched_bytes >= tuning.uncached) {
-      copy(out, cell, bytes, channel_.collecting.at(i == 0 ? 0 : 1));
-    } else {
-      copy(out, cell, bytes, touched_bytes <= tuning.cached);
-    }
+    if (cell != out) collect_segment(out, cell, bytes, cells_.segment_bytes, /*is_own=*/i == 0);
   }
   return last;
 }

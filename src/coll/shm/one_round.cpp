@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "call/check.h"
-#include "call/overlap.h"
 #include "call/route.h"
+#include "coll/shm/small_call.h"
 #include "coll/shm/staging_layout.h"
 #include "kernels/copy.h"
 #include "sched/backoff.h"
@@ -29,19 +29,12 @@ template <Op kOp, bool kPair>
   const int size = kPair ? 2 : channel.size();
   const std::size_t count = longest_segment(call);
   const std::size_t bytes = count * size_of(signature.dtype);
-  if (bytes > (reduces(kOp) && !input_is_per_peer(kOp) ? channel.small_sum_bytes
-                                                       : channel.small_bytes) ||
-      overlaps_plainly(kOp, call, me, size)) {
-    return Reached::kNothing;
-  }
-  const auto segment = [](const BufferList& side, int rank) {
-    return side.data + rank * side.stride_bytes;
-  };
+  if (!is_small(channel, call, kOp, size, bytes)) return Reached::kNothing;
   const StagingLayout cells(channel, signature, bytes);
 
   for (int rank = 0; rank < size && bytes > 0; ++rank) {
     if (rank == me || !flows(signature, me, rank)) continue;
-    copy_bytes(cells.to(channel, rank, bytes), segment(call.in, rank), bytes);
+    copy_bytes(cells.to(channel, rank, bytes), plain_segment(call.in, rank), bytes);
     if (!input_is_per_peer(kOp)) break;
   }
   std::uint64_t balance = counts_vary(kOp) ? even_balance(signature, count, me, size) : 0;
@@ -52,8 +45,6 @@ template <Op kOp, bool kPair>
   own.balance = balance;
   ++channel.calls;
   channel.post_first_round(call, count);
-  const ReduceKernel kernel =
-      reduces(kOp) ? reduce_kernel(signature.dtype, signature.reduction) : nullptr;
   if (!spin_briefly(channel.transport().runtime().oversubscription(),
                     [&] { return channel.arrived(); })) {
     return Reached::kFirstPost;
@@ -74,18 +65,8 @@ template <Op kOp, bool kPair>
   if (kPair && !cells.in_header && bytes <= kMaxClaimedBytes && flows(signature, 1 - me, me)) {
     prefetch_for_writing(cells.from(channel, 1 - me), bytes);  // It is this rank's next buffer.
   }
-  const auto cell = [&](int rank) {
-    return rank == me ? segment(call.in, me) : cells.from(channel, rank);
-  };
-  if (!reduces(kOp)) {
-    for (int rank = 0; rank < size; ++rank) {
-      std::byte* out = segment(call.out, rank);
-      if (flows(signature, rank, me) && out != cell(rank)) copy_into_cache(out, cell(rank), bytes);
-    }
-  } else if (flows(signature, me, me)) {
-    for (int rank = 0; rank < size; ++rank) channel.operands[rank] = cell(rank);
-    kernel({call.out.data, channel.operands.data(), size, nullptr, call.residual}, 0, count);
-  }
+  write_small_output(channel, call, signature, size, count,
+                     [&](int rank) { return cells.from(channel, rank); });
   return Reached::kEnd;
 }
 
@@ -100,9 +81,7 @@ constexpr auto make_table(std::index_sequence<kOps...> /*ops*/) {
 Reached try_one_round(Channel& channel, const Call& call) {
   static constexpr auto kTable =
       make_table(std::make_index_sequence<static_cast<std::size_t>(Op::kSend)>());
-  if (call.in.segments != nullptr || call.out.segments != nullptr ||
-      call.signature.reduction == ReduceOp::kPremulSum || channel.group().error_pending() ||
-      !channel.connected()) {
+  if (!has_plain_arguments(call) || channel.group().error_pending() || !channel.connected()) {
     return Reached::kNothing;
   }
   return kTable[static_cast<std::size_t>(call.signature.op)][channel.size() == 2 ? 1 : 0](channel,

@@ -62,7 +62,10 @@ Channel::Channel(ShmTransport& transport, StreamId stream, std::shared_ptr<TaskQ
   relabel();
 }
 
-std::string Channel::where() const { return cat(group_.label(stream_), ", call ", calls); }
+std::string Channel::where() const {
+  if (!group_.is_set_up()) return group_.label() + ", set-up";
+  return cat(group_.label(stream_), ", call ", calls);
+}
 
 std::map<int, Site> Channel::posted_sites() const {
   std::map<int, Site> sites;

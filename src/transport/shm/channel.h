@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,10 +33,17 @@ struct alignas(kFalseSharingBytes) Header {
     kZeroCopyInput = 1,   // The buffer holds the input's Offset for each rank, not the input.
     kZeroCopyResult = 2,  // Its slice of a two-shot result is in its output, at details.result.
     kWantsTwoShot = 4,
+    // The buffer holds the input's address for each rank. It is for calls that do not reduce.
+    kCrossMemoryInput = kZeroCopyResult,
   };
   struct Details {
     double factor;
     Offset result;
+    bool is_refused;  // In the later rounds of a CrossMemoryCopy.
+  };
+  struct Offer {
+    std::uint64_t round = 0;  // Channel::rounds of the last round that carried an offer.
+    std::size_t calls = 0;
   };
 
   // The two share a word that is written whole. Bit-fields would have to load it first, and so wait
@@ -55,6 +63,8 @@ struct alignas(kFalseSharingBytes) Header {
     std::array<std::byte, kPayloadBytes> payload{};
     Details details;
   };
+  // See coll/shm/piggyback.h. It has a cache line of its own, which other calls do not touch.
+  Offer offer;
 };
 static_assert(offsetof(Header, payload) + Header::kPayloadBytes == kCacheLineBytes);
 
@@ -75,6 +85,26 @@ Offset find_channel(const ShmPeer& peer, std::string_view stream);
 struct WorkCounters {
   std::uint64_t rounds = 0;  // Each reads one line from each peer.
   std::uint64_t bytes_read = 0;
+};
+
+// The later calls that this rank has added to a round. See coll/shm/piggyback.h.
+struct Piggyback {
+  // What precedes a call's input in the buffer. Ranks compare its bytes.
+  struct Descriptor {
+    std::uint64_t signature;
+    std::uint32_t count;
+    std::uint32_t line;
+  };
+  struct Entry {
+    Descriptor descriptor;
+    std::size_t offset;  // Of the descriptor, in each rank's buffer.
+    const std::byte* input;
+  };
+
+  std::vector<Entry> calls;  // Once the round has arrived, only those that all ranks have added.
+  std::size_t finished = 0;
+  std::vector<std::span<const std::byte>> outputs;  // Scratch space for making an offer.
+  std::size_t task_limit = 1;                       // The most queued tasks in the next offer.
 };
 
 // Where the ranks of one host meet for a group's collectives on one stream. Its ranks are local
@@ -165,11 +195,12 @@ class Channel {
   void wake_on_change(Sleepers who) { own_->wake.set(who); }
   // The group ranks that have not opened the channel, or have not posted this round.
   std::vector<int> missing() const;
-  std::uint32_t round() const { return round_; }
+  // How many rounds this rank has posted. Unlike the number in a header, it never wraps.
+  std::uint64_t rounds() const { return counters.rounds; }
 
   // Call it when the group has been renamed.
   void relabel() { label_ = group_.record_label(stream_); }
-  // `group "dp", stream "tables", call 3`.
+  // `group "dp", stream "tables", call 3`, or `group "dp", set-up`.
   std::string where() const;
   // Fails the group because of the present call. By default the sites are those in the headers.
   Error fail_with(const Mismatch& mismatch) const { return fail_with(mismatch, sites()); }
@@ -180,8 +211,10 @@ class Channel {
   std::map<int, Site> posted_sites() const;
 
   // False in a group that spans hosts, where a call on this channel is only a step of the program's
-  // call, and is neither counted nor recorded.
-  const bool serves_whole_calls;
+  // call, and is neither counted nor recorded. It is also false while the set-up measures.
+  bool serves_whole_calls;
+  // The kernel has refused a rank's read of a peer's memory. All ranks set it in the same round.
+  bool refuses_cross_memory = false;
   // A cell is what a rank stages for one receiver in one round. These are its largest sizes when
   // the rank stages one cell for all receivers, one for each peer, or one for each rank.
   const std::size_t whole_cell;
@@ -203,6 +236,7 @@ class Channel {
   std::array<Bypass, 2> collecting;
 
   std::uint64_t calls = 0;
+  Piggyback piggyback;
   PartingFilter partings;
   WorkCounters counters;
 

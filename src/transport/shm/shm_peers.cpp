@@ -20,7 +20,8 @@ ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool 
   auto* const block = new (self->mapping().at(address_.offset)) GroupBlock;
   for (int rank = 0; rank < group.size(); ++rank) new (&block->slot(rank)) GroupBlock::PeerSlot;
   const Parallel& parallel = group.options().parallel;
-  block->resources = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1};
+  block->resources = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1,
+                      runtime.crossovers()};
   block->proposed_id = static_cast<std::uint64_t>(std::time(nullptr)) << 32 | random_id() >> 32;
   block->loose_dtypes = loose_dtypes;
   block->takes_cuda = takes_cuda;

@@ -26,6 +26,8 @@ class ShmTransport final : public Transport {
   GroupState& group() const { return group_; }
   ShmPeers& peers() const { return peers_; }
   const Tuning& tuning() const { return tuning_; }
+  // Only for the set-up, which may raise `zero_copy` and change `cross_memory` between its calls.
+  Tuning& tuning_in_set_up() { return tuning_; }
   const ParallelKernels& kernels() const { return kernels_; }
 
   // Opens the stream's channel on first use. Any thread may call it.

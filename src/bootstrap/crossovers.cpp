@@ -1,0 +1,143 @@
+#include "bootstrap/crossovers.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "base/clock.h"
+#include "coll/shm/collective.h"
+
+namespace stretto::detail {
+namespace {
+
+constexpr int kTrials = 4;  // The first one also faults pages in.
+// Staging is kept unless the other way is clearly faster.
+constexpr double kMargin = 1.05;
+
+// It counts only the time in its own steps. The time that it waits for peers says more about what
+// else the host is doing while a job starts.
+class TimedCollective final : public Collective {
+ public:
+  using Collective::Collective;
+
+  Progress advance() override {
+    const Clock::time_point start = Clock::now();
+    const Progress progress = Collective::advance();
+    if (progress != Progress::kBlocked) busy_ += Clock::now() - start;
+    return progress;
+  }
+  Duration busy() const { return busy_; }
+
+ private:
+  Duration busy_{};
+};
+
+class Measurement {
+ public:
+  explicit Measurement(ShmTransport& transport)
+      : runtime_(transport.runtime()),
+        channel_(transport.channel_of(nullptr)),
+        tuning_(transport.tuning_in_set_up()),
+        // A larger L2 is shared by several cores.
+        l2_(std::min(tuning_.l2, 2 * kMiB)),
+        input_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)),
+        output_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)) {}
+
+  Crossovers run() {
+    channel_.serves_whole_calls = false;
+    const Crossovers found = {.are_measured = true,
+                              .zero_copy = channel_.size() == 2 ? zero_copy_crossover() : 0,
+                              .cross_memory = cross_memory_crossover()};
+    channel_.serves_whole_calls = true;
+    return found;
+  }
+
+ private:
+  // One way of running an all-to-all.
+  struct Way {
+    std::byte* input;
+    std::size_t cross_memory = Crossovers::kNever;  // As in Tuning.
+  };
+
+  // After a zero-copy read, the owner has to take its cache lines back from the reader. Two ranks
+  // that swap their staging buffers never do, which can win while the data fits in L2.
+  std::size_t zero_copy_crossover() {
+    Arena& arena = runtime_.endpoint().arena();
+    const Range range = arena.allocate(l2_, l2_);
+    const Way zero_copy = {arena.mapping()->at(range.offset)};
+    std::size_t crossover = l2_;
+    if (beats_staging(zero_copy, l2_)) crossover = beats_staging(zero_copy, l2_ / 4) ? 0 : l2_ / 2;
+    arena.release(range);  // After a failure a peer may still be reading it, so then it stays.
+    return crossover;
+  }
+
+  std::size_t cross_memory_crossover() {
+    std::size_t crossover = Crossovers::kNever;
+    for (std::size_t bytes = 4 * l2_; bytes >= l2_ / 4; bytes /= 4) {
+      if (!beats_staging({input_.get(), 0}, bytes) || channel_.refuses_cross_memory) break;
+      crossover = bytes;
+    }
+    return crossover;
+  }
+
+  // All ranks get the same answer. Noise only ever adds time, so each rank's best trial counts.
+  bool beats_staging(Way other, std::size_t bytes) {
+    const std::array ways = {Way{input_.get()}, other};
+    std::array<std::int64_t, 2> best = {kForever.count(), kForever.count()};
+    for (int trial = 0; trial < kTrials; ++trial) {
+      for (std::size_t way = 0; way < ways.size(); ++way) {
+        best.at(way) = std::min(best.at(way), time_all_to_all(ways.at(way), bytes).count());
+      }
+    }
+    const BufferList list = BufferList::single(best.data(), best.size());
+    run_call(Call({Op::kAllReduce, DType::kInt64}, list, list));
+    return static_cast<double>(best[1]) * kMargin < static_cast<double>(best[0]);
+  }
+
+  // The time includes writing the input, as a program does before each call.
+  Duration time_all_to_all(Way way, std::size_t bytes) {
+    const Clock::time_point start = Clock::now();
+    std::fill_n(way.input, bytes, std::byte{1});
+    const Duration writing = Clock::now() - start;
+    const std::size_t segment = round_down(bytes / channel_.size(), kCacheLineBytes);
+    tuning_.cross_memory = way.cross_memory;
+    return writing +
+           run_call(Call({.op = Op::kAllToAll}, BufferList::strided(way.input, segment, segment),
+                         BufferList::strided(output_.get(), segment, segment)));
+  }
+
+  Duration run_call(const Call& call) {
+    SingleCall calls(call, channel_.size(), nullptr);
+    TimedCollective collective(channel_, calls);
+    // Nobody else can use the channel yet, so the call needs no place in the channel's queue.
+    const auto queue = std::make_shared<TaskQueue>();
+    queue->try_enter();
+    runtime_.scheduler().adopt(collective, queue, nullptr, /*needs_engine_threads=*/false)->wait();
+    return collective.busy();
+  }
+
+  // The program may still want to fork, so its team of threads must not be started.
+  ParallelKernels::SingleThreaded single_threaded_;
+  Runtime& runtime_;
+  Channel& channel_;
+  Tuning& tuning_;
+  std::size_t l2_;
+  std::unique_ptr<std::byte[]> input_;
+  std::unique_ptr<std::byte[]> output_;
+};
+
+}  // namespace
+
+void find_crossovers(ShmTransport& transport, std::span<const RankResources> ranks) {
+  if (ranks.size() == 1) return;
+  Crossovers found;
+  for (RankResources rank : ranks) {
+    if (!found.are_measured) found = rank.crossovers.of_group(ranks.size());
+  }
+  if (!found.are_measured) found = Measurement(transport).run();
+  transport.runtime().keep_crossovers(ranks.size(), found);
+  transport.tuning_in_set_up().apply(found, ranks.size());
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,82 @@
+#include "coll/shm/cross_memory.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace stretto::detail {
+
+bool CrossMemoryCopy::suits(const Channel& channel, const Call& call) {
+  // Only here does staging double a rank's copies. In an all-gather of more ranks, one staged copy
+  // serves many readers, and in a one-way call the sender stages while the receiver reads.
+  const Op op = call.signature.op;
+  const bool can_gain = op == Op::kAllToAll || (op == Op::kAllGather && channel.size() == 2);
+  const std::size_t bytes = longest_segment(call) * size_of(call.signature.dtype);
+  if (!can_gain || bytes < channel.tuning().cross_memory || channel.refuses_cross_memory) {
+    return false;
+  }
+  // Peers read an input in the arena with no help from the kernel.
+  const Mapping& arena = channel.peer(channel.rank()).process->mapping();
+  return !arena.find(call.in.at(0).data, 1);
+}
+
+void CrossMemoryCopy::stage(std::size_t round) {
+  if (round > 0) {
+    channel_.next_header().details.is_refused = is_refused_;
+    return;
+  }
+  choices_ = Header::kCrossMemoryInput;
+  auto* const addresses = reinterpret_cast<const std::byte**>(
+      channel_.next_buffer(channel_.size() * sizeof(std::byte*)));
+  for (int rank = 0; rank < channel_.size(); ++rank) addresses[rank] = call_.in.at(rank).data;
+}
+
+void CrossMemoryCopy::read_headers() {
+  const int me = channel_.rank();
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    longest_bytes_ = std::max(longest_bytes_, channel_.header(rank).count * element_bytes_);
+    const auto* const addresses = reinterpret_cast<const std::byte* const*>(channel_.buffer(rank));
+    channel_.sources[rank] = {.input = rank == me ? call_.in.at(me).data : addresses[me]};
+  }
+}
+
+bool CrossMemoryCopy::collect(std::size_t round) {
+  if (round == 0) read_headers();
+  const std::size_t offset = round * step_bytes();
+  if (offset >= longest_bytes_) return true;
+  for (int i = 0; i < channel_.size() && !is_refused_; ++i) {
+    read_step_from((channel_.rank() + i) % channel_.size(), offset);
+  }
+  return false;
+}
+
+void CrossMemoryCopy::read_step_from(int rank, std::size_t offset) {
+  const Segment segment = call_.out.at(rank);
+  const std::size_t bytes = part(segment.count * element_bytes_, offset, step_bytes());
+  if (bytes == 0) return;
+  std::byte* const to = segment.data + offset;
+  const std::byte* const from = channel_.sources[rank].input + offset;
+  if (rank == channel_.rank()) {
+    if (to != from) collect_segment(to, from, bytes, longest_bytes_, /*is_own=*/true);
+    return;
+  }
+  const ShmPeer& peer = channel_.peer(rank);
+  const Process& self = *channel_.peer(channel_.rank()).process;
+  const bool knows_its_pid = peer.process->header().pid_namespace == self.header().pid_namespace;
+  std::atomic<bool> all_read = knows_its_pid && peer.is_active();
+  if (all_read) {
+    channel_.counters.bytes_read += bytes;
+    channel_.transport().kernels().in_parts(bytes, [&](std::size_t begin, std::size_t end) {
+      if (!peer.process->read(to + begin, from + begin, end - begin)) all_read = false;
+    });
+  }
+  is_refused_ = !all_read;
+}
+
+bool CrossMemoryCopy::was_refused() const {
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    if (channel_.header(rank).details.is_refused) return true;
+  }
+  return false;
+}
+
+}  // namespace stretto::detail

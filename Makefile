@@ -143,6 +143,7 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks
 	@$(CLIENTS)/python benchmarks/embeddings.py
 	@$(CLIENTS)/python benchmarks/recovery.py
+	@PATH="$(CLIENTS):$$PATH" python benchmarks/serving.py
 
 pictures: install  ## The pictures of the report and of a schedule in docs
 	@$(PYTHON) tools/environment.py system chromium

@@ -44,6 +44,7 @@ def everyday_calls(group: Any) -> dict[str, Callable[[], object]]:
         "batch_isend_irecv": shift,
         "broadcast_object_list": lambda: dist.broadcast_object_list([message], 0, group),
         "all_gather_object": lambda: dist.all_gather_object([message] * size, message, group),
+        "blocking, 4 MiB": lambda: dist.all_reduce(large, group=group),
         "async, 4 MiB": lambda: start(large).wait(),
         "future, 4 MiB": lambda: start(large).get_future().wait(),
         "bfloat16, 2 MiB": lambda: dist.all_reduce(halves, group=group),

@@ -67,7 +67,7 @@ def cases_for(
 ) -> list[str]:
     series = [f"{operation}:float32" for operation in options.ops]
     if ranks == 2 and "all_reduce" in options.ops:
-        series.append("all_reduce:bfloat16")
+        series += ["all_reduce:bfloat16", "all_reduce:float16"]
     sizes = [8] if contender.setting in ("line", "bare") else options.sizes
     # The largest sizes take most of the time. Only the headline series has them in every round.
     return [

@@ -15,12 +15,12 @@ from stretto._timing import Contender
 
 EVERYDAY = [
     *("async, 1 KiB", "future, 1 KiB", "functional, 1 KiB", "64 async", "64 coalesced"),
-    *("async, 4 MiB", "future, 4 MiB"),
+    *("blocking, 4 MiB", "async, 4 MiB", "future, 4 MiB"),
 ]
 
 
 def calls_in(group: Any) -> dict[str, Callable[[], object]]:
-    small, large, peer = torch.zeros(256), torch.zeros(1 << 20), 1 - dist.get_rank()
+    small, peer = torch.zeros(256), 1 - dist.get_rank()
 
     def ping_pong() -> None:
         transfers: Any = (dist.send, dist.recv) if peer else (dist.recv, dist.send)
@@ -30,7 +30,6 @@ def calls_in(group: Any) -> dict[str, Callable[[], object]]:
     everyday = everyday_calls(group)
     return {
         "blocking, 1 KiB": lambda: dist.all_reduce(small, group=group),
-        "blocking, 4 MiB": lambda: dist.all_reduce(large, group=group),
         "ping-pong, 1 KiB": ping_pong,
         **{name: everyday[name] for name in EVERYDAY},
     }
@@ -45,14 +44,12 @@ def measure() -> None:
     _timing.join()
     calls = {backend: calls_in(dist.new_group(backend=backend)) for backend in ("null", "stretto")}
     x, out = torch.zeros(256), torch.zeros(256)
-    contenders = {
-        f"{backend} {name}": contender(call)
-        for name in calls["null"]
-        for backend in calls
-        for call in [calls[backend][name]]
-    }
+    contenders = {}
+    for name in calls["null"]:
+        for backend in calls:
+            contenders[f"{backend} {name}"] = contender(calls[backend][name])
     contenders["fused"] = Contender(lambda _: stretto.all_reduce(x, out=out))
-    seconds = _timing.compare(contenders, rounds=31, round_seconds=0.01)
+    seconds = _timing.compare(contenders, rounds=61, round_seconds=0.01)
     print(f"\n{'2 ranks, microseconds':<32}{'nothing':>10}{'Stretto':>10}")
     for name in calls["null"]:
         print(f"{name:<32}" + "".join(f"{seconds[f'{b} {name}'] * 1e6:>10.1f}" for b in calls))

@@ -31,7 +31,7 @@ struct Crossovers {
   static constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
 
   bool are_measured = false;
-  std::size_t zero_copy = 0;          // The bytes of a segment.
+  std::size_t zero_copy = 0;          // The bytes of a segment. Zero keeps the derived threshold.
   std::size_t cross_memory = kNever;  // The bytes of a rank's segments together.
 };
 // Two ranks stage in a way of their own, so a process keeps one for pairs, and one for the others.

@@ -37,12 +37,11 @@ std::optional<Duration> read_timeout() {
   return timeout < kForever ? std::chrono::duration_cast<Duration>(timeout) : kForever;
 }
 
-bool read_switch(const char* name) {
+bool read_switch(const char* name, bool if_unset = false) {
   const std::string value = variable(name);
+  if (value.empty()) return if_unset;
   if (value == "1" || value == "true" || value == "yes" || value == "on") return true;
-  if (value.empty() || value == "0" || value == "false" || value == "no" || value == "off") {
-    return false;
-  }
+  if (value == "0" || value == "false" || value == "no" || value == "off") return false;
   reject(name, " is ", quote(value), ", but must be 1 or 0");
 }
 
@@ -89,7 +88,8 @@ Settings Settings::read() {
           .trace_bytes = read_trace_bytes(),
           .pretend_hosts = read_pretend_hosts(),
           .cuda_kernels = read_switch("STRETTO_CUDA_KERNELS"),
-          .network = read_network()};
+          .network = read_network(),
+          .cross_memory = read_switch("STRETTO_CMA", /*if_unset=*/true)};
 }
 
 }  // namespace stretto::detail

@@ -21,6 +21,7 @@ struct Settings {
   std::vector<std::string> pretend_hosts = {};  // STRETTO_PRETEND_HOSTS
   bool cuda_kernels = false;                    // STRETTO_CUDA_KERNELS
   NetworkChoice network = NetworkChoice::kAny;  // STRETTO_NETWORK
+  bool cross_memory = true;                     // STRETTO_CMA
 
   STRETTO_API static Settings read();
 };

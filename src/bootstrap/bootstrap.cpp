@@ -63,8 +63,8 @@ class Bootstrap {
     runtime_ = &parts_.spec.runtime();
     runtime_->check_not_forked();
     runtime_->release_retired();
-    parts_.shm_peers = std::make_unique<ShmPeers>(*runtime_, group(), settings_.loose_dtypes,
-                                                  parts_.spec.takes_cuda);
+    parts_.shm_peers =
+        std::make_unique<ShmPeers>(*runtime_, group(), settings_, parts_.spec.takes_cuda);
     return {.block = local().address(),
             .process = runtime_->endpoint().address(),
             .group_size = group().size(),

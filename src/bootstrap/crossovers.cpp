@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "bootstrap/set_up_wait.h"
 #include "coll/shm/collective.h"
 
 namespace stretto::detail {
 namespace {
 
-constexpr int kTrials = 4;  // The first one also faults pages in.
+constexpr int kTrials = 4;          // The first one also faults pages in.
+constexpr std::size_t kAlways = 0;  // A threshold that every size reaches.
 // Staging is kept unless the other way is clearly faster.
 constexpr double kMargin = 1.05;
 
@@ -39,16 +41,18 @@ class Measurement {
       : runtime_(transport.runtime()),
         channel_(transport.channel_of(nullptr)),
         tuning_(transport.tuning_in_set_up()),
+        site_(site_of_set_up(runtime_)),
         // A larger L2 is shared by several cores.
         l2_(std::min(tuning_.l2, 2 * kMiB)),
         input_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)),
         output_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)) {}
 
-  Crossovers run() {
+  Crossovers run(bool tries_cross_memory) {
     channel_.serves_whole_calls = false;
-    const Crossovers found = {.are_measured = true,
-                              .zero_copy = channel_.size() == 2 ? zero_copy_crossover() : 0,
-                              .cross_memory = cross_memory_crossover()};
+    const Crossovers found = {
+        .are_measured = true,
+        .zero_copy = channel_.size() == 2 ? zero_copy_crossover() : 0,
+        .cross_memory = tries_cross_memory ? cross_memory_crossover() : Crossovers::kNever};
     channel_.serves_whole_calls = true;
     return found;
   }
@@ -75,7 +79,9 @@ class Measurement {
   std::size_t cross_memory_crossover() {
     std::size_t crossover = Crossovers::kNever;
     for (std::size_t bytes = 4 * l2_; bytes >= l2_ / 4; bytes /= 4) {
-      if (!beats_staging({input_.get(), 0}, bytes) || channel_.refuses_cross_memory) break;
+      if (!beats_staging({.input = input_.get(), .cross_memory = kAlways}, bytes) ||
+          channel_.cross_memory_has_failed)
+        break;
       crossover = bytes;
     }
     return crossover;
@@ -108,6 +114,7 @@ class Measurement {
   }
 
   Duration run_call(const Call& call) {
+    call.site = site_;
     SingleCall calls(call, channel_.size(), nullptr);
     TimedCollective collective(channel_, calls);
     // Nobody else can use the channel yet, so the call needs no place in the channel's queue.
@@ -122,6 +129,7 @@ class Measurement {
   Runtime& runtime_;
   Channel& channel_;
   Tuning& tuning_;
+  Site site_;
   std::size_t l2_;
   std::unique_ptr<std::byte[]> input_;
   std::unique_ptr<std::byte[]> output_;
@@ -131,12 +139,14 @@ class Measurement {
 
 void find_crossovers(ShmTransport& transport, std::span<const RankResources> ranks) {
   if (ranks.size() == 1) return;
+  const bool allows_cross_memory = std::ranges::all_of(ranks, &RankResources::allows_cross_memory);
   Crossovers found;
   for (RankResources rank : ranks) {
     if (!found.are_measured) found = rank.crossovers.of_group(ranks.size());
   }
-  if (!found.are_measured) found = Measurement(transport).run();
+  if (!found.are_measured) found = Measurement(transport).run(allows_cross_memory);
   transport.runtime().keep_crossovers(ranks.size(), found);
+  if (!allows_cross_memory) found.cross_memory = Crossovers::kNever;
   transport.tuning_in_set_up().apply(found, ranks.size());
 }
 

@@ -175,10 +175,10 @@ class STRETTO_API CallSequence {
 
   // The Calls that `next` is going to return, if their buffers are valid already and none of them
   // depends on an earlier one's result. They may then be run together with the present one. All
-  // have the same guard. Before the first `next`, only a plain sequence may be asked.
+  // have the same guard. Before the first `next`, it may be asked only if `only_lists_calls`.
   virtual std::span<const Call> upcoming() const { return {}; }
   // Whether `upcoming` lists all that is left of its work, because `next` computes nothing.
-  virtual bool is_plain() const { return false; }
+  virtual bool only_lists_calls() const { return false; }
 
   // The first Call, which is written to the record at issue. Its buffers may not be valid yet.
   virtual const Call* first() const { return nullptr; }
@@ -200,7 +200,7 @@ class SingleCall final : public CallSequence {
   const Call* first() const override { return &owned_.call; }
   const Call* next() override { return std::exchange(started_, true) ? nullptr : &owned_.call; }
   std::span<const Call> upcoming() const override { return {&owned_.call, started_ ? 0U : 1U}; }
-  bool is_plain() const override { return true; }
+  bool only_lists_calls() const override { return true; }
 
  private:
   OwnedCall owned_;

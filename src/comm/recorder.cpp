@@ -35,7 +35,7 @@ class RecordedCalls final : public CallSequence {
   }
 
   std::span<const Call> upcoming() const override { return inner_->upcoming(); }
-  bool is_plain() const override { return inner_->is_plain(); }
+  bool only_lists_calls() const override { return inner_->only_lists_calls(); }
 
   void ended(const std::optional<Error>& error, int source) override {
     if (running_ == 0) return;

@@ -40,7 +40,8 @@ class Scheduler {
 
   Scheduler(Runtime& runtime, Doorbell& bell) : runtime_(runtime), bell_(bell) {}
 
-  // Takes the first steps on the calling thread, if it is the task's turn.
+  // Takes the first steps on the calling thread, if it is the task's turn. If the thread is
+  // expected to wait at once (see WaitPredictor), it drives all tasks for up to 2 ms instead.
   std::shared_ptr<Task> submit(Submission submission);
 
   // Takes over a state machine that a blocking call has begun, and its queue if it holds one. The

@@ -41,7 +41,8 @@ class Scheduler::CallbackTurn final : public StateMachine {
       queue.busy_.store(false);
       scheduler_.start_next(queue);
     }
-    if (!queue.busy_.load() && (slot_->returned || idle_ticks_ >= kMaxIdleTicks)) {
+    const bool has_calls = queue.busy_.load() || queue.cancellations_ > 0;
+    if (!has_calls && (slot_->returned || idle_ticks_ >= kMaxIdleTicks)) {
       slot_->state =
           slot_->returned ? CallbackSlot::State::kClosed : CallbackSlot::State::kOvertaken;
       return Progress::kDone;

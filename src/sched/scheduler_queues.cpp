@@ -54,8 +54,8 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   return task;
 }
 
-// The prediction may be wrong, so this stops when a peer is late, and after a time beside which the
-// hand-over no longer matters. It ends the driving that the caller has begun.
+// The prediction may be wrong, so this stops as soon as a peer is late. It also stops after 2 ms,
+// since a hand-over adds little to a longer call. It ends the driving that the caller has begun.
 void Scheduler::drive_while_it_moves(const Task& task) {
   View view;
   const Clock::time_point start = Clock::now();
@@ -107,7 +107,7 @@ void Scheduler::enqueue(const std::shared_ptr<Task>& task) {
 }
 
 void Scheduler::start_next(TaskQueue& queue) {
-  if (queue.waiting_.empty() || queue.busy_.exchange(true)) return;
+  if (queue.waiting_.empty() || queue.cancellations_ > 0 || queue.busy_.exchange(true)) return;
   const std::shared_ptr<Task> task = std::move(queue.waiting_.front());
   queue.waiting_.pop_front();
   --queue.slow_path_count_;
@@ -120,8 +120,10 @@ void Scheduler::start_next(TaskQueue& queue) {
 void Scheduler::visit_queued_behind(const StateMachine& running,
                                     const std::function<bool(const CallSequence&)>& visit) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(running_, &running, &Task::state_machine_);
-  if (found == running_.end() || !(*found)->holds_queue_) return;
+  // An older task that is just finishing may have had its state machine at the same address.
+  const auto found =
+      std::ranges::find(running_.rbegin(), running_.rend(), &running, &Task::state_machine_);
+  if (found == running_.rend() || !(*found)->holds_queue_) return;
   const Submission& head = (*found)->parts_;
   if (head.queue->error_) return;  // The inputs of the calls behind it may not be trustworthy.
   for (const auto& task : head.queue->waiting_) {
@@ -192,8 +194,14 @@ void Scheduler::resume(TaskQueue& queue) {
 }
 
 void Scheduler::release_queue(Task& task) {
-  if (!std::exchange(task.holds_queue_, false)) return;
-  task.parts_.queue->busy_.store(false);
+  if (std::exchange(task.was_cancelled_in_queue_, false)) {
+    --task.parts_.queue->cancellations_;
+    --task.parts_.queue->slow_path_count_;
+  } else if (std::exchange(task.holds_queue_, false)) {
+    task.parts_.queue->busy_.store(false);
+  } else {
+    return;
+  }
   start_next(*task.parts_.queue);
 }
 
@@ -287,7 +295,9 @@ void Scheduler::mark_cancelled(Task& task, const Error& cause) {
   if (!std::exchange(task.queued_, false)) return;
   TaskQueue& queue = *task.parts_.queue;
   queue.waiting_.erase(std::find(queue.waiting_.begin(), queue.waiting_.end(), *task.position_));
-  --queue.slow_path_count_;
+  // It keeps its share of slow_path_count_, and holds the queue back until it has ended.
+  ++queue.cancellations_;
+  task.was_cancelled_in_queue_ = true;
   activate(*task.position_);
 }
 

@@ -114,6 +114,7 @@ class STRETTO_API Task : public std::enable_shared_from_this<Task> {
   std::uint64_t index_ = 0;
   bool queued_ = false;
   bool holds_queue_ = false;
+  bool was_cancelled_in_queue_ = false;
   std::optional<Error> cancel_cause_;
   std::vector<std::function<void()>> callbacks_;
 };

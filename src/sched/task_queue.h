@@ -36,6 +36,10 @@ class TaskQueue {
   // The rest is guarded by the scheduler's mutex.
   std::deque<std::shared_ptr<Task>> waiting_;
   std::uint64_t issued_ = 0;
+  // Tasks that were cancelled while they waited here, and have not ended. No other starts
+  // meanwhile, because it could take the cancelled call's place among the peers before the group
+  // has failed.
+  int cancellations_ = 0;
   // For the queue of a callback's own calls: the queue that those were meant for.
   std::shared_ptr<TaskQueue> outer_queue_;
 

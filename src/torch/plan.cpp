@@ -94,7 +94,7 @@ class Plan::TensorCalls final : public detail::CallSequence, private detail::Buf
   }
 
   std::span<const Call> upcoming() const override { return {calls_.begin() + next_, calls_.end()}; }
-  bool is_plain() const override { return packings_.empty(); }
+  bool only_lists_calls() const override { return packings_.empty(); }
 
  private:
   struct Held {

@@ -79,9 +79,7 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
 void Tuning::apply(const Crossovers& measured, std::size_t size) {
   zero_copy = std::max(zero_copy, measured.zero_copy);
   const bool is_never = measured.cross_memory == Crossovers::kNever;
-  // A rank that may finish a call in one round must be able to count on staging.
-  cross_memory =
-      is_never ? Crossovers::kNever : std::max(measured.cross_memory / size, 2 * smallest_cell);
+  cross_memory = is_never ? Crossovers::kNever : measured.cross_memory / size;
 }
 
 std::size_t Tuning::cell(std::size_t cells) const {

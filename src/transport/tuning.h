@@ -14,6 +14,7 @@ namespace stretto::detail {
 struct RankResources {
   Machine machine;
   int threads = 1;
+  bool allows_cross_memory = true;
   KnownCrossovers crossovers = {};
 };
 

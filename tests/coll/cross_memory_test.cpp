@@ -18,11 +18,11 @@ namespace {
 constexpr std::size_t kSegment = 300000;
 
 // As a container's profile does. It holds for all threads of this process.
-bool forbid_cross_memory() {
+bool forbid_cross_memory(std::uint32_t action = SECCOMP_RET_ERRNO | EPERM) {
   std::array<sock_filter, 4> rules = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, action),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog filter = {rules.size(), rules.data()};
@@ -32,11 +32,9 @@ bool forbid_cross_memory() {
 
 Group join_with_cross_memory(Store& store, int rank, int size,
                              std::chrono::milliseconds timeout = 60s) {
-  const auto from_64_kib = [](detail::Tuning& tuning, int /*size*/) {
-    tuning.cross_memory = 64 * detail::kKiB;
-  };
+  const auto always = [](detail::Tuning& tuning, int /*size*/) { tuning.cross_memory = 0; };
   return detail::GroupAccess::wrap(detail::Communicator::join(
-      {.rank = rank, .size = size, .options = {.timeout = timeout}, .adjust_tuning = from_64_kib},
+      {.rank = rank, .size = size, .options = {.timeout = timeout}, .adjust_tuning = always},
       store));
 }
 
@@ -61,7 +59,7 @@ class CrossMemory : public testing::Test {
     Processes ranks(2, [](Store& store, int rank) {
       Group group = join_with_cross_memory(store, rank, 2);
       all_to_all_is_right(group);
-      return cat(!channel_of(group).refuses_cross_memory && forbid_cross_memory());
+      return cat(!channel_of(group).cross_memory_has_failed && forbid_cross_memory());
     });
     if (ranks.report(0) == "0") GTEST_SKIP() << "this system forbids it, or has no seccomp";
   }
@@ -82,7 +80,7 @@ TEST_F(CrossMemory, GivesWayToStagingWhenOneRankLosesThePermission) {
     std::string report = cat(all_to_all_is_right(group));
     if (rank == 1) forbid_cross_memory();
     for (int call = 0; call < 2; ++call) report += cat(all_to_all_is_right(group));
-    return cat(report, " ", channel_of(group).refuses_cross_memory);
+    return cat(report, " ", channel_of(group).cross_memory_has_failed);
   });
   for (const int rank : {0, 1, 2}) EXPECT_EQ(ranks.report(rank), "111 1");
 }
@@ -95,6 +93,32 @@ TEST_F(CrossMemory, IsNeverChosenByASetUpInWhichOneRankMayNotUseIt) {
     return cat(is_never, all_to_all_is_right(group));
   });
   for (const int rank : {0, 1}) EXPECT_EQ(ranks.report(rank), "11");
+}
+
+TEST_F(CrossMemory, IsNotEvenTriedIfOneRankTurnsItOff) {
+  Processes ranks(2, [](Store& store, int rank) {
+    const Setting cma("STRETTO_CMA", rank == 0 ? "" : "0");
+    forbid_cross_memory(SECCOMP_RET_KILL_PROCESS);
+    Group group(store, rank, 2);
+    return cat(all_to_all_is_right(group));
+  });
+  for (const int rank : {0, 1}) EXPECT_EQ(ranks.report(rank), "1");
+}
+
+TEST_F(CrossMemory, LeavesACallThatFitsOneRoundToStagingWhateverItsThreshold) {
+  Processes ranks(2, [](Store& store, int rank) {
+    Group group = join_with_cross_memory(store, rank, 2);
+    int wrong = 0;
+    for (int call = 0; call < 6; ++call) {
+      const std::vector<int> in(1000, 10 * call + rank);
+      std::vector<int> out(2000);
+      if (call % 2 == rank) usleep(5000);
+      group.all_gather(in, out);
+      wrong += out.front() != 10 * call || out.back() != 10 * call + 1 ? 1 : 0;
+    }
+    return cat(wrong, " wrong in ", channel_of(group).rounds());
+  });
+  for (const int rank : {0, 1}) EXPECT_EQ(ranks.report(rank), "0 wrong in 6");
 }
 
 TEST_F(CrossMemory, ALateReaderTakesNothingFromAnInputThatItsOwnerHasGotBack) {

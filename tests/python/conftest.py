@@ -10,6 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 for name in (
     "REPLACE_GLOO",
     "TIMEOUT",
+    "CMA",
     "LOOSE_DTYPES",
     "TRACE",
     "PRETEND_HOSTS",

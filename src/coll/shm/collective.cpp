@@ -80,7 +80,9 @@ void Collective::begin() {
   }
   choose_algorithm();
   stage_first_round();
-  if (calls_ != nullptr) offer_piggyback(channel_, call, *calls_, *this);
+  if (calls_ != nullptr && channel_.serves_whole_calls) {
+    offer_piggyback(channel_, call, *calls_, *this);
+  }
   channel_.post_first_round(*call_, longest_segment(*call_));
 }
 
@@ -88,12 +90,13 @@ void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
   const std::size_t bytes = longest_segment(*call_) * size_of(signature.dtype);
   // Two-shot would only add traffic where at most one rank sends.
-  const bool is_one_way = channel_.size() <= (signature.op == Op::kReduce ? 2 : 1);
+  const bool has_one_sender = channel_.size() <= (signature.op == Op::kReduce ? 2 : 1);
   if (CrossMemoryCopy::suits(channel_, *call_)) {
     algorithm_ = &storage_.emplace<CrossMemoryCopy>(channel_, *call_);
   } else if (!reduces(signature.op)) {
     algorithm_ = &storage_.emplace<CopyCollective>(channel_, *call_);
-  } else if (input_is_per_peer(signature.op) || is_one_way || bytes <= channel_.tuning().one_shot) {
+  } else if (input_is_per_peer(signature.op) || has_one_sender ||
+             bytes <= channel_.tuning().one_shot) {
     algorithm_ = &storage_.emplace<OneShot>(channel_, *call_);
   } else {
     algorithm_ = &storage_.emplace<TwoShot>(channel_, *call_);
@@ -112,7 +115,7 @@ void Collective::stage_first_round() {
   header.balance = balance;
 }
 
-// All ranks must do so in the same round.
+// All ranks must restart in the same round.
 template <class Other>
 void Collective::restart_with() {
   algorithm_ = &storage_.emplace<Other>(channel_, *call_);
@@ -125,8 +128,8 @@ bool Collective::step() {
   if (phase_ == Phase::kReportingMismatch) report_counts();
   if (round_ == 0 && !read_headers()) return false;
   const auto* const cross_memory = std::get_if<CrossMemoryCopy>(&storage_);
-  if (cross_memory != nullptr && round_ > 0 && cross_memory->was_refused()) {
-    channel_.refuses_cross_memory = true;
+  if (cross_memory != nullptr && round_ > 0 && cross_memory->any_read_has_failed()) {
+    channel_.cross_memory_has_failed = true;
     restart_with<CopyCollective>();
     return false;
   }
@@ -172,7 +175,7 @@ bool Collective::read_headers() {
     channel_.post();
     return false;
   }
-  if (!same_lines) channel_.note_different_lines();
+  if (!same_lines && group().is_set_up()) channel_.note_different_lines();
   if ((choices & Header::kWantsTwoShot) != 0) {
     restart_with<TwoShot>();
     return false;

@@ -6,14 +6,15 @@
 namespace stretto::detail {
 
 bool CrossMemoryCopy::suits(const Channel& channel, const Call& call) {
-  // Only here does staging double a rank's copies. In an all-gather of more ranks, one staged copy
-  // serves many readers, and in a one-way call the sender stages while the receiver reads.
+  // Staging is costly only where each staged byte has one reader, and all ranks are busy sending.
+  // In a one-way call, the sender stages while the receiver reads.
   const Op op = call.signature.op;
   const bool can_gain = op == Op::kAllToAll || (op == Op::kAllGather && channel.size() == 2);
   const std::size_t bytes = longest_segment(call) * size_of(call.signature.dtype);
-  if (!can_gain || bytes < channel.tuning().cross_memory || channel.refuses_cross_memory) {
+  if (!can_gain || bytes < channel.tuning().cross_memory || channel.cross_memory_has_failed) {
     return false;
   }
+  if (bytes <= channel.small_bytes) return false;  // try_one_round may have staged it already.
   // Peers read an input in the arena with no help from the kernel.
   const Mapping& arena = channel.peer(channel.rank()).process->mapping();
   return !arena.find(call.in.at(0).data, 1);
@@ -21,7 +22,7 @@ bool CrossMemoryCopy::suits(const Channel& channel, const Call& call) {
 
 void CrossMemoryCopy::stage(std::size_t round) {
   if (round > 0) {
-    channel_.next_header().details.is_refused = is_refused_;
+    channel_.next_header().details.read_has_failed = read_has_failed_;
     return;
   }
   choices_ = Header::kCrossMemoryInput;
@@ -43,7 +44,7 @@ bool CrossMemoryCopy::collect(std::size_t round) {
   if (round == 0) read_headers();
   const std::size_t offset = round * step_bytes();
   if (offset >= longest_bytes_) return true;
-  for (int i = 0; i < channel_.size() && !is_refused_; ++i) {
+  for (int i = 0; i < channel_.size() && !read_has_failed_; ++i) {
     read_step_from((channel_.rank() + i) % channel_.size(), offset);
   }
   return false;
@@ -69,12 +70,12 @@ void CrossMemoryCopy::read_step_from(int rank, std::size_t offset) {
       if (!peer.process->read(to + begin, from + begin, end - begin)) all_read = false;
     });
   }
-  is_refused_ = !all_read;
+  read_has_failed_ = !all_read;
 }
 
-bool CrossMemoryCopy::was_refused() const {
+bool CrossMemoryCopy::any_read_has_failed() const {
   for (int rank = 0; rank < channel_.size(); ++rank) {
-    if (channel_.header(rank).details.is_refused) return true;
+    if (channel_.header(rank).details.read_has_failed) return true;
   }
   return false;
 }

@@ -10,14 +10,14 @@ namespace stretto::detail {
 // attach (CMA), that is with process_vm_readv. The data is copied once, and not staged.
 //
 // Round 0 carries the inputs' addresses. After each round a rank reads one step from each peer, and
-// says in the next round whether the kernel refused. The closing round follows the last of those.
+// says in the next round whether a read has failed. The closing round follows the last of those.
 // A rank posts that only after it has seen that all reads have ended, and only if it has not given
 // up and still has its buffer. No rank finishes before all have posted it, so a call that succeeds
 // has read nothing that its owner had got back. A rank also starts no step of a peer that has given
 // up or died. Nobody ever writes to another process.
 //
-// All ranks must choose it in round 0. Otherwise, or after a refusal, they all start the call again
-// with CopyCollective, which is safe because no input has been written to.
+// All ranks must choose it in round 0. Otherwise, or after a failed read, they all start the call
+// again with CopyCollective, which is safe because no input has been written to.
 class CrossMemoryCopy final : public Algorithm {
  public:
   using Algorithm::Algorithm;
@@ -29,7 +29,7 @@ class CrossMemoryCopy final : public Algorithm {
   bool collect(std::size_t round) override;
 
   // For the rounds after the first: whether a read of any rank has failed.
-  bool was_refused() const;
+  bool any_read_has_failed() const;
 
  private:
   // What a rank reads from each peer in one round.
@@ -40,7 +40,7 @@ class CrossMemoryCopy final : public Algorithm {
   void read_step_from(int rank, std::size_t offset);
 
   std::size_t longest_bytes_ = 0;  // Over all ranks.
-  bool is_refused_ = false;
+  bool read_has_failed_ = false;
 };
 
 }  // namespace stretto::detail

@@ -64,7 +64,7 @@ class Offer {
     std::byte* const at = channel_.next_buffer(next) + end_;
     std::memcpy(at, &descriptor, sizeof descriptor);
     if (sends) copy_bytes(at + sizeof descriptor, call.in.data, bytes);
-    state_.calls.push_back({descriptor, end_, call.in.data});
+    state_.calls.push_back({descriptor, end_});
     state_.outputs.push_back(output_of(call));
     end_ = next;
     return true;
@@ -89,14 +89,14 @@ bool has_its_buffers(const Call& call) {
 
 void offer_piggyback(Channel& channel, const Call& first, const CallSequence& calls,
                      const StateMachine& machine) {
-  const bool has_queue = calls.is_plain() && channel.queue()->may_have_waiting_tasks();
+  const bool has_queue = calls.only_lists_calls() && channel.queue()->may_have_waiting_tasks();
   if ((calls.upcoming().empty() && !has_queue) || !can_share_round(channel, first)) return;
   Piggyback& state = channel.piggyback;
   Offer offer(channel, first);
   if (offer.add(calls.upcoming(), calls.site) && has_queue) {
     std::size_t tasks = 0;
     const auto add = [&](const CallSequence& next) {
-      return tasks++ < state.task_limit && next.is_plain() && !next.upcoming().empty() &&
+      return tasks++ < state.task_limit && next.only_lists_calls() && !next.upcoming().empty() &&
              has_its_buffers(next.upcoming().front()) && offer.add(next.upcoming(), next.site);
     };
     channel.transport().runtime().scheduler().visit_queued_behind(machine, add);
@@ -129,10 +129,6 @@ bool finish_if_piggybacked(Channel& channel, const Call& call) {
   if (state.calls.empty()) return false;
   const Piggyback::Entry entry = state.calls[state.finished];
   const std::size_t count = longest_segment(call);
-  if (entry.descriptor.signature != call.signature.word() || entry.descriptor.count != count ||
-      entry.input != call.in.data) {
-    throw Error(ErrorKind::kAborted, "an earlier call was cancelled");
-  }
   if (++state.finished == state.calls.size()) {
     state.calls.clear();
     state.finished = 0;

@@ -12,7 +12,9 @@ namespace stretto::detail {
 // A buffer has a cell for each rank. Round k carries step k of each peer's slice of the input in
 // that peer's cell, and step k - 1 of the result in the rank's own cell. An input that is read
 // zero-copy may also be the output: a rank writes a step of a peer's slice only after that peer has
-// posted its sum, and nobody else reads a rank's own slice of the input.
+// posted its sum, and nobody else reads a rank's own slice of the input. In a group of two, the
+// next buffer is the one being read. So a rank takes the peer's result before it stages over that
+// cell, and a sum may be written over its own operand.
 class TwoShot final : public Algorithm {
  public:
   TwoShot(Channel& channel, const Call& call);

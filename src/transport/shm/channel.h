@@ -22,24 +22,26 @@
 
 namespace stretto::detail {
 
-// What a rank posts in a round. Only the first round of a call fills in more than `round`.
+// What a rank posts in a round. After a call's first round, only `round` and `read_has_failed` are
+// filled in.
 struct alignas(kFalseSharingBytes) Header {
   static constexpr std::size_t kPayloadBytes = 32;
   static constexpr int kChoiceBits = 3;
   static_assert(Site::kIndexBits + Site::kLineBits + kChoiceBits <= 32);
 
-  // A rank's own choices, which need not agree.
+  // A rank's own choices. Where one has to be the same on all ranks and is not, they start again.
   enum Choices : std::uint8_t {
     kZeroCopyInput = 1,   // The buffer holds the input's Offset for each rank, not the input.
     kZeroCopyResult = 2,  // Its slice of a two-shot result is in its output, at details.result.
     kWantsTwoShot = 4,
-    // The buffer holds the input's address for each rank. It is for calls that do not reduce.
+    // The buffer holds the input's address for each rank. The site leaves no bit for it, so it
+    // takes one that only calls which reduce use.
     kCrossMemoryInput = kZeroCopyResult,
   };
   struct Details {
     double factor;
     Offset result;
-    bool is_refused;  // In the later rounds of a CrossMemoryCopy.
+    bool read_has_failed;  // In the later rounds of a CrossMemoryCopy.
   };
   struct Offer {
     std::uint64_t round = 0;  // Channel::rounds of the last round that carried an offer.
@@ -93,12 +95,11 @@ struct Piggyback {
   struct Descriptor {
     std::uint64_t signature;
     std::uint32_t count;
-    std::uint32_t line;
+    std::uint32_t source_line;  // Site::line
   };
   struct Entry {
     Descriptor descriptor;
     std::size_t offset;  // Of the descriptor, in each rank's buffer.
-    const std::byte* input;
   };
 
   std::vector<Entry> calls;  // Once the round has arrived, only those that all ranks have added.
@@ -213,8 +214,9 @@ class Channel {
   // False in a group that spans hosts, where a call on this channel is only a step of the program's
   // call, and is neither counted nor recorded. It is also false while the set-up measures.
   bool serves_whole_calls;
-  // The kernel has refused a rank's read of a peer's memory. All ranks set it in the same round.
-  bool refuses_cross_memory = false;
+  // Some rank could not read a peer's memory through the kernel. All ranks set it in the same
+  // round.
+  bool cross_memory_has_failed = false;
   // A cell is what a rank stages for one receiver in one round. These are its largest sizes when
   // the rank stages one cell for all receivers, one for each peer, or one for each rank.
   const std::size_t whole_cell;

@@ -12,7 +12,7 @@
 
 namespace stretto::detail {
 
-ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool takes_cuda)
+ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, const Settings& settings, bool takes_cuda)
     : runtime_(runtime), group_(group), peers_(group.size()) {
   const std::size_t bytes = GroupBlock::bytes_for(group.size());
   address_ = {random_id(), allocate(bytes, bytes)};
@@ -21,9 +21,9 @@ ShmPeers::ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool 
   for (int rank = 0; rank < group.size(); ++rank) new (&block->slot(rank)) GroupBlock::PeerSlot;
   const Parallel& parallel = group.options().parallel;
   block->resources = {Machine::read(), parallel.threads && parallel.run ? parallel.threads() : 1,
-                      runtime.crossovers()};
+                      settings.cross_memory, runtime.crossovers()};
   block->proposed_id = static_cast<std::uint64_t>(std::time(nullptr)) << 32 | random_id() >> 32;
-  block->loose_dtypes = loose_dtypes;
+  block->loose_dtypes = settings.loose_dtypes;
   block->takes_cuda = takes_cuda;
   block->slot(group.rank()).nonce.store(address_.nonce);
   block->nonce.store(address_.nonce);

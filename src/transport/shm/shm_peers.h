@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/settings.h"
 #include "group/group_state.h"
 #include "group/peer_monitor.h"
 #include "sched/runtime.h"
@@ -26,7 +27,7 @@ namespace stretto::detail {
 class ShmPeers final : public PeerMonitor {
  public:
   // Allocates this rank's block, and becomes one of the group's monitors.
-  ShmPeers(Runtime& runtime, GroupState& group, bool loose_dtypes, bool takes_cuda);
+  ShmPeers(Runtime& runtime, GroupState& group, const Settings& settings, bool takes_cuda);
   ~ShmPeers() override;
   ShmPeers(const ShmPeers&) = delete;
   ShmPeers& operator=(const ShmPeers&) = delete;

@@ -13,15 +13,15 @@
 namespace stretto::detail {
 
 // One packet in a ring. A payload that does not fit here is in the ring's bytes, at the header's
-// `position`.
-struct alignas(kCacheLineBytes) RingSlot {
-  static constexpr std::size_t kInlineBytes = 32;
+// `position`. A slot is two adjacent cache lines, since CPUs fetch the second along with the first.
+struct alignas(kFalseSharingBytes) RingSlot {
+  static constexpr std::size_t kInlineBytes = 96;
 
   std::atomic<std::uint64_t> number = 0;
   PacketHeader header;
   std::array<std::byte, kInlineBytes> payload{};
 };
-static_assert(sizeof(RingSlot) == kCacheLineBytes);
+static_assert(sizeof(RingSlot) == kFalseSharingBytes);
 
 // The way from one sender to one receiver, in the sender's arena: a ring of slots, and after this
 // block a ring of bytes. It outlives the sender, so a packet is delivered once it has been written.

@@ -1,7 +1,9 @@
 """Whole steps on 2 ranks: on Gloo, on Stretto, and with the communication left out."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -73,31 +75,46 @@ def ddp(group: Any, communicates: bool) -> Step:
     return training(model)
 
 
-def fsdp2(group: Any, communicates: bool) -> Step:
+def fsdp2(group: Any, communicates: bool, zero_copy: bool = False) -> Step:
     if not communicates:
         group = dist.new_group(backend="fake")
     mesh = DeviceMesh.from_group(group, "cpu")
     model = transformer()
     for part in (*model, model):
-        fully_shard(part, mesh=mesh)
+        fully_shard(part, mesh=mesh).set_allocate_memory_from_process_group_for_comm(zero_copy)
     return training(model)
+
+
+def zero_copy_ddp(group: Any) -> Step:
+    with mock.patch.dict(os.environ, DDP_DISABLE_COMM_MEM="0"):
+        step = ddp(group, True)
+        for turn in range(2):  # DDP allocates its buckets again in the second step.
+            step(turn)
+    return step
 
 
 def measure() -> None:
     _timing.join()
     groups = {"Gloo": dist.new_group(backend="gloo"), "Stretto": dist.new_group()}
-    print(f"\n{'step (ms)':<26}{'Gloo':>9}{'Stretto':>9}{'none':>9}  Gloo/Stretto  Stretto/none")
+    zero_copy = {
+        "DDP": lambda: zero_copy_ddp(groups["Stretto"]),
+        "FSDP2": lambda: fsdp2(groups["Stretto"], True, zero_copy=True),
+    }
+    print("\nmilliseconds for a step, and in brackets over the step with no communication")
     for name, make in {"tensor-parallel decoding": decoding, "DDP": ddp, "FSDP2": fsdp2}.items():
         steps = {backend: make(group, True) for backend, group in groups.items()}
         for turn in range(2):
             torch.testing.assert_close(steps["Stretto"](turn), steps["Gloo"](turn))
         steps["none"] = make(groups["Stretto"], False)
+        if name in zero_copy:
+            steps["zero-copy"] = zero_copy[name]()
         contenders = {backend: _timing.Contender(step) for backend, step in steps.items()}
-        gloo, ours, none = _timing.compare(contenders, rounds=21, round_seconds=0.15).values()
-        print(
-            f"{name:<26}{gloo * 1e3:>9.1f}{ours * 1e3:>9.1f}{none * 1e3:>9.1f}"
-            f"{gloo / ours:>14.2f}{ours / none:>14.2f}"
-        )
+        seconds = _timing.compare(contenders, rounds=41, round_seconds=0.15)
+        cells = [
+            f"{way} {time * 1e3:.1f} ({time / seconds['none']:.2f})"
+            for way, time in seconds.items()
+        ]
+        print(f"{name:<26}" + ", ".join(cells))
 
 
 if __name__ == "__main__":

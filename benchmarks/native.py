@@ -19,9 +19,9 @@ from contenders import Contender
 from stretto._units import size_text
 
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
-SIZES = [8, 64, *(256 * 4**i for i in range(11))]
+SIZES = [8, 64, *(256 * 4**i for i in range(10))]
 LARGE = 4 << 20
-ANYWHERE = "any placement"
+ANYWHERE = ("any placement", "0 0")
 Row = dict[str, Any]
 
 
@@ -51,31 +51,21 @@ def run_once(contender: Contender, ranks: int, cases: list[str]) -> tuple[list[R
     return rows, "" if finished else f"did not finish: {others[:300]}"
 
 
-def find_placements(contenders: list[Contender]) -> dict[str, str]:
-    """By name, the range of a cache line's latency. A virtual machine's cores may have two."""
+def usual_placement(contenders: list[Contender]) -> tuple[str, str]:
+    """Its name, and its range of a cache line's latency. A virtual machine's cores may move."""
     probe = next(contender for contender in contenders if contender.setting == "line")
-    lines = sorted(row["microseconds"] for row in run_once(probe, 2, ["placements"])[0])
-    low, high = lines[len(lines) // 100], lines[-len(lines) // 100]
-    if high < 2.5 * low:
-        return {ANYWHERE: "0 0"}
-    middle = (low * high) ** 0.5
-    return {"near cores": f"0 {middle}", "far cores": f"{middle} 1e9"}
+    usual = statistics.median(row["microseconds"] for row in run_once(probe, 2, ["placements"])[0])
+    return f"a cache line in {usual:.2f} us", f"{usual / 2} {usual * 2}"
 
 
-def cases_for(
-    contender: Contender, ranks: int, turn: int, options: argparse.Namespace
-) -> list[str]:
+def cases_for(contender: Contender, ranks: int, options: argparse.Namespace) -> list[str]:
     series = [f"{operation}:float32" for operation in options.ops]
     if ranks == 2 and "all_reduce" in options.ops:
-        series += ["all_reduce:bfloat16", "all_reduce:float16"]
+        series = ["all_reduce:bfloat16", "all_reduce:float16", *series]
     sizes = [8] if contender.setting in ("line", "bare") else options.sizes
-    # The largest sizes take most of the time. Only the headline series has them in every round.
-    return [
-        f"{name}:{size}"
-        for name in series
-        for size in sizes
-        if size <= LARGE or (ranks == 2 and (turn == 0 or name == "all_reduce:float32"))
-    ]
+    sizes = [size for size in sizes if ranks == 2 or size <= LARGE]
+    # Sizes are the outer loop, so that the dtypes of one size are timed side by side.
+    return [f"{name}:{size}" for size in sizes for name in series]
 
 
 def measure(
@@ -92,7 +82,7 @@ def measure(
     for turn in range(options.rounds):
         for contender in taking_part:
             print(f"{ranks} ranks, round {turn + 1}: {contender.name}", file=sys.stderr)
-            rows, problem = run_once(contender, ranks, cases_for(contender, ranks, turn, options))
+            rows, problem = run_once(contender, ranks, cases_for(contender, ranks, options))
             if problem:
                 problems[f"{contender.name}, {ranks} ranks"] = problem
             for row in rows:
@@ -142,9 +132,10 @@ def report(results: list[Row], problems: dict[str, str]) -> None:
             )
     print()
     for row in results:
-        if row["library"] == "limit":
+        # No peer has float16.
+        if row["library"] == "limit" or row["dtype"] == "float16":
             print(
-                f"limit, {row['placement']}: {row['setting']}, {size_text(row['bytes'])}: "
+                f"{row['library']} ({row['setting']}), {row['dtype']}, {size_text(row['bytes'])}: "
                 f"{row['microseconds']:.3f} us"
             )
     for name, problem in problems.items():
@@ -163,18 +154,14 @@ def main() -> int:
     contenders, problems = roster.assemble(options.build.resolve())
     results = []
     for ranks in options.ranks:
-        for name, line in (
-            find_placements(contenders) if ranks == 2 else {ANYWHERE: "0 0"}
-        ).items():
-            placed = [
-                dataclasses.replace(c, environment=c.environment | {"WANTED_LINE": line})
-                for c in contenders
-            ]
-            failures: dict[str, str] = {}
-            results += [
-                row | {"placement": name} for row in measure(placed, ranks, options, failures)
-            ]
-            problems |= {f"{who}, {name}": why for who, why in failures.items()}
+        name, line = usual_placement(contenders) if ranks == 2 else ANYWHERE
+        placed = [
+            dataclasses.replace(c, environment=c.environment | {"WANTED_LINE": line})
+            for c in contenders
+        ]
+        failures: dict[str, str] = {}
+        results += [row | {"placement": name} for row in measure(placed, ranks, options, failures)]
+        problems |= {f"{who}, {name}": why for who, why in failures.items()}
     if options.json:
         record = {"versions": roster.versions(), "not_measured": problems, "results": results}
         options.json.write_text(json.dumps(record, indent=1))

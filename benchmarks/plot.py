@@ -14,8 +14,7 @@ from stretto._units import size_text
 def best_times(file: Path) -> dict[str, dict[int, float]]:
     times: dict[str, dict[int, float]] = defaultdict(dict)
     rows = [row for row in json.loads(file.read_text())["results"] if row["ranks"] == 2]
-    placement = min(row["placement"] for row in rows)  # Of two, the far cores.
-    for row in (row for row in rows if row["placement"] == placement):
+    for row in rows:
         wanted = (row["operation"], row["dtype"]) == ("all_reduce", "float32")
         if wanted and row["library"] != "limit":
             by_size, time = times[row["library"]], row["microseconds"]

@@ -65,23 +65,24 @@ class Measurement {
   };
 
   // After a zero-copy read, the owner has to take its cache lines back from the reader. Two ranks
-  // that swap their staging buffers never do, which can win while the data fits in L2.
+  // that swap their staging buffers never do, which can win for as long as the data is cached.
   std::size_t zero_copy_crossover() {
     Arena& arena = runtime_.endpoint().arena();
-    const Range range = arena.allocate(l2_, l2_);
-    const Way zero_copy = {arena.mapping()->at(range.offset)};
-    std::size_t crossover = l2_;
-    if (beats_staging(zero_copy, l2_)) crossover = beats_staging(zero_copy, l2_ / 4) ? 0 : l2_ / 2;
+    const Range range = arena.allocate(4 * l2_, 4 * l2_);
+    const std::size_t bytes = crossover_of({arena.mapping()->at(range.offset)});
     arena.release(range);  // After a failure a peer may still be reading it, so then it stays.
-    return crossover;
+    return bytes == l2_ / 4 ? 0 : std::min(bytes, tuning_.uncached) / 2;
   }
 
   std::size_t cross_memory_crossover() {
+    const std::size_t bytes = crossover_of({.input = input_.get(), .cross_memory = kAlways});
+    return channel_.cross_memory_has_failed ? Crossovers::kNever : bytes;
+  }
+
+  // The least of three sizes from which this way is always faster.
+  std::size_t crossover_of(Way way) {
     std::size_t crossover = Crossovers::kNever;
-    for (std::size_t bytes = 4 * l2_; bytes >= l2_ / 4; bytes /= 4) {
-      if (!beats_staging({.input = input_.get(), .cross_memory = kAlways}, bytes) ||
-          channel_.cross_memory_has_failed)
-        break;
+    for (std::size_t bytes = 4 * l2_; bytes >= l2_ / 4 && beats_staging(way, bytes); bytes /= 4) {
       crossover = bytes;
     }
     return crossover;

@@ -437,3 +437,24 @@ def test_a_bad_argument_is_quoted_before_anything_is_sent():
             bad_call()
     dist.all_reduce(x)
     assert x.eq(2).all()
+
+
+@pytest.mark.not_forwarded("Gloo does not order its asynchronous calls")
+@on_ranks(3)
+def test_a_long_coalesced_list_and_calls_behind_a_late_rank():
+    rank = dist.get_rank()
+    tensors = [torch.full((i % 50,), float(rank + i)) for i in range(300)]
+    columns = torch.full((4, 2), float(rank))
+    if rank == 1:
+        time.sleep(0.2)
+    with dist.distributed_c10d._coalescing_manager(async_ops=True) as block:
+        for tensor in tensors[:200]:
+            dist.all_reduce(tensor)
+    # A strided tensor's result is unpacked when its call ends, and the next call reads that.
+    chained = [columns[:, 0], columns, columns[1]]
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in (*tensors[200:], *chained)]
+    for work in (block, *works):
+        work.wait()
+    for i, tensor in enumerate(tensors):
+        assert tensor.eq(3 + 3 * i).all()
+    assert columns.tolist() == [[9, 3], [27, 9], [9, 3], [9, 3]]

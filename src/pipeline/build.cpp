@@ -9,25 +9,33 @@
 #include "base/errors.h"
 #include "pipeline/patterns.h"
 #include "pipeline/search.h"
+#include "pipeline/v_scheduler.h"
 
 namespace stretto::detail::pipeline {
 namespace {
 
 struct ScheduleKind {
   std::string_view kind;
-  // Builds one rank's row. It is null for `auto`, whose rows come from a search.
-  Row (*row)(ScheduleSize, int rank);
+  // It is null for `auto`, whose rows come from a search.
+  std::vector<Row> (*rows)(ScheduleSize);
   int stages_per_rank;
 };
 
+template <Row (*kPattern)(ScheduleSize, int rank)>
+std::vector<Row> all_rows(ScheduleSize size) {
+  return rows_of(kPattern, size);
+}
+
 constexpr auto kScheduleKinds = std::to_array<ScheduleKind>({
-    {"gpipe", gpipe, 1},
-    {"1f1b", one_f_one_b, 1},
-    {"interleaved", interleaved, 2},
-    {"zb-h1", zb_h1, 1},
-    {"zb-h2", zb_h2, 1},
-    {"zbv", zb_v, 2},
-    {"dualpipev", dual_pipe_v, 2},
+    {"gpipe", all_rows<gpipe>, 1},
+    {"1f1b", all_rows<one_f_one_b>, 1},
+    {"interleaved", all_rows<interleaved>, 2},
+    {"zb-h1", all_rows<zb_h1>, 1},
+    {"zb-h2", all_rows<zb_h2>, 1},
+    {"zbv", all_rows<zb_v>, 2},
+    {"v-half", v_half, 2},
+    {"v-min", v_min, 2},
+    {"dualpipev", all_rows<dual_pipe_v>, 2},
     {"auto", nullptr, 1},
 });
 
@@ -60,7 +68,11 @@ std::vector<std::string_view> schedule_kinds() {
 Schedule build(std::string_view kind, const BuildOptions& options) {
   const ScheduleKind& known_kind = find_kind(kind);
   const std::int64_t stages_per_rank = options.stages_per_rank.value_or(known_kind.stages_per_rank);
-  if (stages_per_rank != known_kind.stages_per_rank && known_kind.row != interleaved) {
+  if (known_kind.rows == nullptr) {
+    if (stages_per_rank != 1 && stages_per_rank != 2) {
+      reject("auto gives each rank 1 or 2 stages, not ", stages_per_rank);
+    }
+  } else if (stages_per_rank != known_kind.stages_per_rank && known_kind.kind != "interleaved") {
     reject(known_kind.kind, " gives each rank ", known_kind.stages_per_rank,
            known_kind.stages_per_rank == 1 ? " stage" : " stages", ", not ", stages_per_rank);
   }
@@ -74,13 +86,14 @@ Schedule build(std::string_view kind, const BuildOptions& options) {
   if (options.memory && !(*options.memory >= 1)) {
     reject("the memory limit must be at least 1, for one microbatch, not ", *options.memory);
   }
-  if (known_kind.row == nullptr) {
-    return search(size, options.costs, options.memory.value_or(size.ranks), options.step_barrier);
+  if (known_kind.rows == nullptr) {
+    const double memory = options.memory.value_or(size.ranks * size.stages_per_rank);
+    if (size.stages_per_rank == 2)
+      return search_v(size, options.costs, memory, options.step_barrier);
+    return search(size, options.costs, memory, options.step_barrier);
   }
 
-  std::vector<Row> rows(size.ranks);
-  for (int rank = 0; rank < size.ranks; ++rank) rows[rank] = known_kind.row(size, rank);
-  Schedule schedule(std::move(rows));
+  Schedule schedule(known_kind.rows(size));
   if (options.memory) {
     const double peak = std::ranges::max(simulate(schedule, options.costs).peak_memory);
     if (peak > *options.memory + kMemorySlack) {

@@ -14,10 +14,10 @@ namespace stretto::detail::pipeline {
 struct BuildOptions {
   std::int64_t ranks = 0;
   std::int64_t microbatches = 0;
-  std::optional<std::int64_t> stages_per_rank = {};  // Only `interleaved` has a choice.
+  std::optional<std::int64_t> stages_per_rank = {};  // Only `interleaved` and `auto` have a choice.
   Costs costs = {};
   // The most activation memory that a rank may hold, in the unit that `Costs` defines. For `auto`
-  // the default is the number of ranks, which is what 1F1B needs.
+  // the default is the number of stages, which is what 1F1B needs.
   std::optional<double> memory = {};
   // True if all ranks start each step together. `auto` then minimises the makespan instead of the
   // bubble rate.

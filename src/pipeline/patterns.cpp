@@ -80,6 +80,12 @@ Row alternate(ScheduleSize size, int rank, int warm_up, Kind backward, int lag) 
 
 }  // namespace
 
+std::vector<Row> rows_of(Row (*pattern)(ScheduleSize, int rank), ScheduleSize size) {
+  std::vector<Row> rows(size.ranks);
+  for (int rank = 0; rank < size.ranks; ++rank) rows[rank] = pattern(size, rank);
+  return rows;
+}
+
 Row gpipe(ScheduleSize size, int rank) {
   return alternate(size, rank, size.microbatches, kBackward, 0);
 }

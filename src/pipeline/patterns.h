@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "pipeline/schedule.h"
 
 // The schedules that depend only on their size, and not on costs. Each function returns one rank's
@@ -19,5 +21,7 @@ Row zb_h1(ScheduleSize size, int rank);
 Row zb_h2(ScheduleSize size, int rank);
 Row zb_v(ScheduleSize size, int rank);
 Row dual_pipe_v(ScheduleSize size, int rank);
+
+std::vector<Row> rows_of(Row (*pattern)(ScheduleSize, int rank), ScheduleSize size);
 
 }  // namespace stretto::detail::pipeline

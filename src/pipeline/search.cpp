@@ -81,6 +81,25 @@ class Search {
     return heuristics;
   }
 
+  // Each rank warms up until its first gradient comes back. It runs one more forward, which delays
+  // that gradient for the ranks before it, if it would otherwise wait for more than the share
+  // `longest_wait` of a forward.
+  Heuristics timed_guess(double longest_wait, int growth, double idle) const {
+    Heuristics heuristics(size_.ranks);
+    double round_trip = 0;
+    for (int rank = size_.ranks - 1; rank >= 0; --rank) {
+      const StageCost& cost = costs_.of(rank);
+      if (rank + 1 < size_.ranks) round_trip += 2 * cost.transfer;
+      const double fitting =
+          cost.forward > 0 ? round_trip / cost.forward + 1 - longest_wait : max_lead_;
+      const int forwards = static_cast<int>(std::min<double>(fitting, max_lead_ - 1));
+      heuristics[rank] = {1 + forwards, 1 + forwards + growth, idle};
+      round_trip = std::max(round_trip, forwards * cost.forward) + cost.forward + cost.input;
+    }
+    repair(heuristics);
+    return heuristics;
+  }
+
   // Changes the heuristics of one rank, or of a range of neighbouring ranks.
   void mutate(Heuristics& heuristics) {
     const int first = random_below(size_.ranks);
@@ -103,16 +122,26 @@ class Search {
   Heuristics initial_heuristics() {
     Heuristics best;
     double best_score = kNever;
+    const auto consider = [&](Heuristics heuristics) {
+      const double score = greedy_.score(heuristics);
+      if (score >= best_score) return;
+      best_score = score;
+      best = std::move(heuristics);
+    };
     // With little memory the lead must shrink evenly from the first rank to the last; this share
     // makes it do so.
     const double fitting = std::min(1.0, max_lead_ / (2.0 * size_.ranks));
     for (const double share : {0.0, fitting, 0.5, 0.75, 0.95, 1.0, 1.1}) {
-      for (const double idle : {0.0, 0.5 * action_time_, kNever}) {
-        Heuristics heuristics = first_guess(share, idle);
-        const double score = greedy_.score(heuristics);
-        if (score >= best_score) continue;
-        best_score = score;
-        best = std::move(heuristics);
+      for (const double idle : {0.0, 0.5 * action_time_, kNever})
+        consider(first_guess(share, idle));
+    }
+    // The grid takes about a sixth of a phase.
+    const int steps = static_cast<int>(std::min(std::sqrt(evaluations_ / 18), 20.0));
+    for (int wait = 1; wait <= steps; ++wait) {
+      for (int idle = 0; idle < steps; ++idle) {
+        for (const int growth : {0, 1, 2}) {
+          consider(timed_guess(1.0 * wait / steps, growth, 2 * action_time_ * idle / steps));
+        }
       }
     }
     return best;

@@ -13,4 +13,8 @@ inline constexpr double kMemorySlack = 1e-9;
 // worse than ZB-H1 or ZB-H2, where those fit into `memory`.
 Schedule search(ScheduleSize size, const Costs& costs, double memory, bool step_barrier);
 
+// The same for the stages r and 2 * ranks - 1 - r on each rank r. The result is never worse than
+// ZB-V, V-Half or V-Min, where those fit.
+Schedule search_v(ScheduleSize size, const Costs& costs, double memory, bool step_barrier);
+
 }  // namespace stretto::detail::pipeline

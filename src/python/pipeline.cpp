@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "pipeline/balance.h"
 #include "pipeline/build.h"
 #include "pipeline/csv.h"
 #include "pipeline/draw.h"
@@ -114,6 +115,8 @@ void bind_pipeline(py::module_ module) {
         return build(kind, {ranks, microbatches, stages_per_rank, costs, memory, step_barrier});
       },
       py::call_guard<py::gil_scoped_release>());
+
+  module.def("balance_stages", &balance_stages);
 
   py::class_<Executor>(module, "Executor")
       .def(py::init<const Schedule&, int, bool>())

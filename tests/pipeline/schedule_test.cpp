@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "pipeline/balance.h"
 #include "pipeline/build.h"
 #include "pipeline/csv.h"
 #include "pipeline/draw.h"
@@ -106,6 +107,50 @@ TEST(ScheduleBuilders, MeetTheirClosedForms) {
   EXPECT_THAT(play("zbv").peak_memory, Each(8));
   EXPECT_EQ(play("dualpipev").makespan, 66);
   EXPECT_EQ(std::ranges::max(play("dualpipev").peak_memory), 9);
+}
+
+TEST(ScheduleBuilders, VHalfAndVMinKeepToTheirMemoryAndTheirBubbles) {
+  for (int ranks = 2; ranks <= 12; ++ranks) {
+    const int microbatches = 4 * ranks;
+    pp::Costs costs;
+    costs.weight_memory = 1;
+    const auto play = [&](std::string_view kind) {
+      return simulate(pp::build(kind, {ranks, microbatches}), costs);
+    };
+    const pp::Simulation half = play("v-half");
+    const pp::Simulation least = play("v-min");
+    EXPECT_LE(std::ranges::max(half.peak_memory), 2 * ((ranks + 2) / 2)) << ranks;
+    EXPECT_LE(std::ranges::max(least.peak_memory), 2 * ((ranks + 4) / 3)) << ranks;
+    // 1F1B idles for 6 * (ranks - 1) at these costs. The paper gives a half and two thirds of that.
+    EXPECT_LE(half.makespan - 6 * microbatches, 3 * ranks) << ranks;
+    EXPECT_LE(least.makespan - 6 * microbatches, 4 * ranks) << ranks;
+  }
+}
+
+TEST(AutoSchedule, WithTwoStagesKeepsToAnyLimitAndBeatsTheKindsThatFit) {
+  const pp::Costs costs = {{{14.4, 14.4, 9.7, 1.6}}, 0.45};
+  for (const double memory : {2.0, 3.5, 4.0, 6.0, 8.0, 11.0}) {
+    const pp::BuildOptions options = {4, 6, 2, costs, memory};
+    const pp::Schedule schedule = pp::build("auto", options);
+    const pp::Simulation found = simulate(schedule, costs);
+    EXPECT_THAT(schedule.stages_of(1), ElementsAre(1, 6));
+    EXPECT_LE(std::ranges::max(found.peak_memory), memory + 1e-9);
+    for (const std::string_view kind : {"v-min", "v-half", "zbv"}) {
+      const pp::Simulation other = simulate(pp::build(kind, {4, 6}), costs);
+      if (std::ranges::max(other.peak_memory) > memory) continue;
+      EXPECT_LE(found.longest_span, other.longest_span + 1e-3) << kind << " in " << memory;
+    }
+  }
+}
+
+TEST(Balance, GivesTheRankWithALargeHeadFewerLayers) {
+  std::vector<double> costs(12, 1);
+  costs.front() = 0;
+  costs.back() = 4;
+  EXPECT_THAT(balance_stages(costs, pp::build("1f1b", {2, 1})), ElementsAre(0, 8, 12));
+  EXPECT_THAT(balance_stages(costs, pp::build("zbv", {2, 1})),
+              testing::AnyOf(ElementsAre(0, 4, 7, 11, 12), ElementsAre(0, 4, 8, 11, 12)));
+  EXPECT_THAT(balance_stages({9, 1, 1}, pp::build("1f1b", {3, 1})), ElementsAre(0, 1, 2, 3));
 }
 
 // Qi et al., "Zero Bubble Pipeline Parallelism" (arXiv 2401.10241), tables 5 and 9; 8 ranks.

@@ -124,3 +124,11 @@ def test_the_example_learns():
     done = run(sys.executable, "-m", "stretto", *command, "--steps", 25)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["loss"] < 4
+
+
+def test_auto_beats_the_published_search_on_a_deep_pipeline():
+    # The search of Qi et al., "Zero Bubble Pipeline Parallelism", gives 0.00376 here.
+    model = {"costs": (10.419, 10.207, 7.715, 0.408), "weight_memory": 0.4324}
+    schedule = pipeline.Schedule.build("auto", ranks=32, microbatches=96, memory=64, **model)
+    figures = schedule.simulate(**model)
+    assert figures["bubble_rate"] < 0.00376 and figures["peak_memory"] <= 64

@@ -44,13 +44,17 @@ def add_to(stretto: Parser) -> None:
     build.add_argument("--ranks", type=_count, required=True, metavar="P")
     build.add_argument("--microbatches", type=_count, required=True, metavar="M")
     build.add_argument(
-        "--stages-per-rank", type=_count, metavar="V", help="for interleaved; default: 2"
+        "--stages-per-rank",
+        type=_count,
+        metavar="V",
+        help="for interleaved (default: 2), and 1 or 2 for auto",
     )
     build.add_argument(
         "--memory",
         type=float,
         metavar="X",
-        help="a rank's limit, in one stage's activations for one microbatch; auto's default: P",
+        help="a rank's limit, in one stage's activations for one microbatch; auto's default: the "
+        "number of stages",
     )
     build.add_argument(
         "--transfers", action="store_true", help="add the sends and receives (compute_comms)"

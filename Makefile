@@ -137,7 +137,7 @@ bench: core install clients  ## Every benchmark; the results go to build/bench
 	@$(RUN) python benchmarks/native.py build/core/benchmarks --json build/bench/native.json
 	@$(RUN) python benchmarks/plot.py build/bench/native.json build/bench/all_reduce.svg
 	@build/core/benchmarks/bench_scaling
-	@for name in overhead watch fused steps memory faults deaths pipelines hosts hosts_pytorch; do $(RUN) python benchmarks/$$name.py || exit; done
+	@for name in overhead watch fused steps memory faults deaths pipelines models hosts hosts_pytorch; do $(RUN) python benchmarks/$$name.py || exit; done
 	@$(RUN) python benchmarks/hosts_native.py build/core/benchmarks
 	@build/core/benchmarks/bench_many_hosts
 	@$(RUN) python benchmarks/traces.py build/core/benchmarks

@@ -25,6 +25,12 @@ AROUND = {
         "build, loss_fn = lambda stage: torch.nn.Linear(4, 4), torch.nn.functional.mse_loss",
         "assert mine == [[0, 3], [1, 2]][dist.get_rank()] and pipe.evaluate(x, target) < loss",
     ),
+    "models": (
+        "import transformers; dist.init_process_group('stretto')\n"
+        "model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=12, n_layer=4))\n"
+        "input_ids = labels = mask = torch.ones(8, 3, dtype=torch.long)",
+        "assert cache.get_seq_length() == 6 and type(model).from_pretrained('tuned')",
+    ),
     "recovery": (
         "dist.init_process_group('stretto')\n"
         "train = lambda group: exit() if dist.get_rank() == 0 else dist.barrier(group)",

@@ -95,6 +95,14 @@ class StageComm:
         frame = _new_frame(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
         return time_ping_pong(self._channel, sender, receiver, frame)
 
+    def max_over_ranks(self, numbers: list[int]) -> list[int]:
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX
+        options.asyncOp = True
+        self._channel.allreduce([values], options).wait()
+        return values.tolist()
+
     def take_error(self) -> Exception | None:
         """A mistake of the stages that a transfer has shown since the last call."""
         return None

@@ -16,6 +16,13 @@ from ._comm import Payload, Receive, StageComm, tensors_in, time_ping_pong
 _host_backends: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
+def same_random_numbers_after(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """After the block, the generators of the CPU and the device are as they were before it."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
 def _bytes_of(tensor: Tensor) -> Tensor:
     """NCCL does not know every dtype."""
     return tensor.view(-1).view(torch.uint8)

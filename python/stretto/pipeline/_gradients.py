@@ -42,8 +42,6 @@ class Gradients:
         self._late: dict[int, list[nn.Parameter]] = {}
         seen: set[nn.Parameter] = set()
         for number, parameters in held.items():
-            if stages[number].is_wrapped and any(uses[p] > 1 for p in parameters):
-                raise ValueError(f"wrapped stage {number} shares a parameter; list it in `tied`")
             all_late = stages[number].is_wrapped and not late.isdisjoint(parameters)
             own = [p for p in parameters if p not in seen]
             self._early[number] = [p for p in own if not all_late and p not in late]
@@ -113,6 +111,8 @@ class Gradients:
                 seen.add(node)
                 unvisited += [following for following, _ in node.next_functions]
         leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}
+        if self._stages[number].makes_own_leaves:
+            leaves = {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
         self._has_untracked_leaves[number] = bool(leaves - {anchor, *self._saved_gradients})
 
     def has_unscaled_leaves(self, number: int) -> bool:
@@ -153,13 +153,16 @@ class Gradients:
         self._scale(number, self._early[number])
         self._average(number, self._early[number])
 
-    def reduce_rest(self) -> None:
-        """Runs the late reductions, after the last backward of all stages, and waits for all."""
+    def reduce_rest(self) -> Exception | None:
+        """Runs the late reductions, after the last backward of all stages, and waits for all.
+
+        It returns the error of a tied weight whose gradient could not be summed.
+        """
         for number, parameters in self._late.items():
             self._scale(number, parameters)
-        for tie in self._ties:
-            tie.sum_gradients()
+        errors = [tie.sum_gradients() for tie in self._ties]
         for number, parameters in self._late.items():
             self._average(number, parameters)
         for finish in self._started:
             finish()
+        return next(filter(None, errors), None)

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,14 +14,18 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._groups import device_for_numbers, first_report, group_or_world
-from . import _setup
+from . import _entry, _keywords, _setup
 from ._comm import StageComm
 from ._device import DeviceStageComm, DeviceTimer
+from ._dtensor import norms_of
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
 from ._step import LOSS_DTYPES, Batch, Step
-from ._tied import local, make_ties
-from ._wrapped import make_stage
+from ._tied import make_ties
+from ._wrapped import make_stage, refuse_shared_parameters
+
+if TYPE_CHECKING:
+    from ._from_model import ModelPipeline
 
 ScheduleLike = str | os.PathLike[str] | Schedule
 
@@ -29,7 +34,7 @@ def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | 
     if isinstance(schedule, str):
         if schedule.lower().endswith(".csv"):
             raise ValueError(f"{schedule!r} is not a kind; pass a file as a pathlib.Path")
-        each = each if schedule.lower() == "interleaved" else None
+        each = each if schedule.lower() in ("interleaved", "auto") else None
         return Schedule.build(
             schedule, ranks=ranks, microbatches=microbatches, stages_per_rank=each
         )
@@ -37,6 +42,20 @@ def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | 
         schedule = Schedule.read(schedule)
     if schedule._native.ranks != ranks:
         raise ValueError(f"the schedule has {schedule._native.ranks} ranks, but the group {ranks}")
+    return schedule
+
+
+def checked_schedule(
+    schedule: ScheduleLike, ranks: int, microbatches: int | None, each: int | None
+) -> Schedule:
+    if microbatches is None and isinstance(schedule, str):
+        _resolve(schedule, ranks, 1, None)  # An unknown kind is reported first.
+        raise ValueError(f"the schedule {schedule!r} needs a number of microbatches")
+    if not isinstance(microbatches, int | None):
+        raise TypeError(f"microbatches must be an integer, not {microbatches!r}")
+    schedule = _resolve(schedule, ranks, microbatches or 0, each)
+    if microbatches not in (None, planned := schedule._native.microbatches):
+        raise ValueError(f"the schedule has {planned} microbatches, not {microbatches}")
     return schedule
 
 
@@ -68,8 +87,7 @@ class Pipeline(nn.Module):
         replicas = None if replicas is None else group_or_world(replicas)
         with _setup.checked_on_all_ranks(group, replicas) as config:
             schedule = self._checked_schedule(schedule, microbatches, stages)
-            for number in sorted(stages):
-                self.add_module(str(number), stages[number])
+            self._register(stages)
             tensors = (*self.parameters(), *self.buffers())
             self._device = next((t.device for t in tensors), device_for_numbers(group))
             self._on_device = self._device.type != "cpu"
@@ -91,35 +109,57 @@ class Pipeline(nn.Module):
             for rank in range(native.ranks):
                 for number in native.stages_of(rank):
                     self._stage_to_rank[number] = rank
-            self._ties = make_ties(tied or (), self._stages, self._stage_to_rank, group)
-            self._gradients = Gradients(self._stages, self._ties, loss_parameters)
+            refuse_shared_parameters(self._stages)
+        self._ties = make_ties(
+            tied or (), self._stages, self._stage_to_rank, group, config.placements
+        )
+        self._gradients = Gradients(self._stages, self._ties, loss_parameters)
         self._keywords = config.keywords
         self._comms = {
             training: DeviceStageComm(group, self._device) if self._on_device else StageComm(group)
             for training in (False, True)
         }
         if replicas is not None:
-            wrapped = [stage.module for stage in self._stages.values() if stage.is_wrapped]
-            _setup.copy_first_replica([m for m in self.children() if m not in wrapped], replicas)
+            plain = [stage.module for stage in self._stages.values() if not stage.is_wrapped]
+            if loss_parameters:
+                plain.append(self.get_submodule("loss_fn"))
+            _setup.copy_first_replica(plain, replicas)
         for tie in self._ties:
             tie.copy_first()
+
+    @staticmethod
+    def from_model(
+        model: nn.Module,
+        *,
+        schedule: ScheduleLike = "zbv",
+        microbatches: int | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        group: dist.ProcessGroup | None = None,
+        replicas: dist.ProcessGroup | None = None,
+    ) -> "ModelPipeline":
+        """Cuts a Transformers causal language model, or an `nn.Sequential`, into balanced stages.
+
+        Parameters keep the model's own names. A kind of schedule gets 8 microbatches by default.
+        """
+        from ._from_model import ModelPipeline
+
+        if microbatches is None and isinstance(schedule, str):
+            microbatches = 8
+        with torch.inference_mode(False):  # The cut is checked with autograd.
+            return ModelPipeline(model, schedule, microbatches, loss_fn, group, replicas)
+
+    def _register(self, stages: Mapping[int, nn.Module]) -> None:
+        """Makes the stages' parameters and buffers those of this module."""
+        for number in sorted(stages):
+            self.add_module(str(number), stages[number])
 
     def _checked_schedule(
         self, schedule: ScheduleLike, microbatches: int | None, stages: Mapping[int, nn.Module]
     ) -> Schedule:
         if not isinstance(stages, Mapping):
             raise TypeError(f"stages must map numbers to modules, not be a {type(stages).__name__}")
-        if microbatches is None and isinstance(schedule, str):
-            _resolve(schedule, self._group.size(), 1, None)  # An unknown kind is reported first.
-            raise ValueError(f"the schedule {schedule!r} needs a number of microbatches")
-        if not isinstance(microbatches, int | None):
-            raise TypeError(f"microbatches must be an integer, not {microbatches!r}")
-        schedule = _resolve(schedule, self._group.size(), microbatches or 0, len(stages) or None)
+        schedule = checked_schedule(schedule, self._group.size(), microbatches, len(stages) or None)
         native = schedule._native
-        if microbatches not in (None, native.microbatches):
-            raise ValueError(
-                f"the schedule has {native.microbatches} microbatches, not {microbatches}"
-            )
         mine = native.stages_of(self._group.rank())
         if set(stages) != set(mine):
             raise ValueError(f"the schedule gives this rank the stages {mine}, not {list(stages)}")
@@ -139,17 +179,40 @@ class Pipeline(nn.Module):
         Only the first stage's rank needs `x`, and only the last one's `target`.
         """
         with torch.enable_grad():
-            loss: Tensor = self._run(Batch(x, target, keywords))
+            loss: Tensor = self._run(self._agreed_batch("step", x, target, keywords))
         return loss
 
     def evaluate(self, x: Any = None, target: Any = None, **keywords: Any) -> Any:
         """Runs forward only. Returns the loss on every rank or, with no target, the outputs on the
         last stage's rank and None on the others."""
         with torch.no_grad():
-            return self._run(Batch(x, target, keywords))
+            return self._run(self._agreed_batch("evaluate", x, target, keywords))
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError("a Pipeline is not called; use its step or evaluate")
+
+    def _enter(self, method: str, numbers: Sequence[int] = (0, 0, 0)) -> list[int]:
+        stage = next(iter(self._stages.values()))
+        return _entry.enter(method, self._group, self._comms[False], stage, numbers)
+
+    def _needs(self, keyword: str, can_be_sent: bool) -> bool:
+        """A stage with `**` may well have no use for another rank's object, such as a logger."""
+        stages = self._stages.values()
+        return any(s.takes(keyword) if can_be_sent else keyword in s.keywords for s in stages)
+
+    def _agreed_batch(self, method: str, x: Any, target: Any, keywords: dict[str, Any]) -> Batch:
+        names = zlib.crc32(" ".join(_keywords.given_names(keywords)).encode())
+        has_target = target is not None and len(self._stage_to_rank) - 1 in self._stages
+        highest, negated_lowest, any_target = self._enter(method, (names, -names, has_target))
+        batch = Batch(x, target, keywords, has_target=bool(any_target))
+        if highest != -negated_lowest:
+            try:
+                batch.keywords = _keywords.completed(
+                    keywords, self._needs, self._group, self._device
+                )
+            except ValueError as error:
+                batch.error = error
+        return batch
 
     def _run(self, batch: Batch) -> Any:
         native, training = self._schedule._native, torch.is_grad_enabled()
@@ -181,7 +244,8 @@ class Pipeline(nn.Module):
             error_in_transfer = self._comms[training].take_error()
             step.error = step.error or error_in_transfer
             if training:
-                self._gradients.reduce_rest()
+                error_in_ties = self._gradients.reduce_rest()
+                step.error = step.error or error_in_ties
             loss = self._reduce_loss_or_raise(step)
         if timer is not None:
             timer.report_to(self._executor)
@@ -234,22 +298,20 @@ class Pipeline(nn.Module):
         norm_type = float(norm_type)
         if not norm_type > 0:
             raise ValueError(f"norm_type must be above 0, not {norm_type}")
+        self._enter("clip_grad_norm_")
         # Of a tied weight, only the first copy on the first of its ranks counts towards the norm.
         repeats: set[nn.Parameter] = set()
         for tie in self._ties:
             copies = list(tie.copies)
             repeats.update(copies[1:] if tie.ranks[0] == self._group.rank() else copies)
         gradients = {p: p.grad for p in self.parameters() if p.grad is not None}
-        norms = torch.zeros(1, dtype=torch.float64, device=self._device)
-        for sharded in (False, True):
-            some = [
-                g.coalesce().values() if g.is_sparse else g
-                for p, g in gradients.items()
-                if p not in repeats and (local(g) is not g) == sharded
-            ]
-            if some:
-                norm: Any = nn.utils.get_total_norm(some, norm_type)
-                norms = torch.cat([norms, (norm.full_tensor() if sharded else norm).reshape(1)])
+        counted = [
+            g.coalesce().values() if g.is_sparse else g
+            for p, g in gradients.items()
+            if p not in repeats
+        ]
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        norms = torch.stack([zero, *(norm.to(zero) for norm in norms_of(counted, norm_type))])
         of_ranks = [norms.new_empty(()) for _ in range(self._group.size())]
         dist.all_gather(of_ranks, torch.linalg.vector_norm(norms, norm_type), group=self._group)
         total: Tensor = torch.linalg.vector_norm(torch.stack(of_ranks), norm_type)
@@ -262,6 +324,10 @@ class Pipeline(nn.Module):
 
     def measured_costs(self) -> list[tuple[float, float, float, float]]:
         """Each stage's F, I, W and C in seconds, from the last steps; the same on every rank."""
+        self._enter("measured_costs")
+        return self._measured_costs()
+
+    def _measured_costs(self) -> list[tuple[float, float, float, float]]:
         costs = torch.zeros(len(self._stage_to_rank), 4, dtype=torch.float64)
         for number, seconds in self._executor.measured().items():
             costs[number, :3] = torch.tensor(seconds)
@@ -284,9 +350,13 @@ class Pipeline(nn.Module):
     ) -> Schedule:
         """Switches to the `auto` schedule for the measured costs, and returns it."""
         native = self._schedule._native
-        if self._stage_to_rank != list(range(native.ranks)):
-            raise ValueError("replan needs stage r, and no other, on each rank r")
-        costs = native_costs(self.measured_costs(), weight_memory)
-        size = (native.ranks, native.microbatches, None)
+        down = list(range(native.ranks))
+        if self._stage_to_rank not in (down, down + down[::-1]):
+            raise ValueError(
+                "replan needs stage r, and no other, on each rank r, or the two stages of a V"
+            )
+        self._enter("replan")
+        costs = native_costs(self._measured_costs(), weight_memory)
+        size = (native.ranks, native.microbatches, native.stages // native.ranks)
         self._use(Schedule._of(_core.build_schedule("auto", *size, costs, memory, True)))
         return self._schedule

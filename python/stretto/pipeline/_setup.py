@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from .._groups import first_report, gathered
+from ._dtensor import is_distributed, local, placement_of
 from ._schedule import Schedule
 from ._stage import Stage
-from ._tied import find_parameter, local
+from ._tied import find_parameter
 from ._wrapped import DdpStage
 
 
@@ -26,6 +27,8 @@ class RankConfig:
     tied: list[dict[int, str]] = field(default_factory=list)
     # The layouts of the tied weights, by stage and name.
     weights: dict[tuple[int, str], str] = field(default_factory=dict)
+    placements: dict[tuple[int, str], str] = field(default_factory=dict)
+    model: str = ""  # For from_model, a hash of the unsplit model's names and shapes.
     keywords: set[str] = field(default_factory=set)
     replicas: int = 1
     shapes: str = ""
@@ -44,6 +47,7 @@ class RankConfig:
             if number in stages:
                 weight = find_parameter(stages[number], number, name)
                 self.weights[number, name] = _layout(weight)
+                self.placements[number, name] = placement_of(weight)
         self.keywords = set().union(*(stage.keywords for stage in stages.values()))
         self.device_type = next(iter(stages.values())).device.type
         self.replicas = max(stage.replica_count for stage in stages.values())
@@ -52,19 +56,23 @@ class RankConfig:
         # DDP reduces on another thread, where its calls would race with those of the others.
         if self.replicas > 1 and len({isinstance(s, DdpStage) for s in stages.values()}) > 1:
             raise ValueError("DDP must wrap all of a rank's stages, or none")
-        layouts = [[n, *map(_layout, s.module.parameters())] for n, s in stages.items()]
+        layouts = [
+            (number, _layout(weight), is_distributed(weight))
+            for number, stage in stages.items()
+            for weight in stage.module.parameters()
+        ]
         self.shapes = hashlib.sha256(repr(layouts).encode()).hexdigest()
 
 
 def _layout(weight: nn.Parameter) -> str:
-    sharded = "sharded " if local(weight) is not weight else ""
     frozen = "" if weight.requires_grad else "frozen "
-    return f"{frozen}{sharded}{str(weight.dtype).removeprefix('torch.')}{list(weight.shape)}"
+    return f"{frozen}{str(weight.dtype).removeprefix('torch.')}{list(weight.shape)}"
 
 
 def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
     first = configs[0]
     alike = {"schedule": "schedules", "tied": "tied weights", "replicas": "numbers of replicas"}
+    alike["model"] = "models"
     if are_replicas:
         alike["shapes"] = "stages, but are replicas"
     for config in configs:
@@ -80,6 +88,8 @@ def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
                 f"{config.rank} are on {config.device_type}; a stage without parameters takes its "
                 "device from a buffer"
             )
+    if first.device_type == "meta":
+        return "the stages are on the meta device; give them their weights first"
     if are_replicas:
         return None
     weights = {key: layout for config in configs for key, layout in config.weights.items()}
@@ -96,12 +106,12 @@ def checked_on_all_ranks(
 ) -> Iterator[RankConfig]:
     """Compares the ranks' configurations on exit, and raises any rank's error on all ranks.
 
-    Afterwards the configuration's `keywords` are those of all ranks' stages.
+    Afterwards the configuration's `keywords` and `placements` are those of all ranks' stages.
     """
     config, own = RankConfig(), None
     try:
         yield config
-    except (ValueError, TypeError, OSError) as error:
+    except Exception as error:
         config.error, own = f"rank {config.rank}: {error}", error
     if replicas is not None:
         config.error = _error_among(gathered(config, replicas), are_replicas=True)
@@ -114,6 +124,7 @@ def checked_on_all_ranks(
     if problem:
         raise ValueError(problem)
     config.keywords = set().union(*(other.keywords for other in configs))
+    config.placements = {key: text for other in configs for key, text in other.placements.items()}
 
 
 @torch.no_grad()

@@ -35,6 +35,9 @@ class Stage:
 
     # True for DDP and FSDP, which can only reduce all of a stage's gradients at once.
     is_wrapped = False
+    # True if its forward may mark an activation as requiring a gradient, as Transformers does for
+    # checkpointing. Nobody reads that gradient.
+    makes_own_leaves = False
 
     def __init__(
         self, module: nn.Module, groups: Sequence[dist.ProcessGroup], device: torch.device

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .. import _adapter
-from . import _batch
+from . import _batch, _keywords
 from ._comm import Payload
 from ._device import DeviceTimer
 from ._gradients import Gradients
@@ -55,6 +55,9 @@ class Batch:
     inputs: Any
     target: Any
     keywords: Mapping[str, Any]
+    has_target: bool = False  # Whether the last stage's rank has one.
+    is_cut: bool = True  # If not, the first microbatch has all samples.
+    error: Exception | None = None  # A mistake in the arguments, which fails the step on all ranks.
 
 
 class Step:
@@ -95,7 +98,7 @@ class Step:
         # After the last forward, these two are those of the whole batch, over all replicas.
         self.count = 0.0
         self.loss_dtype: torch.dtype | None = None
-        self.error: Exception | None = None
+        self.error = batch.error
         self.where = ""
 
     def compute(self, stage: int, kind: str, microbatch: int, received: Payload | None) -> Any:
@@ -121,10 +124,15 @@ class Step:
                 weight_pass.finish()
             return True
 
+    def _bounds(self, samples: int, microbatch: int) -> tuple[int, int]:
+        if self._batch.is_cut:
+            return _batch.bounds(samples, self._microbatches, microbatch)
+        return 0, samples if microbatch == 0 else 0
+
     def _first_payload(self, microbatch: int) -> Payload:
         inputs = self._batch.inputs
         samples = _batch.samples_in(inputs)
-        start, stop = _batch.bounds(samples, self._microbatches, microbatch)
+        start, stop = self._bounds(samples, microbatch)
         part = _batch.slice_rows("the input", inputs, samples, start, stop, shared=True)
         arguments = list(part) if type(part) in (tuple, list) else [part]
         needs = [isinstance(a, Tensor) and a.requires_grad and self._training for a in arguments]
@@ -135,17 +143,7 @@ class Step:
         if received.tensors is None:
             return Payload(samples=received.samples)
         stage = self._stages[number]
-        rows = (received.samples, *_batch.bounds(received.samples, self._microbatches, microbatch))
-        keywords = {
-            name: _batch.slice_rows(name, value, *rows, shared=True)
-            for name, value in self._batch.keywords.items()
-            if stage.takes(name)
-        }
-        for name, value in keywords.items():
-            leaves = pytree.tree_leaves(value)
-            if self._training and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
-                raise ValueError(f"the keyword {name} requires a gradient; make it an input")
-
+        rows = (received.samples, *self._bounds(received.samples, microbatch))
         sources: list[Any] = received.tensors if number == 0 else []
         # The slices of one input share a version counter, which a change in place would spoil.
         arguments = pytree.tree_map_only(Tensor, torch.clone, sources) or list(received.tensors)
@@ -159,7 +157,7 @@ class Step:
                 strict=True,
             ):
                 arguments[i] = tensor
-        output = stage.module(*arguments, **keywords)
+        output = self._call(stage, arguments, rows)
 
         if number == self._last_stage:
             outputs, payload = self._finish(microbatch, output, rows), Payload()
@@ -174,6 +172,29 @@ class Step:
                 received.needs_gradient, input_gradients, outputs, sources
             )
         return payload
+
+    def _call(self, stage: Stage, arguments: list[Any], rows: tuple[int, int, int]) -> Any:
+        """Runs the stage's module, with this microbatch's part of the keywords."""
+        samples, start, stop = rows
+        given = {name: value for name, value in self._batch.keywords.items() if stage.takes(name)}
+        parts = {name: _batch.slice_rows(name, v, *rows, shared=True) for name, v in given.items()}
+        for name, value in given.items():
+            leaves = pytree.tree_leaves(value)
+            if self._training and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+                raise ValueError(f"the keyword {name} requires a gradient; make it an input")
+        if stop - start == samples:
+            return stage.module(*arguments, **given)
+
+        own_rows = set(map(id, pytree.tree_leaves(parts))) - set(map(id, pytree.tree_leaves(given)))
+        before = {name: _keywords.state_of(value, own_rows) for name, value in parts.items()}
+        output = stage.module(*arguments, **parts)
+        for name, value in parts.items():
+            if _keywords.state_of(value, own_rows) != before[name]:
+                raise ValueError(
+                    f"the stage has changed the keyword {name}, which all microbatches share; a "
+                    "cache or other state needs a pipeline with microbatches=1"
+                )
+        return output
 
     def _finish(self, microbatch: int, output: Any, rows: tuple[int, int, int]) -> list[Any]:
         """Handles the last stage's output. Returns the scaled loss, from which backward starts."""

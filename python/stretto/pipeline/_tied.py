@@ -8,12 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._dtensor import gathered_whole, local, placed_like
 from ._stage import Stage, unwrapped
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def find_parameter(stage: Stage, number: int, name: str) -> nn.Parameter:
@@ -30,6 +26,15 @@ class TiedWeight:
     ranks: list[int]  # The ranks that hold a copy.
     copies: dict[nn.Parameter, Stage]  # This rank's copies, each with its stage.
     group: dist.ProcessGroup
+    # If all copies are placed alike, the ranks exchange their shards, and otherwise whole tensors.
+    exchanges_shards: bool
+
+    def _to_exchanged(self, value: Tensor, weight: Tensor) -> Tensor:
+        return local(placed_like(value, weight)) if self.exchanges_shards else gathered_whole(value)
+
+    def _fill(self, target: Tensor, exchanged: Tensor) -> None:
+        part = exchanged if self.exchanges_shards else local(placed_like(exchanged, target))
+        local(target).copy_(part)
 
     def _exchange(self, own: Tensor) -> list[Tensor]:
         me = self.group.rank()
@@ -47,30 +52,38 @@ class TiedWeight:
 
     @torch.no_grad()
     def copy_first(self) -> None:
-        first = self._exchange(local(next(iter(self.copies))).contiguous())[0]
+        own = next(iter(self.copies))
+        first = self._exchange(self._to_exchanged(own, own).contiguous())[0]
         for copy in self.copies:
-            local(copy).copy_(first)
+            self._fill(copy, first)
 
     @torch.no_grad()
-    def sum_gradients(self) -> None:
-        """Adds the gradients in the same order on every rank, so that the copies keep equal
-        bits."""
+    def sum_gradients(self) -> Exception | None:
+        """Adds the gradients in the same order on every rank, so that the copies keep equal bits.
+
+        An error is returned and not raised, since the other ranks still need this one's message.
+        """
         tensors = [stage.accumulator(copy) for copy, stage in self.copies.items()]
         if not tensors[0].requires_grad:
-            return
+            return None
         dtype = getattr(tensors[0], "grad_dtype", None) or tensors[0].dtype
+        shape = local(tensors[0]).shape if self.exchanges_shards else tensors[0].shape
         # The extra element at the end tells whether any copy has a gradient.
-        own = local(tensors[0]).new_zeros(local(tensors[0]).numel() + 1, dtype=dtype)
-        for tensor in tensors:
-            if tensor.grad is not None:
-                own[:-1] += local(tensor.grad).to_dense().flatten()
-                own[-1] = 1
+        own = local(tensors[0]).new_zeros(shape.numel() + 1, dtype=dtype)
+        failure = None
+        try:
+            for tensor in tensors:
+                if tensor.grad is not None:
+                    own[:-1] += self._to_exchanged(tensor.grad, tensor).to_dense().flatten()
+                    own[-1] = 1
+        except Exception as error:
+            failure = error
         total = functools.reduce(torch.add, self._exchange(own))
-        if total[-1] == 0:
-            return
-        for tensor in tensors:
-            tensor.grad = torch.empty_like(tensor, dtype=dtype)
-            local(tensor.grad).copy_(total[:-1].view_as(local(tensor)))
+        if total[-1] != 0:
+            for tensor in tensors:
+                tensor.grad = torch.empty_like(tensor, dtype=dtype)
+                self._fill(tensor.grad, total[:-1].view(shape))
+        return failure
 
 
 def make_ties(
@@ -78,8 +91,9 @@ def make_ties(
     stages: Mapping[int, Stage],
     stage_to_rank: Sequence[int],
     group: dist.ProcessGroup,
+    placements: Mapping[tuple[int, str], str],
 ) -> list[TiedWeight]:
-    """The tied weights of which this rank holds a copy."""
+    """The tied weights of which this rank holds a copy. `placements` has those of all ranks."""
     ties = []
     for names in tied:
         copies: dict[nn.Parameter, Stage] = {}
@@ -87,5 +101,6 @@ def make_ties(
             copies.setdefault(find_parameter(stages[number], number, names[number]), stages[number])
         if copies:
             ranks = list(dict.fromkeys(stage_to_rank[number] for number in sorted(names)))
-            ties.append(TiedWeight(ranks, copies, group))
+            are_alike = len({placements[copy] for copy in names.items()}) == 1
+            ties.append(TiedWeight(ranks, copies, group, exchanges_shards=are_alike))
     return ties

@@ -1,7 +1,7 @@
 """Stages wrapped in DDP or FSDP2, which then reduce the gradients. This uses their internals."""
 
-import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ._copies import is_fully_sharded
 from ._stage import Stage, WaitForReduction
 
 
@@ -74,6 +75,19 @@ class DdpStage(Stage):
         return worker.submit(reduce).result
 
 
+def parameter_groups(parts: list[Any]) -> list[Any]:
+    """FSDP's groups of parameters in these fully sharded modules."""
+    found = []
+    for part in parts:
+        state = part._get_fsdp_state()
+        # Older releases of PyTorch have a single parameter group, under another name.
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [state._fsdp_param_group] if groups is None else groups:
+            if group is not None and group not in found:
+                found.append(group)
+    return found
+
+
 class FsdpStage(Stage):
     """A stage under `fully_shard`. Its weights stay gathered for the whole step."""
 
@@ -81,14 +95,7 @@ class FsdpStage(Stage):
 
     def __init__(self, module: nn.Module, parts: list[Any], device: torch.device) -> None:
         self._parts = parts
-        self._param_groups: list[Any] = []
-        for part in parts:
-            state = part._get_fsdp_state()
-            # Older releases of PyTorch have a single parameter group, under another name.
-            groups = getattr(state, "_fsdp_param_groups", None)
-            for group in [state._fsdp_param_group] if groups is None else groups:
-                if group is not None and group not in self._param_groups:
-                    self._param_groups.append(group)
+        self._param_groups = parameter_groups(parts)
         self._params = {p.sharded_param: p for g in self._param_groups for p in g.fsdp_params}
         for name, parameter in module.named_parameters():
             if parameter.requires_grad and parameter not in self._params:
@@ -141,6 +148,14 @@ class FsdpStage(Stage):
         return lambda: None
 
 
+def refuse_shared_parameters(stages: Mapping[int, Stage]) -> None:
+    """DDP and FSDP each take a parameter for their own."""
+    uses = Counter(p for stage in stages.values() for p in stage.module.parameters())
+    for number, stage in stages.items():
+        if stage.is_wrapped and any(uses[p] > 1 for p in stage.module.parameters()):
+            raise ValueError(f"wrapped stage {number} shares a parameter; list it in `tied`")
+
+
 def make_stage(
     module: nn.Module, replicas: dist.ProcessGroup | None, device: torch.device
 ) -> Stage:
@@ -149,8 +164,7 @@ def make_stage(
         return DdpStage(module, outer, device)
     if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()):
         raise ValueError("DDP must wrap a whole stage, not a part of one")
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and (parts := [m for m in module.modules() if isinstance(m, fsdp.FSDPModule)]):
+    if parts := [inner for inner in module.modules() if is_fully_sharded(inner)]:
         if parts[0] is not outer:
             raise ValueError("fully_shard must be applied to a whole stage too, not only its parts")
         return FsdpStage(module, parts, device)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <stdexcept>
 
 #include "pipeline/search.h"
 
@@ -20,7 +21,9 @@ constexpr bool goes_down(int leg) { return leg % 2 == 0; }
 std::vector<Row> at_unit_costs(ScheduleSize size, const BuildingBlock& block, int memory) {
   Costs costs;
   costs.weight_memory = 1;
-  return VScheduler(size, costs, memory).run(block).value().rows;
+  auto result = VScheduler(size, costs, memory).run(block);
+  if (!result) throw std::logic_error("a building block does not fit its own memory");
+  return std::move(result->rows);
 }
 
 }  // namespace

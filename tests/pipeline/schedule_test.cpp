@@ -112,10 +112,10 @@ TEST(ScheduleBuilders, MeetTheirClosedForms) {
 TEST(ScheduleBuilders, VHalfAndVMinKeepToTheirMemoryAndTheirBubbles) {
   for (int ranks = 2; ranks <= 12; ++ranks) {
     const int microbatches = 4 * ranks;
-    pp::Costs costs;
-    costs.weight_memory = 1;
+    pp::BuildOptions options = {ranks, microbatches};
+    options.costs.weight_memory = 1;
     const auto play = [&](std::string_view kind) {
-      return simulate(pp::build(kind, {ranks, microbatches}), costs);
+      return simulate(pp::build(kind, options), options.costs);
     };
     const pp::Simulation half = play("v-half");
     const pp::Simulation least = play("v-min");

@@ -304,6 +304,10 @@ def abort_a_subgroup():
     time.sleep(4)  # The aborted call would time out now.
     dist.all_reduce(x := ones())
     assert x.item() == 2
+    # The faster rank's abort would cut the other's all-reduce short.
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"checked {dist.get_rank()}", "")
+    store.wait(["checked 0", "checked 1"])
     dist.distributed_c10d._abort_process_group()
 
 

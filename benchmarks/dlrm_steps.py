@@ -1,4 +1,4 @@
-"""DLRM with 26 tables of width 64, 2 GiB in all, and 2,048 samples a rank, on ShardedBags."""
+"""DLRM with 26 tables of width 64, 2 GiB in all, and 2,048 samples a rank, on sharded tables."""
 
 import functools
 import itertools
@@ -51,11 +51,32 @@ def make_bags(sharding: str | None = None) -> embedding.ShardedBags:
     return embedding.ShardedBags(tables, optimizer=embedding.RowwiseAdagrad(RATE))
 
 
+class PlainBags(nn.ModuleDict):
+    """The tables as a model has them that knows nothing of Stretto."""
+
+    def __init__(self) -> None:
+        super().__init__({n: nn.EmbeddingBag(ROWS, DIM, mode="sum", device="meta") for n in NAMES})
+
+    def forward(self, features: Any) -> dict[str, Tensor]:
+        return {
+            n: self[n](ids, lengths.cumsum(0) - lengths) for n, (ids, lengths) in features.items()
+        }
+
+
+def make_converted() -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = PlainBags()
+    bags = embedding.shard(model, optimizer=embedding.RowwiseAdagrad(RATE))
+    start = fill(torch.empty(())).expand(ROWS, DIM)
+    model.load_state_dict({f"{n}.weight": start for n in NAMES})
+    return model, bags.optimizer
+
+
 def stretto_step(
-    bags: embedding.ShardedBags | None,
+    bags: Any,
     dense: Dense | None,
     staleness: int | None,
     pause: Callable[[], object] = lambda: None,
+    table_optimizer: torch.optim.Optimizer | None = None,
 ) -> Step:
     """No `dense` leaves only the sparse part, no `bags` only the dense, and no `staleness` means
     the plain loop. `pause` is called before the lookup and after it."""
@@ -82,6 +103,9 @@ def stretto_step(
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+        if table_optimizer is not None:
+            table_optimizer.step()
+            table_optimizer.zero_grad()
         return loss.detach()
 
     return step

@@ -14,7 +14,7 @@ import dlrm_steps as dlrm
 import torch
 import torch.distributed as dist
 from launch import run_as_ranks
-from memory import MIB, status
+from memory import MIB, allocated_bytes, status
 from torch import Tensor, nn
 
 from stretto import _timing
@@ -85,14 +85,16 @@ def against_torchrec(part: str) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     make_dense = dlrm.make_dense if part == "whole step" else lambda: None
+    converted, optimizer = dlrm.make_converted()
     steps = {
         "TorchRec on Gloo": torchrec_step(dist.new_group(backend="gloo"), make_dense()),
         "TorchRec on Stretto": torchrec_step(dist.new_group(), make_dense()),
         "ShardedBags": dlrm.stretto_step(dlrm.make_bags(), make_dense(), 0),
+        "shard": dlrm.stretto_step(converted, make_dense(), None, table_optimizer=optimizer),
     }
     for turn in range(4):
         first, *others = (step(turn) for step in steps.values())
-        torch.testing.assert_close(others, [first, first], rtol=1e-3, atol=0)
+        torch.testing.assert_close(others, [first] * len(others), rtol=1e-3, atol=0)
     show(part, steps, 0.5)
 
 
@@ -107,6 +109,31 @@ def memory() -> None:
     held = len(dlrm.NAMES) * dlrm.ROWS * (dlrm.DIM + 1) * 4 / 2 / MIB
     peak = _timing.slowest(status("VmHWM") - before)
     print(f"\npeak memory, with batches: {peak:.0f} MiB, {peak / held:.3f}x the shards and state")
+
+
+def pending_gradients() -> None:
+    """Each microbatch touches as many new rows, or the same rows again."""
+    model, optimizer = dlrm.make_converted()
+    ones = torch.ones(dlrm.BATCH, dtype=torch.int64)
+
+    def accumulate(microbatches: int, stride: int) -> float:
+        optimizer.zero_grad()
+        optimizer.zero_grad()  # The second also frees what the first has kept for the next step.
+        model.state_dict()  # Waits for the work in flight.
+        before = allocated_bytes()
+        for turn in range(microbatches):
+            ids = torch.arange(dlrm.BATCH) + turn * stride
+            outputs = model(dict.fromkeys(dlrm.NAMES, (ids, ones)))
+            torch.stack([rows.sum() for rows in outputs.values()]).sum().backward()
+        model.state_dict()
+        return _timing.slowest(allocated_bytes() - before) / MIB
+
+    accumulate(2, 0)
+    print("\npending gradients: microbatches, MiB of this rank's rows that they touch, MiB taken")
+    for microbatches, stride in [(1, 0), (100, 0), (10, dlrm.BATCH), (100, dlrm.BATCH)]:
+        rows = (dlrm.BATCH + (microbatches - 1) * stride) * len(dlrm.NAMES) / 2
+        taken = accumulate(microbatches, stride)
+        print(f"{microbatches:>6}{rows * dlrm.DIM * 4 / MIB:>10.1f}{taken:>10.1f}")
 
 
 def delayed() -> None:
@@ -130,9 +157,10 @@ def delayed() -> None:
 
 def measure() -> None:
     _timing.join()
-    {"memory": memory, "delayed": delayed}.get(sys.argv[1], lambda: against_torchrec(sys.argv[1]))()
+    parts = {"memory": memory, "pending": pending_gradients, "delayed": delayed}
+    parts.get(sys.argv[1], lambda: against_torchrec(sys.argv[1]))()
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["sparse part", "whole step", "memory", "delayed"]:
+    for name in sys.argv[1:] or ["sparse part", "whole step", "memory", "pending", "delayed"]:
         run_as_ranks(measure, name)

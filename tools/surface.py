@@ -41,7 +41,8 @@ def python(package: ModuleType) -> Iterator[str]:
             yield from python(value)
             continue
         yield f"{prefix}.{name}{parameters(value)}"
-        for member in sorted(vars(value)) if inspect.isclass(value) else ():
+        classes = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("stretto")]
+        for member in sorted({member for each in classes for member in vars(each)}):
             if not member.startswith("_"):
                 yield f"{prefix}.{name}.{member}{parameters(getattr(value, member))}"
     for module in sorted(Path(package.__path__[0]).glob("[!_]*.py")):

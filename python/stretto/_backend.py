@@ -17,7 +17,8 @@ from ._groups import backend_of
 
 def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
     adapter = load_adapter()
-    adapter.note_exception("")  # A program that makes a group has got over any exception.
+    # A program that makes a new group has recovered, so its earlier exception is forgotten.
+    adapter.note_exception("")
     _flight_recorder.prepare_for_group(asked_as)
     if (shrunk := _recovery.shrunk_backends.get(options.group_id)) is not None:
         return shrunk
@@ -28,25 +29,26 @@ def create(options: Any, asked_as: str, takes_cuda: bool) -> Any:
     ranks = list(options.global_ranks_in_group)
     world = backend_of(c10d._get_default_group()) if ranks else None
     others = list(c10d._world.pg_map) if ranks and world is None else []
+    folder = _survive.folder_for_world(options.group_rank, options.group_size) if is_world else ""
     return adapter.make_backend(
         options.store,
-        options.group_rank,
-        options.group_size,
-        options.group_id,
-        options.timeout,
-        ranks,
-        world,
-        [backend for backend in map(backend_of, others) if backend is not None],
-        adapter.Traits(asked_as, _ucx.bundled_library(), takes_cuda=takes_cuda),
-        awaits_reconfigure,
-        _survive.folder_for_world(options.group_rank, options.group_size) if is_world else "",
+        rank=options.group_rank,
+        size=options.group_size,
+        name=options.group_id,
+        timeout=options.timeout,
+        global_ranks=ranks,
+        world=world,
+        others=[backend for backend in map(backend_of, others) if backend is not None],
+        traits=adapter.Traits(asked_as, _ucx.bundled_library(), takes_cuda=takes_cuda),
+        awaits_reconfigure=awaits_reconfigure,
+        statuses_folder=folder,
     )
 
 
 def host_backend(group: dist.ProcessGroup, name: str) -> Any:
     """The group's backend for the CPU if that is Stretto's, or else a new one for the same ranks.
 
-    Then it is collective, and `name` must be one that the group has not used before.
+    Making a new one is collective, and `name` must be one that the group has not used before.
     """
     adapter = load_adapter()
     if (backend := backend_of(group)) is not None:
@@ -57,7 +59,13 @@ def host_backend(group: dist.ProcessGroup, name: str) -> Any:
     timeout = getattr(getattr(theirs, "options", None), "_timeout", timedelta(minutes=30))
     traits = adapter.Traits(asked_as="stretto", bundled_ucx=_ucx.bundled_library())
     return adapter.make_backend(
-        store, group.rank(), group.size(), name, timeout, ranks, None, [], traits, False, ""
+        store,
+        rank=group.rank(),
+        size=group.size(),
+        name=name,
+        timeout=timeout,
+        global_ranks=ranks,
+        traits=traits,
     )
 
 
@@ -74,5 +82,6 @@ def _prepare_for_own_groups(pid: int) -> None:
         _adapter.load().watch_sigint()
     _backend_type.install()
     _recovery.install()
-    # torch.compile must find the operator registered, and the function loaded.
+    # This triggers the lazy import, since torch.compile must find the operator registered, and the
+    # function loaded.
     sys.modules["stretto"].all_reduce  # noqa: B018

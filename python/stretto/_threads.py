@@ -1,7 +1,7 @@
 """Tells whether any Python thread could still make a call, once the ranks wait in a cycle.
 
-A wrong "no" would fail a correct program, so every thread counts as able to, unless it is in one of
-the places below.
+If none can, the cycle is a deadlock. A wrong "no" would fail a correct program, so every thread
+counts as able to make a call, unless its stack shows one of the waits that are known here.
 """
 
 import enum
@@ -47,7 +47,7 @@ class State(enum.IntEnum):
 
 
 def own_name() -> bytes:
-    """It is empty for a thread that `threading` has not started."""
+    """The calling thread's name. It is empty for a thread that `threading` has not started."""
     own = threading.get_ident()
     names = [thread.name for thread in threading.enumerate() if thread.ident == own]
     return "".join(names).encode(errors="replace")
@@ -72,7 +72,10 @@ def _is_within(frame: FrameType, *packages: str) -> bool:
 
 
 def _waits_for_another_thread(stack: list[FrameType]) -> bool:
-    """A wait inside a service's code does not count, because that service may end it."""
+    """Whether the thread is an idle pool worker, or waits in `threading` with no timeout.
+
+    A wait inside a service's code does not count, because that service may end it.
+    """
     innermost = stack[0]
     if _function(innermost) in _POOL_WORKERS:
         return True
@@ -84,15 +87,22 @@ def _waits_for_another_thread(stack: list[FrameType]) -> bool:
 
 
 def _cpu_time(thread: int) -> int:
-    """It uses Linux's id of the clock, as pthread_getcpuclockid may crash on an ended thread."""
+    """The thread's CPU time in nanoseconds.
+
+    The clock's id is computed as Linux does it, because pthread_getcpuclockid may crash on a thread
+    that has ended.
+    """
     ids = [each.native_id for each in threading.enumerate() if each.ident == thread]
     if not ids or ids[0] is None:
-        return time.monotonic_ns()  # It never counts as standing still.
+        return time.monotonic_ns()  # This always grows, so the thread never looks asleep.
     return time.clock_gettime_ns(~ids[0] << 3 | 6)
 
 
 def _serves_idle_pool(first: FrameType) -> bool:
-    """A pool's own threads run callbacks, and wake those that wait for results."""
+    """Whether a thread that began in `first` manages a process pool that has no work.
+
+    While the pool has work, that thread may run callbacks and wake those that wait for results.
+    """
     if _function(first).startswith("multiprocessing.pool._handle_"):
         return not first.f_locals["cache"]
     if _function(first) == "concurrent.futures.process.run":
@@ -106,19 +116,22 @@ def _is_idle_service(stack: list[FrameType]) -> bool:
         return False
     if _serves_idle_pool(first):
         return stack[0] is first or _is_within(stack[0], "multiprocessing", "selectors")
-    # A service is no guide while it runs other people's code, such as a log handler.
+    # A service's thread may make calls while it runs the program's code, such as a log handler.
     trusted = (*_SERVICES, "torch", *sys.stdlib_module_names)
     return _is_within(first, *_SERVICES) and all(_is_within(frame, *trusted) for frame in stack)
 
 
 def _serves_remote_calls() -> bool:
-    """RPC's threads have no Python frames until a request comes."""
+    """Whether RPC is running. Its threads have no Python frames until a request comes."""
     rpc: Any = sys.modules.get("torch.distributed.rpc.api")
     return rpc is not None and rpc._is_current_rpc_agent_set()
 
 
 def _has_futures_of_several_kinds() -> bool:
-    """If so, a future need not belong to the calls in question."""
+    """Whether the process has both Stretto's backends and others.
+
+    If so, a future that a thread waits for need not belong to the calls that are being examined.
+    """
     groups = list(dist.distributed_c10d._world.pg_map)
     kinds = {
         is_strettos(group._get_backend(device))
@@ -129,7 +142,7 @@ def _has_futures_of_several_kinds() -> bool:
 
 
 def _waits_for_watched_work(stack: list[FrameType]) -> bool:
-    """These waits do not go through `Work.wait`, which reports all others."""
+    """Finds the waits that bypass the hook on `Work.wait`, which reports all others."""
     innermost = next((frame for frame in stack if not _is_within(frame, "torch._ops")), stack[0])
     return _function(innermost) == "torch.distributed._functional_collectives.wait_tensor" or any(
         frame.f_code.co_name == "wait" and isinstance(frame.f_locals.get("self"), dist.Work)
@@ -140,11 +153,14 @@ def _waits_for_watched_work(stack: list[FrameType]) -> bool:
 def examine(
     in_calls: list[int], in_futures: list[int], in_backward: list[int], *, watched: bool
 ) -> tuple[int, int]:
-    """Returns a ThreadExamination. `watched` means that the calls are those of other backends.
+    """Returns the two fields of ThreadExamination in src/sched/language_hooks.h.
 
     The lists have the threads that wait for a call, for a future, and at the end of backward.
+    `watched` means that the calls are those of other backends.
     """
-    is_any_waiting, is_any_free, time_of_sleepers = bool(in_calls), _serves_remote_calls(), 0
+    is_any_waiting = bool(in_calls)
+    is_any_free = _serves_remote_calls()
+    time_of_sleepers = 0
     for thread, frame in sys._current_frames().items():
         stack = list(_outwards(frame))
         if thread == threading.get_ident() or thread in in_calls or _is_idle_service(stack):
@@ -163,4 +179,5 @@ def examine(
             )
     if not is_any_waiting:
         return State.RUNNING, 0
-    return State.UNCLEAR if is_any_free else State.BLOCKED, time_of_sleepers
+    state = State.UNCLEAR if is_any_free else State.BLOCKED
+    return state, time_of_sleepers

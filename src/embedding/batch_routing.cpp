@@ -2,48 +2,52 @@
 
 #include <algorithm>
 #include <functional>
-#include <limits>
+#include <utility>
 
-#include "base/text.h"
+#include "embedding/fork_join.h"
 
 namespace stretto::detail::embedding {
 namespace {
 
-constexpr std::size_t kMaxIds = std::numeric_limits<std::int32_t>::max();
-
-std::string error_in(const FeatureInput& input, const Table& table) {
-  if (std::max(input.ids.size(), input.lengths.size()) > kMaxIds) {
-    return cat("has more than ", kMaxIds, " ids or bags");
-  }
-  __int128_t total = 0;
-  for (const std::int64_t length : input.lengths) {
-    if (length < 0) return cat("has the negative length ", length);
-    total += length;
-  }
-  if (total != input.ids.size()) {
-    const auto shown = std::min<__int128_t>(total, std::numeric_limits<std::int64_t>::max());
-    return cat("has lengths that add up to ", static_cast<std::int64_t>(shown), ", but ",
-               input.ids.size(), " ids");
-  }
-  if (input.weights && input.weights->size() != input.ids.size()) {
-    return cat("has ", input.weights->size(), " weights, but ", input.ids.size(), " ids");
-  }
-  for (const std::int64_t id : input.ids) {
-    if (id < 0 || id >= table.rows) {
-      return cat("has the id ", id, ", but table ", quote(table.name), " has rows 0 to ",
-                 table.rows - 1);
+void remove_from_bags(std::uint32_t padding_row, std::vector<std::uint32_t>& lengths,
+                      std::vector<std::uint32_t>& ids, std::vector<float>& weights) {
+  std::size_t kept = 0;
+  std::size_t i = 0;
+  for (std::uint32_t& length : lengths) {
+    const std::size_t first = kept;
+    for (const std::size_t end = i + length; i < end; ++i) {
+      if (ids[i] == padding_row) continue;
+      if (!weights.empty()) weights[kept] = weights[i];
+      ids[kept++] = ids[i];
     }
+    length = kept - first;
   }
-  return {};
+  ids.resize(kept);
+  if (!weights.empty()) weights.resize(kept);
 }
 
-std::string error_in(const Batch& batch, const ShardingPlan& plan) {
-  for (std::size_t f = 0; f < batch.inputs.size() && batch.error.empty(); ++f) {
-    const Feature& feature = plan.features().at(f);
-    const std::string error = error_in(batch.inputs[f], plan.tables()[feature.table]);
-    if (!error.empty()) return cat("feature ", quote(feature.name), " ", error);
+bool has_one_full_part(const BatchRouting::Output& output) {
+  return output.parts.size() == 1 && output.parts[0].bags == output.lengths.size();
+}
+
+void add_up_parts(const BatchRouting::Output& output, const std::vector<WordBuffer>& results,
+                  const WordBuffer& sum, std::size_t dim) {
+  std::fill_n(sum.floats(), sum.words, 0);
+  for (const BatchRouting::Part& part : output.parts) {
+    const std::size_t width = part.shard->columns;
+    const float* const result = results[part.shard->rank].floats() + part.result_word;
+    for (std::size_t bag = 0; bag < part.bags; ++bag) {
+      float* const to = sum.floats() + part.bag_index(bag) * dim + part.shard->first_column;
+      std::transform(to, to + width, result + bag * width, to, std::plus());
+    }
   }
-  return batch.error;
+}
+
+void divide_by_lengths(const BatchRouting::Output& output, const WordBuffer& sum, std::size_t dim) {
+  for (std::size_t bag = 0; bag < output.lengths.size(); ++bag) {
+    const float divisor = output.divisor(bag);
+    for (float& value : std::span(sum.floats() + bag * dim, dim)) value /= divisor;
+  }
 }
 
 }  // namespace
@@ -51,52 +55,41 @@ std::string error_in(const Batch& batch, const ShardingPlan& plan) {
 BatchRouting::BatchRouting(const ShardingPlan& plan, int rank, const Batch& batch)
     : plan_(plan), rank_(rank), error_(error_in(batch, plan)), result_words_(plan.ranks()) {
   std::vector<WordWriter> writers(plan.ranks());
-  for (std::size_t f = 0; f < batch.inputs.size() && error_.empty(); ++f) {
-    const auto& [ids, lengths, given_weights, unpooled] = batch.inputs[f];
-    const auto weights = given_weights.value_or(std::span<const float>());
-    features_.push_back({{ids.begin(), ids.end()},
-                         {lengths.begin(), lengths.end()},
-                         {weights.begin(), weights.end()},
-                         unpooled});
-    route_feature(f, writers);
+  if (error_.empty()) {
+    for (const FeatureInput& input : batch.inputs) route(input, writers);
   }
-  for (WordWriter& writer : writers) requests_.push_back(std::move(writer).finish());
+  requests_ = finish_all(std::move(writers));
 }
 
-bool BatchRouting::matches(const Batch& batch) const {
-  if (!error_.empty() || !batch.error.empty()) return error_ == error_in(batch, plan_);
-  return std::ranges::equal(features_, batch.inputs,
-                            [](const FeatureRouting& routing, const FeatureInput& input) {
-                              const auto weights = input.weights.value_or(std::span<const float>());
-                              return std::ranges::equal(routing.ids, input.ids) &&
-                                     std::ranges::equal(routing.lengths, input.lengths) &&
-                                     std::ranges::equal(std::as_bytes(std::span(routing.weights)),
-                                                        std::as_bytes(weights)) &&
-                                     routing.unpooled == input.unpooled;
-                            });
+LookupRequest BatchRouting::request_of(const Part& part) const {
+  const WordBuffer& all = requests_[part.shard->rank];
+  WordReader reader(all.slice(part.request_word, all.words - part.request_word));
+  return LookupRequest::read(reader);
 }
 
-void BatchRouting::route_feature(std::uint32_t feature, std::vector<WordWriter>& writers) {
-  const int t = plan_.features()[feature].table;
-  const Table& table = plan_.tables()[t];
-  FeatureRouting& routing = features_[feature];
-  const bool unpooled = routing.unpooled || table.pooling == Pooling::kNone;
-  routing.dim = table.dim;
-  routing.bags = unpooled ? routing.ids.size() : routing.lengths.size();
-  routing.averaged = !unpooled && table.pooling == Pooling::kMean;
-  if (routing.bags == 0) return;
+void BatchRouting::route(const FeatureInput& input, std::vector<WordWriter>& writers) {
+  const int table = plan_.features()[input.options.feature].table;
+  const auto padding_row = static_cast<std::uint32_t>(input.options.padding_row.value_or(kNoRow));
+  Output& output = outputs_.emplace_back(Output{table, input.options.pooling == Pooling::kMean});
+  std::vector<std::uint32_t> ids(input.ids.begin(), input.ids.end());
+  std::vector<float> weights;
+  if (input.weights) weights.assign(input.weights->begin(), input.weights->end());
+  if (input.options.pooling == Pooling::kNone) {
+    output.lengths.assign(ids.size(), 1);
+  } else {
+    output.lengths = input.bag_lengths();
+    if (padding_row != kNoRow) remove_from_bags(padding_row, output.lengths, ids, weights);
+  }
+  if (output.lengths.empty()) return;
 
-  const std::vector<std::uint32_t> ids(routing.ids.begin(), routing.ids.end());
-  std::vector<std::uint32_t> lengths(routing.bags, 1);
-  if (!unpooled) lengths.assign(routing.lengths.begin(), routing.lengths.end());
-  const LookupRequest whole = {feature, lengths, ids, routing.weights};
-  if (table.sharding == Sharding::kRow && plan_.shards_of(t).size() > 1) {
+  const LookupRequest whole = {static_cast<std::uint32_t>(table), padding_row, output.lengths, ids,
+                               weights};
+  if (plan_.tables()[table].sharding == Sharding::kRow && plan_.shards_of(table).size() > 1) {
     route_by_rows(whole, writers);
     return;
   }
-  for (const Shard& shard : plan_.shards_of(t)) {
-    if (table.sharding != Sharding::kReplicated || shard.rank == rank_)
-      add_part(shard, whole, writers);
+  for (const Shard& shard : plan_.shards_of(table)) {
+    if (!plan_.has_replicas(table) || shard.rank == rank_) add_part(shard, whole, writers);
   }
 }
 
@@ -108,7 +101,7 @@ void BatchRouting::route_by_rows(const LookupRequest& whole, std::vector<WordWri
     std::vector<std::uint32_t> ids;
     std::vector<float> weights;
   };
-  const std::vector<Shard>& shards = plan_.shards_of(plan_.features()[whole.feature].table);
+  const std::vector<Shard>& shards = plan_.shards_of(static_cast<int>(whole.table));
   const auto rows_per_shard = static_cast<std::uint32_t>(shards[0].rows);
   std::vector<ShardInput> shard_inputs(shards.size());
   std::size_t i = 0;
@@ -127,78 +120,46 @@ void BatchRouting::route_by_rows(const LookupRequest& whole, std::vector<WordWri
   for (std::size_t s = 0; s < shards.size(); ++s) {
     auto& [bag_indices, lengths, ids, weights] = shard_inputs[s];
     if (bag_indices.empty()) continue;
-    Part& part = add_part(shards[s], {whole.feature, lengths, ids, weights}, writers);
+    Part& part =
+        add_part(shards[s], {whole.table, whole.padding_row, lengths, ids, weights}, writers);
     part.bag_indices = std::move(bag_indices);
   }
 }
 
 BatchRouting::Part& BatchRouting::add_part(const Shard& shard, const LookupRequest& request,
                                            std::vector<WordWriter>& writers) {
+  Part part = {&shard, writers[shard.rank].words(), result_words_[shard.rank],
+               request.lengths.size()};
   request.write(writers[shard.rank]);
-  const std::size_t first_word = result_words_[shard.rank];
-  result_words_[shard.rank] += padded(request.lengths.size() * shard.columns);
-  return features_[request.feature].parts.emplace_back(
-      Part{&shard, first_word, request.lengths.size()});
+  result_words_[shard.rank] += padded(part.bags * shard.columns);
+  return outputs_.back().parts.emplace_back(std::move(part));
 }
 
-std::vector<WordBuffer> BatchRouting::assemble(const std::vector<WordBuffer>& results,
-                                               Heap& heap) const {
-  const auto has_one_full_part = [](const FeatureRouting& routing) {
-    return routing.parts.size() == 1 && routing.parts[0].bags == routing.bags;
-  };
+std::vector<WordBuffer> BatchRouting::assemble(const std::vector<WordBuffer>& results, Heap& heap,
+                                               int threads) const {
   std::vector<std::size_t> words;
-  words.reserve(features_.size());
-  for (const FeatureRouting& routing : features_)
-    words.push_back(has_one_full_part(routing) ? 0 : routing.bags * routing.dim);
-  std::vector<WordBuffer> outputs = allocate_buffers(heap, words);
-
-  for (std::size_t f = 0; f < features_.size(); ++f) {
-    const FeatureRouting& routing = features_[f];
-    WordBuffer& output = outputs[f];
-    std::fill_n(output.floats(), output.words, 0);
-    for (const Part& part : routing.parts) {
-      const std::size_t width = part.shard->columns;
-      const WordBuffer result = results[part.shard->rank].slice(part.first_word, part.bags * width);
-      if (has_one_full_part(routing)) {
-        output = result;
-        continue;
-      }
-      for (std::size_t bag = 0; bag < part.bags; ++bag) {
-        float* to = output.floats() + part.bag_index(bag) * routing.dim + part.shard->first_column;
-        std::transform(to, to + width, result.floats() + bag * width, to, std::plus());
-      }
-    }
-    if (!routing.averaged) continue;
-    for (std::size_t bag = 0; bag < routing.bags; ++bag) {
-      const float divisor = routing.divisor(bag);
-      for (float& value : std::span(output.floats() + bag * routing.dim, routing.dim))
-        value /= divisor;
-    }
+  words.reserve(outputs_.size());
+  for (const Output& output : outputs_) {
+    words.push_back(has_one_full_part(output) ? 0 : output.lengths.size() * dim_of(output));
   }
-  return outputs;
-}
+  std::vector<WordBuffer> sums = allocate_buffers(heap, words);
 
-std::vector<WordBuffer> BatchRouting::distribute(std::span<const Gradient> gradients,
-                                                 Heap& heap) const {
-  std::vector<WordBuffer> buffers = allocate_buffers(heap, result_words_);
-  const auto ranks = static_cast<float>(plan_.ranks());
-  for (std::size_t f = 0; f < features_.size(); ++f) {
-    const auto [data, row_stride] = gradients[f];
-    for (const Part& part : features_[f].parts) {
-      const std::size_t width = part.shard->columns;
-      float* to = buffers[part.shard->rank].floats() + part.first_word;
-      if (data == nullptr) {
-        std::fill_n(to, part.bags * width, 0);
-        continue;
-      }
-      for (std::size_t bag = 0; bag < part.bags; ++bag, to += width) {
-        const float* from = data + part.bag_index(bag) * row_stride + part.shard->first_column;
-        const float scale = 1 / (ranks * features_[f].divisor(part.bag_index(bag)));
-        std::transform(from, from + width, to, [scale](float value) { return value * scale; });
-      }
+  ForkJoin jobs;
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    const Output& output = outputs_[i];
+    const std::size_t dim = dim_of(output);
+    if (has_one_full_part(output)) {
+      const Part& part = output.parts[0];
+      sums[i] = results[part.shard->rank].slice(part.result_word, part.bags * dim);
+      if (!output.is_mean) continue;
     }
+    jobs.add(sums[i].words, [&results, &output, &sum = sums[i], dim] {
+      if (!has_one_full_part(output)) add_up_parts(output, results, sum, dim);
+      if (output.is_mean) divide_by_lengths(output, sum, dim);
+    });
   }
-  return buffers;
+  jobs.run(threads);
+  return sums;
 }
 
 }  // namespace stretto::detail::embedding

@@ -10,10 +10,24 @@
 namespace stretto::detail::embedding {
 namespace {
 
+struct PhaseWords {
+  std::string_view label;
+  std::string_view activity;
+};
+
+PhaseWords words_for(Phase phase) {
+  constexpr std::array<PhaseWords, 7> kWords = {{{"ids", "starting"},
+                                                 {"lookups", "looking up"},
+                                                 {"gradients", "in the backward of"},
+                                                 {"sums", "in the backward of"},
+                                                 {"squares", "in the update after"},
+                                                 {"norms", "taking the gradients' norm after"},
+                                                 {"step", "in the optimizer's step after"}}};
+  return kWords.at(static_cast<std::size_t>(phase));
+}
+
 std::string describe(const ExchangeHeader& header) {
-  constexpr std::array kPhases = {"starting", "looking up", "in the backward of",
-                                  "in the backward of"};
-  return cat(kPhases.at(static_cast<std::size_t>(header.phase)), " its batch ", header.batch);
+  return cat(words_for(header.phase).activity, " its batch ", header.batch);
 }
 
 constexpr BufferList kHeaderList = {.count = sizeof(ExchangeHeader),
@@ -58,12 +72,13 @@ class ExchangeCalls final : public CallSequence {
     std::vector<std::size_t> words(size_);
     for (std::size_t rank = 0; rank < size_; ++rank) {
       if (headers[rank].phase != headers[0].phase || headers[rank].batch != headers[0].batch) {
-        throw Error(ErrorKind::kMismatch,
-                    cat("rank ", global_ranks_->at(0), " is ", describe(headers[0]), ", but rank ",
-                        global_ranks_->at(rank), " is ", describe(headers[rank]),
-                        ". All ranks must call a ShardedBags equally often, in the same grad mode, "
-                        "read its outputs in the same order, and under prefetch call it first with "
-                        "the features that prefetch was shown"));
+        throw Error(
+            ErrorKind::kMismatch,
+            cat("rank ", global_ranks_->at(0), " is ", describe(headers[0]), ", but rank ",
+                global_ranks_->at(rank), " is ", describe(headers[rank]),
+                ". All ranks must call a module with sharded tables equally often, in the "
+                "same grad mode, and clip, step or skip a step together. Under prefetch they "
+                "must call it first with the features that prefetch was shown"));
       }
       if (rank != rank_) words[rank] = headers[rank].words;
     }
@@ -92,6 +107,8 @@ class ExchangeCalls final : public CallSequence {
 };
 
 }  // namespace
+
+std::string_view label_of(Phase phase) { return words_for(phase).label; }
 
 std::unique_ptr<CallSequence> exchange_call_sequence(
     std::shared_ptr<Exchange> exchange, Heap& heap, int rank,

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "call/call.h"
@@ -9,17 +11,27 @@
 
 namespace stretto::detail::embedding {
 
-enum class Phase : std::uint8_t { kIds, kResults, kGradients, kGradSync };
+enum class Phase : std::uint8_t {
+  kIds,
+  kResults,
+  kGradients,
+  kReplicaSums,
+  kSquares,
+  kNorms,
+  kStep
+};
+
+// The phase's name in the record of calls.
+std::string_view label_of(Phase phase);
 
 // What a rank sends to every other rank ahead of its buffer.
 struct ExchangeHeader {
   Phase phase = Phase::kIds;
-  // The batch is invalid, and the buffer holds the error's text instead of ids.
+  // With kIds, the batch is invalid, and the buffer holds the error's text instead of ids. With
+  // kGradients, some of the sender's gradients are not finite.
   bool has_error = false;
-  // With kIds, the sender has a batch of its own; with kGradients, it has a gradient.
-  bool present = false;
+  bool present = false;  // With kIds, as in Bags::send.
   std::uint64_t batch = 0;
-  double learning_rate = 0;
   std::uint64_t words = 0;  // The size of the buffer that follows.
 };
 
@@ -31,6 +43,8 @@ struct Exchange {
   std::vector<WordBuffer> out = {};  // One buffer for each rank; an empty list sends nothing.
   std::vector<ExchangeHeader> headers = {};
   std::vector<WordBuffer> in = {};
+
+  bool has_error() const { return std::ranges::any_of(headers, &ExchangeHeader::has_error); }
 };
 
 // Returns the calls that perform the exchange. They fail the group if the ranks' phases or batch

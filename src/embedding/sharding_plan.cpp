@@ -21,14 +21,10 @@ constexpr std::int64_t kMaxReplicatedRows = 1024;
 constexpr double kMaxImbalance = 1.1;
 
 void check_tables(const std::vector<Table>& tables) {
-  if (tables.empty()) reject("there must be at least one table");
   std::set<std::string> names;
   std::set<std::string> features;
   for (const Table& table : tables) {
     const std::string which = cat("table ", quote(table.name));
-    if (table.name.empty() || table.name.find('.') != std::string::npos) {
-      reject(which, ": a name must be neither empty nor have a dot, to fit a checkpoint's keys");
-    }
     if (!names.insert(table.name).second) reject(which, " is listed twice");
     if (table.rows < 1 || table.rows > kMaxRows) {
       reject(which, ": rows must be from 1 to ", kMaxRows, ", not ", table.rows);
@@ -167,8 +163,17 @@ const Shard* ShardingPlan::shard_on(int table, int rank) const {
 
 std::size_t ShardingPlan::state_count(const Shard& shard) const {
   if (rule_ == Rule::kSgd) return 0;
-  if (rule_ == Rule::kAdagrad) return shard.rows * shard.columns;
-  return shard.rows;
+  if (rule_ == Rule::kRowwiseAdagrad) return shard.rows;
+  return shard.rows * shard.columns * (rule_ == Rule::kAdam ? 2 : 1);
+}
+
+bool ShardingPlan::has_replicas(int table) const {
+  return tables_[table].sharding == Sharding::kReplicated && shards_[table].size() > 1;
+}
+
+bool ShardingPlan::shares_squares(int table) const {
+  return tables_[table].sharding == Sharding::kColumn && shards_[table].size() > 1 &&
+         rule_ == Rule::kRowwiseAdagrad;
 }
 
 std::string ShardingPlan::describe() const {
@@ -191,7 +196,7 @@ std::string ShardingPlan::describe() const {
   const std::vector<Load> by_rank = loads();
   double lookups = 0;
   for (const Load& load : by_rank) lookups += load.lookups;
-  for (int rank = 0; rank < ranks_; ++rank) {
+  for (int rank = 0; rank < ranks_ && !tables_.empty(); ++rank) {
     text += cat("rank ", rank, ": ", std::fixed, std::setprecision(1), by_rank[rank].memory / kMiB,
                 " MiB with optimizer state, ", 100 * by_rank[rank].lookups / lookups,
                 "% of the lookups\n");

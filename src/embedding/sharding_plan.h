@@ -15,14 +15,12 @@ namespace stretto::detail::embedding {
 inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 32) - 1;
 inline constexpr std::int64_t kMaxColumns = 1 << 20;
 
-enum class Pooling : std::uint8_t { kSum, kMean, kNone };
 enum class Sharding : std::uint8_t { kTable, kRow, kColumn, kReplicated };
 
 struct Table {
   std::string name;
   std::int64_t rows = 0;
   std::int64_t dim = 0;
-  Pooling pooling = Pooling::kSum;
   std::vector<std::string> features = {};
   // Empty lets the planner choose. The tables of a ShardingPlan always have one.
   std::optional<Sharding> sharding = {};
@@ -60,6 +58,11 @@ class STRETTO_API ShardingPlan {
   const Shard* shard_on(int table, int rank) const;
   // How many numbers of optimizer state a shard has.
   std::size_t state_count(const Shard& shard) const;
+  // Whether several ranks hold the whole table, and so must sum their gradients.
+  bool has_replicas(int table) const;
+  // Whether the table is cut by columns under row-wise Adagrad, which needs the squares of a whole
+  // row's gradient.
+  bool shares_squares(int table) const;
 
   // Returns a line of text for each table, and one for each rank.
   std::string describe() const;

@@ -11,34 +11,33 @@
 #include "base/errors.h"
 #include "base/machine.h"
 #include "base/numbers.h"
+#include "embedding/fork_join.h"
 
 namespace stretto::detail::embedding {
 
-Shards::Shards(const ShardingPlan& plan, int rank, float epsilon)
-    : plan_(plan), rank_(rank), epsilon_(epsilon) {
-  std::vector<Shard> held(plan.tables().size());
+Shards::Shards(const ShardingPlan& plan, int rank)
+    : plan_(plan), shards_(plan.tables().size()), update_counts_(allocate_table(shards_.size())) {
   double bytes = 0;
-  for (int t = 0; t < std::ssize(held); ++t) {
-    if (const Shard* shard = plan.shard_on(t, rank)) held[t] = *shard;
-    bytes += static_cast<double>(sizeof(float) *
-                                 (held[t].rows * held[t].columns + plan.state_count(held[t])));
+  for (int t = 0; t < std::ssize(shards_); ++t) {
+    if (const Shard* shard = plan.shard_on(t, rank)) shards_[t] = *shard;
+    bytes += static_cast<double>(
+        sizeof(float) * (shards_[t].rows * shards_[t].columns + plan.state_count(shards_[t])));
   }
   // The kernel would grant too large a mapping, and kill the process later when it is used.
   if (bytes > static_cast<double>(obtainable_bytes())) {
     throw_system_error(cat("allocate ", std::llround(bytes / kMiB), " MiB for this rank's tables"),
                        ENOMEM);
   }
-  for (const Shard& shard : held) {
+  for (const Shard& shard : shards_) {
     weights_.push_back(allocate_table(shard.rows * shard.columns));
     states_.push_back(allocate_table(plan.state_count(shard)));
-    zeros_.resize(std::max<std::size_t>(zeros_.size(), shard.columns));
   }
 }
 
 void Shards::randomise(int table, std::uint64_t seed) {
   if (weights_[table].words == 0) return;
   const Table& whole = plan_.tables()[table];
-  const Shard shard = own_shard(table);
+  const Shard shard = shards_[table];
   // This factor scales a random int32 to the range of the values.
   const auto unit =
       static_cast<float>(std::ldexp(1 / std::sqrt(static_cast<double>(whole.rows)), -31));
@@ -51,141 +50,125 @@ void Shards::randomise(int table, std::uint64_t seed) {
   }
 }
 
-auto Shards::parse_requests(const std::vector<WordBuffer>& requests,
-                            std::vector<std::size_t>& words) const
-    -> std::vector<std::vector<ReceivedRequest>> {
-  std::vector<std::vector<ReceivedRequest>> by_table(plan_.tables().size());
-  words.assign(requests.size(), 0);
-  for (int requester = 0; requester < std::ssize(requests); ++requester) {
+std::vector<WordBuffer> Shards::look_up(const std::vector<WordBuffer>& requests, Heap& heap,
+                                        int threads) const {
+  struct ReceivedRequest {
+    LookupRequest request;
+    std::size_t requester;
+    std::size_t first_word;
+  };
+  std::vector<ReceivedRequest> received;
+  std::vector<std::size_t> words(requests.size());
+  for (std::size_t requester = 0; requester < requests.size(); ++requester) {
     for (WordReader reader(requests[requester]); !reader.at_end();) {
       const LookupRequest request = LookupRequest::read(reader);
-      const int table = plan_.features()[request.feature].table;
-      by_table[table].push_back({request, requester, words[requester]});
-      words[requester] += padded(request.lengths.size() * own_shard(table).columns);
+      received.push_back({request, requester, words[requester]});
+      words[requester] += padded(request.lengths.size() * shards_[request.table].columns);
     }
   }
-  return by_table;
-}
+  // The ranks ask for many of the same rows, which stay cached if a table's requests are together.
+  std::ranges::stable_sort(received, {}, [](const ReceivedRequest& r) { return r.request.table; });
 
-std::vector<WordBuffer> Shards::look_up(const std::vector<WordBuffer>& requests, Heap& heap) const {
-  std::vector<std::size_t> words;
-  const auto by_table = parse_requests(requests, words);
   std::vector<WordBuffer> results = allocate_buffers(heap, words);
-  std::vector<const float*> rows;
-  for (int t = 0; t < std::ssize(by_table); ++t) {
-    for (const auto& [request, requester, first_word] : by_table[t]) {
-      const std::size_t width = own_shard(t).columns;
-      const float* table = weights_[t].floats();
-      rows.resize(request.ids.size());
-      std::ranges::transform(request.ids, rows.begin(),
+  ForkJoin jobs;
+  for (const ReceivedRequest& each : received) {
+    const LookupRequest& request = each.request;
+    const std::size_t width = shards_[request.table].columns;
+    const float* const table = weights_[request.table].floats();
+    float* const out = results[each.requester].floats() + each.first_word;
+    jobs.add_sums(request.lengths, width, [&, width, table, out](const SumRange& range) {
+      std::vector<const float*> rows(range.rows);
+      std::ranges::transform(request.ids.subspan(range.first_row, range.rows), rows.begin(),
                              [&](std::size_t id) { return table + id * width; });
-      kernels_.sum({request.lengths, rows,
-                    request.weights.empty() ? nullptr : request.weights.data(), width},
-                   results[requester].floats() + first_word);
-    }
+      const float* weights =
+          request.weights.empty() ? nullptr : request.weights.data() + range.first_row;
+      kernels_.sum({request.lengths.subspan(range.first_sum, range.sums), rows, weights, width},
+                   out + range.first_sum * width);
+    });
   }
+  jobs.run(threads);
   return results;
 }
 
-bool Shards::needs_grad_sync(int table) const {
-  const auto sharding = plan_.tables()[table].sharding;
-  return plan_.shards_of(table).size() > 1 &&
-         (sharding == Sharding::kReplicated ||
-          (sharding == Sharding::kColumn && plan_.rule() == Rule::kRowwiseAdagrad));
+// The caller adds the ids.
+RowUpdate Shards::update_of(int table, const UpdateSettings& settings) const {
+  RowUpdate update = {.rule = plan_.rule(),
+                      .learning_rate = static_cast<float>(settings.learning_rate),
+                      .epsilon = static_cast<float>(settings.epsilon),
+                      .table = weights_[table].floats(),
+                      .squares = states_[table].floats(),
+                      .weight_decay = static_cast<float>(settings.weight_decay)};
+  if (plan_.rule() != Rule::kAdam) return update;
+  const double count = update_counts_.floats()[table];
+  const double correction =
+      std::sqrt(1 - std::pow(settings.beta2, count)) / (1 - std::pow(settings.beta1, count));
+  update.learning_rate = static_cast<float>(settings.learning_rate * correction);
+  update.means = states_[table].floats();
+  update.squares = update.means + weights_[table].words;
+  update.mean_rate = static_cast<float>(1 - settings.beta1);
+  update.square_rate = static_cast<float>(1 - settings.beta2);
+  return update;
 }
 
-bool Shards::needs_grad_sync() const {
-  for (int t = 0; t < std::ssize(weights_); ++t) {
-    if (needs_grad_sync(t)) return true;
+std::vector<WordBuffer> Shards::write_squares(const TableGradients& gradients,
+                                              std::span<const UpdateSettings> settings,
+                                              int threads) const {
+  std::vector<std::vector<float>> squares(gradients.size());
+  ForkJoin jobs;
+  for (int table = 0; table < std::ssize(gradients); ++table) {
+    const std::optional<SparseGradient>& gradient = gradients[table];
+    if (!gradient || !plan_.shares_squares(table)) continue;
+    squares[table].resize(gradient->ids().size());
+    const auto square = [&, table, &terms = *gradient](const SumRange& range) {
+      RowUpdate update = update_of(table, settings[table]);
+      update.ids = &terms.ids()[range.first_sum];
+      kernels_.square(range.of(terms.sums()), update, &squares[table][range.first_sum]);
+    };
+    jobs.add_sums(gradient->sums().lengths, gradient->width(), square);
   }
-  return false;
-}
-
-std::vector<WordBuffer> Shards::update(const std::vector<WordBuffer>& requests,
-                                       const std::vector<WordBuffer>& gradients,
-                                       PendingUpdate& pending) {
-  std::vector<std::size_t> words;
-  const auto by_table = parse_requests(requests, words);
-  std::vector<WordWriter> writers(requests.size());
-  for (int t = 0; t < std::ssize(by_table); ++t) {
-    if (weights_[t].words == 0) continue;
-    const std::size_t width = own_shard(t).columns;
-    SparseGradient gradient(own_shard(t).rows, width);
-    for (const auto& [request, requester, first_word] : by_table[t]) {
-      const bool sent = gradients[requester].words > 0;
-      const float* row = sent ? gradients[requester].floats() + first_word : zeros_.data();
-      std::size_t i = 0;
-      for (const std::uint32_t length : request.lengths) {
-        for (const std::size_t end = i + length; i < end; ++i) {
-          gradient.add(request.ids[i], row,
-                       request.weights.empty() || !sent ? 1 : request.weights[i]);
-        }
-        if (sent) row += width;
-      }
-    }
-    gradient.group();
-    if (needs_grad_sync(t)) {
-      write_sync_data(t, gradient, writers);
-      pending.by_table.emplace(t, std::move(gradient));
-    } else {
-      apply(t, gradient, pending.learning_rate, nullptr);
-    }
-  }
-  std::vector<WordBuffer> sync_data;
-  sync_data.reserve(writers.size());
-  for (WordWriter& writer : writers) sync_data.push_back(std::move(writer).finish());
-  return sync_data;
-}
-
-void Shards::write_sync_data(int table, const SparseGradient& gradient,
-                             std::vector<WordWriter>& writers) const {
-  const bool replicated = plan_.tables()[table].sharding == Sharding::kReplicated;
-  std::vector<float> numbers(gradient.ids().size() * (replicated ? own_shard(table).columns : 1));
-  if (replicated) {
-    kernels_.sum(gradient.sums(), numbers.data());
-  } else {
-    kernels_.square(gradient.sums(), numbers.data());
-  }
-  for (const Shard& shard : plan_.shards_of(table)) {
-    WordWriter& writer = writers[shard.rank];
-    if (replicated) {
-      writer.append(gradient.ids().size());
-      writer.append(std::span(gradient.ids()));
-    }
-    writer.append(std::span<const float>(numbers));
-  }
-}
-
-void Shards::finish_update(const PendingUpdate& pending, const std::vector<WordBuffer>& sync_data) {
-  std::vector<WordReader> readers(sync_data.begin(), sync_data.end());
-  for (const auto& [table, gradient] : pending.by_table) {
-    const Table& whole = plan_.tables()[table];
-    if (whole.sharding == Sharding::kReplicated) {
-      SparseGradient total(whole.rows, whole.dim);
-      for (WordReader& reader : readers) {
-        for (const std::uint32_t id : reader.take<std::uint32_t>(reader.take_number())) {
-          total.add(id, reader.take<float>(whole.dim).data(), 1);
-        }
-      }
-      total.group();
-      apply(table, total, pending.learning_rate, nullptr);
-      continue;
-    }
-    // All column shards got the same ids, so their sums of squares are for the same rows.
-    std::vector<float> squares(gradient.ids().size());
+  jobs.run(threads);
+  std::vector<WordWriter> writers(plan_.ranks());
+  for (int table = 0; table < std::ssize(gradients); ++table) {
     for (const Shard& shard : plan_.shards_of(table)) {
-      const auto part = readers[shard.rank].take<float>(squares.size());
-      std::ranges::transform(squares, part, squares.begin(), std::plus());
+      writers[shard.rank].append(std::span<const float>(squares[table]));
     }
-    for (float& square : squares) square /= static_cast<float>(whole.dim);
-    apply(table, gradient, pending.learning_rate, squares.data());
   }
+  return finish_all(std::move(writers));
 }
 
-void Shards::apply(int table, const SparseGradient& gradient, float learning_rate,
-                   const float* mean_squares) {
-  kernels_.update(gradient.sums(), {plan_.rule(), learning_rate, epsilon_, weights_[table].floats(),
-                                    states_[table].floats(), gradient.ids().data(), mean_squares});
+// All column shards got the same ids, so their sums of squares are for the same rows.
+std::vector<float> Shards::read_mean_squares(int table, std::size_t rows,
+                                             std::vector<WordReader>& readers) const {
+  std::vector<float> squares(rows);
+  for (const Shard& shard : plan_.shards_of(table)) {
+    const auto part = readers[shard.rank].take<float>(rows);
+    std::ranges::transform(squares, part, squares.begin(), std::plus());
+  }
+  for (float& square : squares) square /= static_cast<float>(plan_.tables()[table].dim);
+  return squares;
+}
+
+void Shards::update(const TableGradients& gradients, std::span<const UpdateSettings> settings,
+                    const std::vector<WordBuffer>& squares, int threads) {
+  std::vector<WordReader> readers(squares.begin(), squares.end());
+  std::vector<std::vector<float>> mean_squares(gradients.size());
+  ForkJoin jobs;
+  for (int table = 0; table < std::ssize(gradients); ++table) {
+    const std::optional<SparseGradient>& gradient = gradients[table];
+    if (!gradient) continue;
+    update_counts_.floats()[table] += 1;
+    if (plan_.shares_squares(table)) {
+      mean_squares[table] = read_mean_squares(table, gradient->ids().size(), readers);
+    }
+    const auto apply = [&, table, &terms = *gradient](const SumRange& range) {
+      RowUpdate update = update_of(table, settings[table]);
+      update.ids = &terms.ids()[range.first_sum];
+      if (plan_.shares_squares(table)) update.mean_squares = &mean_squares[table][range.first_sum];
+      kernels_.update(range.of(terms.sums()), update);
+    };
+    jobs.add_sums(gradient->sums().lengths, gradient->width(), apply);
+  }
+  jobs.run(threads);
 }
 
 }  // namespace stretto::detail::embedding

@@ -2,70 +2,67 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <span>
 #include <vector>
 
 #include "embedding/lookup_request.h"
 #include "embedding/sharding_plan.h"
 #include "embedding/sparse_gradient.h"
+#include "stretto/export.h"
 
 namespace stretto::detail::embedding {
 
+// The optimizer's settings for one table. A rule reads only those that it has.
+struct UpdateSettings {
+  double learning_rate = 0;
+  double weight_decay = 0;
+  double epsilon = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+};
+
 // This rank's shard of every table. It serves lookup requests, and applies gradients. Every list of
 // buffers here has one for each rank.
-class Shards {
+class STRETTO_API Shards {
  public:
-  // The state of an update between `update` and `finish_update`. It points into the gradients'
-  // buffers, which must outlive it.
-  struct PendingUpdate {
-    float learning_rate = 0;
-    std::map<int, SparseGradient> by_table = {};
-  };
+  Shards(const ShardingPlan& plan, int rank);
 
-  Shards(const ShardingPlan& plan, int rank, float epsilon);
-
-  // These buffers are empty if this rank has no shard of the table.
+  std::size_t size() const { return shards_.size(); }
+  // The shard and its buffers are empty if this rank has no part of the table.
+  const Shard& operator[](std::size_t table) const { return shards_[table]; }
   const WordBuffer& weights(int table) const { return weights_[table]; }
+  // Adam has its means of the gradients first, and then those of the squares.
   const WordBuffer& state(int table) const { return states_[table]; }
+  // One float, which counts the table's updates on every rank.
+  WordBuffer update_count(int table) const { return update_counts_.slice(table, 1); }
+
   // Fills the shard with values that are uniform within 1 / sqrt(rows) of zero. Each value depends
   // only on the seed and on its row and column in the whole table.
   void randomise(int table, std::uint64_t seed);
 
-  std::vector<WordBuffer> look_up(const std::vector<WordBuffer>& requests, Heap& heap) const;
+  std::vector<WordBuffer> look_up(const std::vector<WordBuffer>& requests, Heap& heap,
+                                  int threads) const;
 
-  // Whether an update needs a second exchange, and then `finish_update`. In that exchange replicas
-  // send their summed gradients, and column shards under row-wise Adagrad their sums of squares.
-  bool needs_grad_sync() const;
-  // Updates the tables that need no second exchange, and returns the buffers to send in that
-  // exchange for the others. An empty buffer of gradients stands for zeros.
-  std::vector<WordBuffer> update(const std::vector<WordBuffer>& requests,
-                                 const std::vector<WordBuffer>& gradients, PendingUpdate& pending);
-  void finish_update(const PendingUpdate& pending, const std::vector<WordBuffer>& sync_data);
+  // Returns the sums of squares that the column shards of a table send to each other before an
+  // update: see ShardingPlan::shares_squares.
+  std::vector<WordBuffer> write_squares(const TableGradients& gradients,
+                                        std::span<const UpdateSettings> settings,
+                                        int threads) const;
+  // `squares` is what the ranks have sent of `write_squares`, or empty if no table needs that.
+  void update(const TableGradients& gradients, std::span<const UpdateSettings> settings,
+              const std::vector<WordBuffer>& squares, int threads);
 
  private:
-  struct ReceivedRequest {
-    LookupRequest request;
-    int requester;
-    std::size_t first_word;
-  };
-
-  bool needs_grad_sync(int table) const;
-  const Shard& own_shard(int table) const { return *plan_.shard_on(table, rank_); }
-  // Returns the requests by table, and sets `words` to the size of each requester's results.
-  std::vector<std::vector<ReceivedRequest>> parse_requests(const std::vector<WordBuffer>& requests,
-                                                           std::vector<std::size_t>& words) const;
-  void write_sync_data(int table, const SparseGradient& gradient,
-                       std::vector<WordWriter>& writers) const;
-  void apply(int table, const SparseGradient& gradient, float learning_rate,
-             const float* mean_squares);
+  RowUpdate update_of(int table, const UpdateSettings& settings) const;
+  std::vector<float> read_mean_squares(int table, std::size_t rows,
+                                       std::vector<WordReader>& readers) const;
 
   const ShardingPlan& plan_;
-  int rank_;
-  float epsilon_;
   const RowKernels& kernels_ = row_kernels()[0];
+  std::vector<Shard> shards_;
   std::vector<WordBuffer> weights_;
   std::vector<WordBuffer> states_;
-  std::vector<float> zeros_;
+  WordBuffer update_counts_;
 };
 
 }  // namespace stretto::detail::embedding

@@ -1,5 +1,6 @@
 #include "embedding/sparse_gradient.h"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 
@@ -14,9 +15,10 @@ void SparseGradient::group() {
   const auto bits =
       static_cast<std::size_t>(std::bit_width(static_cast<std::uint64_t>(row_count_)));
   const std::size_t digit_bits = divide_up(bits, divide_up(bits, 11));
-  std::vector<Term> sorted(terms_.size());
+  const bool is_sorted = std::ranges::is_sorted(terms_, {}, &Term::id);
+  std::vector<Term> sorted(is_sorted ? 0 : terms_.size());
   std::vector<std::size_t> starts;
-  for (std::size_t shift = 0; shift < bits; shift += digit_bits) {
+  for (std::size_t shift = 0; shift < bits && !is_sorted; shift += digit_bits) {
     const auto digit = [&](const Term& term) {
       return (term.id >> shift) & ((1U << digit_bits) - 1);
     };
@@ -42,7 +44,7 @@ void SparseGradient::group() {
   }
   ids_.resize(row + 1);
   lengths_.resize(row + 1);
-  terms_ = {};
+  terms_ = std::vector<Term>();  // Unlike `clear`, this frees the memory.
 }
 
 }  // namespace stretto::detail::embedding

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kernels/rows.h"
@@ -14,6 +15,9 @@ class SparseGradient {
  public:
   SparseGradient(std::int64_t rows, std::size_t width) : row_count_(rows), width_(width) {}
 
+  std::size_t width() const { return width_; }
+
+  void reserve(std::size_t terms) { terms_.reserve(terms); }
   void add(std::uint32_t id, const float* gradient, float weight) {
     terms_.push_back({id, weight, gradient});
   }
@@ -39,5 +43,9 @@ class SparseGradient {
   std::vector<const float*> gradients_;
   std::vector<float> weights_;
 };
+
+// The gradients of this rank's shards, by table. A table that has a gradient on any rank has one
+// here, which may have no rows.
+using TableGradients = std::vector<std::optional<SparseGradient>>;
 
 }  // namespace stretto::detail::embedding

@@ -39,10 +39,12 @@ WordBuffer allocate_table(std::size_t words);
 
 class WordWriter {
  public:
-  template <class Word>
-  void append(std::span<const Word> words) {
-    static_assert(sizeof(Word) == sizeof(float));
-    const auto bytes = std::as_bytes(words);
+  std::size_t words() const { return bytes_.size() / sizeof(float); }
+
+  template <class Value>
+  void append(std::span<const Value> values) {
+    static_assert(sizeof(Value) % sizeof(float) == 0);
+    const auto bytes = std::as_bytes(values);
     bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
   }
   void append(std::size_t number) {
@@ -59,25 +61,35 @@ class WordWriter {
   std::vector<std::byte> bytes_;
 };
 
+// Finishes one writer for each rank.
+inline std::vector<WordBuffer> finish_all(std::vector<WordWriter> writers) {
+  std::vector<WordBuffer> buffers;
+  buffers.reserve(writers.size());
+  for (WordWriter& writer : writers) buffers.push_back(std::move(writer).finish());
+  return buffers;
+}
+
 // Reads what a WordWriter wrote.
 class WordReader {
  public:
-  explicit WordReader(const WordBuffer& buffer) : next_(buffer.data), left_(buffer.words) {}
+  explicit WordReader(const WordBuffer& buffer) : data_(buffer.floats()), words_(buffer.words) {}
 
-  bool at_end() const { return left_ == 0; }
+  bool at_end() const { return position_ == words_; }
+  std::size_t position() const { return position_; }
 
-  template <class Word>
-  std::span<const Word> take(std::size_t count) {
-    const std::span words(reinterpret_cast<const Word*>(next_), count);
-    next_ += count * sizeof(Word);
-    left_ -= count;
-    return words;
+  // The writer must have put values of eight bytes at an even position.
+  template <class Value>
+  std::span<const Value> take(std::size_t count) {
+    const std::span values(reinterpret_cast<const Value*>(data_ + position_), count);
+    position_ += values.size_bytes() / sizeof(float);
+    return values;
   }
   std::uint32_t take_number() { return take<std::uint32_t>(1)[0]; }
 
  private:
-  const std::byte* next_;
-  std::size_t left_;
+  const float* data_;
+  std::size_t words_;
+  std::size_t position_ = 0;
 };
 
 }  // namespace stretto::detail::embedding

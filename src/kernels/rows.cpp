@@ -95,60 +95,106 @@ std::vector<float> padded_row(std::size_t width) {
   return std::vector<float>((width + kLineFloats - 1) / kLineFloats * kLineFloats);
 }
 
-// row -= rate * gradient, divided by the root of the element's own state if there is one.
+// Calls `step(d, column)` for vectors that together make up a row.
+template <class Step>
+HWY_INLINE void for_each_vector(std::size_t width, Step step) {
+  std::size_t at = 0;
+  for (; at + hn::Lanes(Wide()) <= width; at += hn::Lanes(Wide())) step(Wide(), at);
+  for (; at < width; ++at) step(Single(), at);
+}
+
+// row += factor * other
+HWY_INLINE void add_scaled(float* row, float factor, const float* other, std::size_t width) {
+  for_each_vector(width, [&](auto d, std::size_t at) HWY_ATTR {
+    const auto change = hn::Mul(hn::Set(d, factor), hn::LoadU(d, other + at));
+    hn::StoreU(hn::Add(hn::LoadU(d, row + at), change), d, row + at);
+  });
+}
+
+// Moves a running mean towards `value`, and returns the new mean.
 template <class D>
-HWY_INLINE std::size_t step_columns(D d, float* row, float* state, const float* gradient,
-                                    float rate, float epsilon, std::size_t at, std::size_t width) {
-  for (; at + hn::Lanes(d) <= width; at += hn::Lanes(d)) {
-    auto change = hn::LoadU(d, gradient + at);
-    if (state != nullptr) {
-      const auto squares = hn::Add(hn::LoadU(d, state + at), hn::Mul(change, change));
-      hn::StoreU(squares, d, state + at);
-      change = hn::Div(change, hn::Add(hn::Sqrt(squares), hn::Set(d, epsilon)));
+HWY_INLINE hn::Vec<D> move_mean(D d, float* mean, hn::Vec<D> value, float rate) {
+  const auto old = hn::LoadU(d, mean);
+  const auto moved = hn::Add(old, hn::Mul(hn::Sub(value, old), hn::Set(d, rate)));
+  hn::StoreU(moved, d, mean);
+  return moved;
+}
+
+// Turns the gradient of the row that starts at `first` into the direction of Adagrad or Adam.
+HWY_INLINE void normalise(float* gradient, const RowUpdate& update, std::size_t first,
+                          std::size_t width) {
+  for_each_vector(width, [&](auto d, std::size_t at) HWY_ATTR {
+    auto direction = hn::LoadU(d, gradient + at);
+    auto squares = hn::Mul(direction, direction);
+    if (update.rule == Rule::kAdam) {
+      direction = move_mean(d, update.means + first + at, direction, update.mean_rate);
+      squares = move_mean(d, update.squares + first + at, squares, update.square_rate);
+    } else {
+      squares = hn::Add(hn::LoadU(d, update.squares + first + at), squares);
+      hn::StoreU(squares, d, update.squares + first + at);
     }
-    hn::StoreU(hn::Sub(hn::LoadU(d, row + at), hn::Mul(hn::Set(d, rate), change)), d, row + at);
-  }
-  return at;
+    const auto root = hn::Add(hn::Sqrt(squares), hn::Set(d, update.epsilon));
+    hn::StoreU(hn::Div(direction, root), d, gradient + at);
+  });
+}
+
+HWY_INLINE void add_weight_decay(float* gradient, const RowUpdate& update, std::size_t id,
+                                 std::size_t width) {
+  if (update.weight_decay == 0) return;
+  add_scaled(gradient, update.weight_decay, update.table + id * width, width);
 }
 
 void sum_rows(const RowSums& sums, float* out) {
   for_each_sum(sums, out, sums.width, [](std::size_t) HWY_ATTR {});
 }
 
-void square_rows(const RowSums& sums, float* out) {
-  std::vector<float> row = padded_row(sums.width);
-  for_each_sum(sums, row.data(), 0, [&](std::size_t b) HWY_ATTR { out[b] = sum_of_squares(row); });
+bool scale_row(const float* row, std::size_t width, float factor, float* out) {
+  bool is_finite = true;
+  for_each_vector(width, [&](auto d, std::size_t at) HWY_ATTR {
+    const auto values = hn::LoadU(d, row + at);
+    is_finite &= hn::AllTrue(d, hn::Lt(hn::Abs(values), hn::Inf(d)));
+    hn::StoreU(hn::Mul(values, hn::Set(d, factor)), d, out + at);
+  });
+  return is_finite;
 }
 
-void update_rows(const RowSums& gradients, const RowUpdate& update) {
+void square_rows(const RowSums& gradients, const RowUpdate& update, float* out) {
+  std::vector<float> gradient = padded_row(gradients.width);
+  for_each_sum(gradients, gradient.data(), 0, [&](std::size_t b) HWY_ATTR {
+    add_weight_decay(gradient.data(), update, update.ids[b], gradients.width);
+    out[b] = sum_of_squares(gradient);
+  });
+}
+
+void update_rows(const RowSums& gradients, const RowUpdate& given) {
+  const RowUpdate update = given;  // No store to the table can change a copy.
   const std::size_t width = gradients.width;
-  const bool by_element = update.rule == Rule::kAdagrad;
+  const bool by_element = update.rule == Rule::kAdagrad || update.rule == Rule::kAdam;
   const bool by_row = update.rule == Rule::kRowwiseAdagrad;
   std::vector<float> gradient = padded_row(width);
   for_each_sum(gradients, gradient.data(), 0, [&](std::size_t b) HWY_ATTR {
     if (b + kRowsAhead < gradients.lengths.size()) {
       const std::size_t ahead = update.ids[b + kRowsAhead];
       prefetch_row(update.table + ahead * width, width);
-      if (by_element) prefetch_row(update.state + ahead * width, width);
-      if (by_row) __builtin_prefetch(update.state + ahead);
+      if (by_element) prefetch_row(update.squares + ahead * width, width);
+      if (update.rule == Rule::kAdam) prefetch_row(update.means + ahead * width, width);
+      if (by_row) __builtin_prefetch(update.squares + ahead);
     }
     const std::size_t id = update.ids[b];
+    add_weight_decay(gradient.data(), update, id, width);
     float rate = update.learning_rate;
     if (by_row) {
-      update.state[id] += update.mean_squares != nullptr
-                              ? update.mean_squares[b]
-                              : sum_of_squares(gradient) / static_cast<float>(width);
-      rate /= std::sqrt(update.state[id]) + update.epsilon;
+      update.squares[id] += update.mean_squares != nullptr
+                                ? update.mean_squares[b]
+                                : sum_of_squares(gradient) / static_cast<float>(width);
+      rate /= std::sqrt(update.squares[id]) + update.epsilon;
     }
-    float* row = update.table + id * width;
-    float* state = by_element ? update.state + id * width : nullptr;
-    const std::size_t at =
-        step_columns(Wide(), row, state, gradient.data(), rate, update.epsilon, 0, width);
-    step_columns(Single(), row, state, gradient.data(), rate, update.epsilon, at, width);
+    if (by_element) normalise(gradient.data(), update, id * width, width);
+    add_scaled(update.table + id * width, -rate, gradient.data(), width);
   });
 }
 
-[[maybe_unused]] constexpr RowKernels kRowKernels = {sum_rows, square_rows, update_rows};
+[[maybe_unused]] constexpr RowKernels kRowKernels = {sum_rows, scale_row, square_rows, update_rows};
 
 }  // namespace
 }  // namespace stretto::detail::HWY_NAMESPACE

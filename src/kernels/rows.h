@@ -15,24 +15,32 @@ struct RowSums {
   std::size_t width = 0;
 };
 
-enum class Rule : std::uint8_t { kSgd, kAdagrad, kRowwiseAdagrad };
+enum class Rule : std::uint8_t { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
 
 // Sum b is the gradient of the table's row ids[b].
 struct RowUpdate {
   Rule rule = Rule::kSgd;
-  float learning_rate = 0;
+  float learning_rate = 0;  // For Adam, it includes the correction of the bias.
   float epsilon = 0;
   float* table = nullptr;
-  float* state = nullptr;  // Adagrad's sums: one for each weight, or each row if row-wise.
+  // Adagrad's sums, or Adam's means, of squares: one for each weight, or each row if row-wise.
+  float* squares = nullptr;
   const std::uint32_t* ids = nullptr;
   // For row-wise Adagrad on a part of the columns: each whole gradient's mean square.
   const float* mean_squares = nullptr;
+  float weight_decay = 0;  // This times the row is added to its gradient.
+  // Adam's means of the gradients, and 1 - beta for those and for the squares.
+  float* means = nullptr;
+  float mean_rate = 0;
+  float square_rate = 0;
 };
 
 struct RowKernels {
   void (*sum)(const RowSums& sums, float* out);
-  // For each sum, writes the sum of the squares of its elements.
-  void (*square)(const RowSums& sums, float* out);
+  // Copies one row times a factor, and returns whether all of its numbers were finite.
+  bool (*scale)(const float* row, std::size_t width, float factor, float* out);
+  // Writes the sum of the squares of each gradient, after the update's weight decay.
+  void (*square)(const RowSums& gradients, const RowUpdate& update, float* out);
   void (*update)(const RowSums& gradients, const RowUpdate& update);
 };
 

@@ -70,6 +70,10 @@ def test_torchrec_gives_the_losses_of_gloo(tmp_path):
                 assert ours["losses"][sharding, "equal"][0] == pytest.approx(ours["unsharded"])
 
 
+def test_sharded_bags_go_on_from_a_checkpoint_of_torchrecs(tmp_path):
+    output_of(*TORCHRUN, "--nproc-per-node=2", HERE / "torchrec_checkpoint.py", tmp_path)
+
+
 def test_torchft_goes_on_without_a_replica_and_takes_it_back(tmp_path):
     try:
         with namespaces.hosts(1) as (host,):

@@ -1,5 +1,6 @@
 #include "embedding/bags.h"
 
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -26,6 +27,10 @@ TEST(EmbeddingPlan, CutsOnlyTheTableThatNoRankCouldBalance) {
   EXPECT_THAT(whole_tables, Each(2));
 }
 
+std::shared_ptr<detail::Communicator> communicator_of(Rank& rank) {
+  return {&detail::GroupAccess::communicator(rank.group), [](detail::Communicator*) {}};
+}
+
 // Tables start at zero and gradients are whole numbers, so every value is exact. Each lookup is
 // queued `staleness` updates early, while ranks sleep at random and rank 1 skips some backwards.
 void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
@@ -49,14 +54,13 @@ void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
     }
   }
 
-  const em::Table table = {"t", kRows, kDim, em::Pooling::kNone, {"t"}, sharding};
-  const std::shared_ptr<detail::Communicator> group(&detail::GroupAccess::communicator(rank.group),
-                                                    [](detail::Communicator*) {});
-  em::Bags bags(group, em::ShardingPlan({table}, detail::Rule::kSgd, size), "tables", 0);
+  const em::Table table = {"t", kRows, kDim, {"t"}, sharding};
+  em::Bags bags(communicator_of(rank), em::ShardingPlan({table}, detail::Rule::kSgd, size),
+                "tables", em::UpdateTime::kBackward);
   const auto send = [&](int step) {
     const auto ids = ids_of(step, rank.rank);
     const std::vector<std::int64_t> lengths = {std::ssize(ids)};
-    auto handle = bags.send({{{ids, lengths}}}, true);
+    auto handle = bags.send({{{{.pooling = em::Pooling::kNone}, ids, lengths}}}, true);
     if (staleness == 1) bags.look_up(handle);
     return handle;
   };
@@ -66,7 +70,8 @@ void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
   for (int step = 0; step < kSteps; ++step) {
     bags.send_empty_gradient();
     const auto handle = std::exchange(next, send(step + 1));
-    bags.forward(handle, true);
+    bags.forward(handle);
+    bags.expect_gradient();
     std::this_thread::sleep_for(std::chrono::microseconds(delays() % 500));
     const em::WordBuffer output = bags.outputs(*handle)[0];
     Floats expected;
@@ -74,7 +79,8 @@ void train_against_a_model(Rank& rank, em::Sharding sharding, int staleness) {
       expected.insert(expected.end(), kDim, after[std::max(step - staleness, 0)][id]);
     }
     EXPECT_EQ(Floats(output.floats(), output.floats() + output.words), expected) << step;
-    if (!skips(step, rank.rank)) bags.backward(handle, {{{gradient.data(), 0}}}, 1);
+    if (!skips(step, rank.rank))
+      bags.backward({handle->gradient(0, gradient.data(), 0)}, {{.learning_rate = 1}});
   }
   bags.ranks_without_batch(*next);
   bags.flush();
@@ -88,6 +94,37 @@ TEST(EmbeddingBags, LookupsSeeExactlyTheUpdatesIssuedBeforeThem) {
                 [&](Rank& rank) { train_against_a_model(rank, sharding, staleness); });
     }
   }
+}
+
+// Rank r looks up the rows from r on, and gives each the gradient `size`, which is 1 after the
+// division by the ranks. The batch is large enough for three threads.
+TEST(EmbeddingBags, ThreadsAccumulateAndStepLikeOne) {
+  constexpr int kRows = 9000;
+  constexpr int kDim = 128;
+  run_ranks({.size = 2}, [&](Rank& rank) {
+    const em::Table table = {"t", kRows, kDim, {"t"}, em::Sharding::kColumn};
+    em::Bags bags(communicator_of(rank), em::ShardingPlan({table}, detail::Rule::kSgd, 2), "tables",
+                  em::UpdateTime::kStep);
+    bags.set_threads(3);
+    std::vector<std::int64_t> ids(kRows - rank.rank);
+    std::iota(ids.begin(), ids.end(), rank.rank);
+    const std::vector<std::int64_t> lengths = {std::ssize(ids)};
+    const auto look_up = [&] {
+      auto handle = bags.send({{{{.pooling = em::Pooling::kNone}, ids, lengths}}}, false);
+      bags.forward(handle);
+      return handle;
+    };
+    const Floats gradient(kDim, 2);
+    for (int i = 0; i < 2; ++i) bags.backward({look_up()->gradient(0, gradient.data(), 0)}, {});
+    EXPECT_EQ(bags.gradient_norms({0}, 1)[0], (4 * kRows - 2) * kDim);
+    bags.scale_gradients({0}, 0.5);
+    bags.step(std::vector<em::UpdateSettings>{{.learning_rate = 3}});
+    const em::WordBuffer rows = bags.outputs(*look_up())[0];
+    Floats expected(rows.words, -6);
+    if (rank.rank == 0) std::fill_n(expected.begin(), kDim, -3);
+    EXPECT_TRUE(std::ranges::equal(std::span(rows.floats(), rows.words), expected));
+    bags.flush();
+  });
 }
 
 }  // namespace

@@ -101,15 +101,16 @@ def test_modules_may_be_reached_in_any_order_or_left_unused():
         model.check_weights(bags)
 
 
+@pytest.mark.parametrize("rule", RULES)
 @on_ranks(2)
-def test_two_forwards_before_one_backward_are_two_updates():
-    tables = make_tables("mixed")
-    bags = embedding.ShardedBags(tables, optimizer=RULES[0])
-    model = Unsharded(bags, tables, RULES[0])
-    first = model.weights
-    sum(loss_of(bags(make_batch(tables, step, dist.get_rank()))) for step in (1, 3)).backward()
-    for step in (3, 1):
-        model.update(all_batches(tables, step), first)
+def test_one_backward_is_one_update_whichever_lookups_it_reaches(rule):
+    tables, rank = make_tables("mixed"), dist.get_rank()
+    bags = embedding.ShardedBags(tables, optimizer=rule)
+    model = Unsharded(bags, tables, rule)
+    losses = {step: loss_of(bags(make_batch(tables, step, rank))) for step in (1, 3, 4)}
+    used = [(1, 3), (3, 4)]
+    sum(losses[step] for step in used[rank]).backward()
+    model.update([make_batch(tables, step, r) for r in range(2) for step in used[r]])
     model.check_weights(bags)
 
 
@@ -119,6 +120,7 @@ def test_two_forwards_before_one_backward_are_two_updates():
         (([41], [1]), 'feature "again" has the id 41, but table "sum" has rows 0 to 40'),
         (([-1], [1]), "has the id -1"),
         (([1, 2], [1, 2]), "has lengths that add up to 3, but 2 ids"),
+        (([1, 2], [0, 1]), "if these are offsets, pass their differences"),
         (([1], [2, -1]), "has the negative length -1"),
         (([1], [1], [1.0, 2.0]), "has 2 weights, but 1 ids"),
         (([1.0], [1]), "needs its ids as a vector of integers"),
@@ -138,6 +140,19 @@ def test_a_bad_batch_raises_on_every_rank_and_changes_nothing(feature, words):
     loss_of(bags(batch)).backward()
     model.update(all_batches(tables, 1))
     model.check_weights(bags)
+
+
+@on_ranks(2)
+def test_a_rank_that_reads_no_output_of_a_bad_batch_raises_at_its_next_call():
+    table = embedding.Table("t", rows=2, dim=1, init=torch.zeros(2, 1))
+    bags = embedding.ShardedBags([table], optimizer=embedding.SGD(2))
+    good, bad = ({"t": (torch.tensor([number]), torch.tensor([1]))} for number in (1, 99))
+    pooled = bags(bad)
+    with pytest.raises(ValueError, match="has the id 99"):
+        pooled["t"] if dist.get_rank() == 0 else bags(good)
+    for _ in range(2 - dist.get_rank()):
+        bags(good)["t"].sum().backward()
+    assert bags.full_weight("t").tolist() == [[0], [-3]]
 
 
 @on_ranks(2)

@@ -1,6 +1,5 @@
-"""Prefetching, ragged loaders and checkpoints."""
+"""Prefetching, and training loops with ragged loaders."""
 
-import itertools
 import random
 import time
 
@@ -13,12 +12,11 @@ from embedding_model import (
     Unsharded,
     all_batches,
     all_weights,
-    assert_close,
     loss_of,
     make_batch,
     make_tables,
 )
-from ranks import on_ranks, run_ranks
+from ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
@@ -143,28 +141,3 @@ def test_five_batches_against_three_with_ddp_a_scheduler_and_a_checkpoint(tmp_pa
         return torch.cat([*weights, model.scale.detach()[None]])
 
     assert torch.equal(train(0, False), train(1, True))
-
-
-@pytest.mark.parametrize("rule", RULES[1:])
-def test_a_checkpoint_loads_into_another_world_size_and_plan(tmp_path, rule):
-    def step(bags):
-        """The same whatever the size, since every rank has one batch."""
-        loss_of(bags(make_batch(TABLES, 1, 0))).backward()
-        return all_weights(bags, TABLES)
-
-    def save(rank, size):
-        for sharding in ("mixed", "column"):
-            bags = embedding.ShardedBags(make_tables(sharding), optimizer=rule)
-            step(bags)
-            assert {*bags.state_dict()} >= {"embedding_bags.sum.weight", "embeddings.none.weight"}
-            dcp.save({"bags": bags, "optimizer": bags.optimizer}, checkpoint_id=tmp_path / sharding)
-            torch.save(step(bags), tmp_path / f"{sharding}{rank}.pt")
-
-    def load(rank, size):
-        for saved, sharding in itertools.product(("mixed", "column"), ("row", "column", None)):
-            bags = embedding.ShardedBags(make_tables(sharding), optimizer=type(rule)(9, eps=1e-3))
-            dcp.load({"bags": bags, "optimizer": bags.optimizer}, checkpoint_id=tmp_path / saved)
-            assert_close(step(bags), torch.load(tmp_path / f"{saved}0.pt"))
-
-    run_ranks(2, save)
-    run_ranks(3, load)

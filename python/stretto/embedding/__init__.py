@@ -2,6 +2,18 @@
 
 from ._bags import ShardedBags
 from ._prefetch import prefetch
-from ._tables import SGD, Adagrad, RowwiseAdagrad, Table
+from ._rules import SGD, Adagrad, Adam, RowwiseAdagrad
+from ._shard import shard, unshard
+from ._tables import Table
 
-__all__ = ["SGD", "Adagrad", "RowwiseAdagrad", "ShardedBags", "Table", "prefetch"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "RowwiseAdagrad",
+    "ShardedBags",
+    "Table",
+    "prefetch",
+    "shard",
+    "unshard",
+]

@@ -1,6 +1,6 @@
 """Moves one module's ids, outputs and gradients between the host and a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,21 @@ from torch import Tensor
 from .. import _adapter
 
 
-def is_accelerator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
+@dataclass(frozen=True)
+class OutputFormat:
+    """Where a module's outputs go, and their dtype. The tables stay float32, and on the CPU."""
+
+    device: torch.device | None = None  # It is None unless the module has been moved to a GPU.
+    dtype: torch.dtype = torch.float32
+
+    @staticmethod
+    def of(tensor: Tensor) -> "OutputFormat":
+        is_on_host = tensor.is_cpu or tensor.is_meta
+        return OutputFormat(None if is_on_host else tensor.device, tensor.dtype)
+
+    def after(self, convert: Callable[[Tensor], Tensor]) -> "OutputFormat":
+        """`to`, `cuda` and `half` show a module only what they do to a tensor."""
+        return self.of(convert(torch.empty(0, device=self.device or "cpu", dtype=self.dtype)))
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:
@@ -71,3 +84,8 @@ class DeviceCopies:
                 target.copy_(_pinned_like(tensor).copy_(tensor), non_blocking=True)
         self._current().wait_stream(self._stream)
         return reserved.tensors
+
+
+class CopiesByDevice(dict[torch.device, DeviceCopies]):
+    def __missing__(self, device: torch.device) -> DeviceCopies:
+        return self.setdefault(device, DeviceCopies(device))

@@ -1,59 +1,15 @@
-"""Turns a batch's features into the engine's input, and its output into tensors."""
+"""The features that a ShardedBags takes, and the outputs that it gives."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _core
-from ._device import DeviceCopies
+from ._device import CopiesByDevice
+from ._inputs import Input, batch_of, bring_to_host, vector
 from ._tables import Table
-
-
-def tensor_of(buffer: _core.WordBuffer, *shape: int) -> Tensor:
-    """A tensor that shares the buffer's memory. A size of -1 is inferred."""
-    if buffer.words == 0:
-        return torch.empty([max(size, 0) for size in shape], dtype=torch.float32)
-    tensor = torch.frombuffer(buffer, dtype=torch.float32)
-    return tensor.resize_([buffer.words // shape[-1] if size < 0 else size for size in shape])
-
-
-@dataclass
-class _Feature:
-    ids: Tensor
-    lengths: Tensor
-    weights: Tensor | None
-    # Weights that need a gradient are applied by autograd, to unpooled rows.
-    learned: Tensor | None
-
-
-def _vector(value: object, what: str, dtype: torch.dtype) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise ValueError(f"has a {type(value).__name__} as its {what}, not a tensor")
-    fits = value.is_floating_point() == dtype.is_floating_point and value.dtype != torch.bool
-    if value.dim() != 1 or value.is_meta or not (fits or value.numel() == 0):
-        kind = "floats" if dtype.is_floating_point else "integers"
-        raise ValueError(
-            f"needs its {what} as a vector of {kind}, but has {value.dtype}"
-            f"{[*value.shape]} on {value.device}"
-        )
-    return value.to(dtype).contiguous()
-
-
-def _feature(value: Any) -> _Feature:
-    if hasattr(value, "weights_or_none"):  # TorchRec's JaggedTensor.
-        value = value.values(), value.lengths(), value.weights_or_none()
-    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
-        raise ValueError("is missing" if value is None else "must be (ids, lengths[, weights])")
-    ids, lengths = _vector(value[0], "ids", torch.int64), _vector(value[1], "lengths", torch.int64)
-    if len(value) == 2 or value[2] is None:
-        return _Feature(ids, lengths, None, None)
-    weights = _vector(value[2], "weights", torch.float32)
-    if weights.requires_grad and torch.is_grad_enabled() and len(weights) == len(ids):
-        return _Feature(ids, lengths, None, weights)
-    return _Feature(ids, lengths, weights, None)
 
 
 class Features:
@@ -63,32 +19,20 @@ class Features:
     it.
     """
 
-    def __init__(
-        self,
-        given: Any,
-        tables: Mapping[str, Table],
-        copies_for: Callable[[torch.device], DeviceCopies],
-    ) -> None:
+    def __init__(self, given: Any, tables: Mapping[str, Table], copies: CopiesByDevice) -> None:
         self.device: torch.device | None = None  # The GPU that any of them have come from.
         self._tables = tables
-        self._features: list[_Feature] = []
+        self._inputs: list[Input] = []
+        # Weights that need a gradient are applied by autograd, to unpooled rows.
+        self._learned_weights: dict[str, Tensor] = {}
         self._repeats: dict[str, Tensor] = {}
         try:
             self._read(given)
-            self._bring_to_host(copies_for)
+            self.device = bring_to_host(self._inputs, copies)
+            self.batch = batch_of(self._inputs)
         except (ValueError, RuntimeError) as error:
-            self._features = []
+            self._inputs = []
             self.batch = _core.Batch([], str(error))
-            return
-
-        def memory(tensor: Tensor | None) -> tuple[int, int] | None:
-            return None if tensor is None else (tensor.data_ptr(), tensor.numel())
-
-        inputs = [
-            (memory(f.ids), memory(f.lengths), memory(f.weights), f.learned is not None)
-            for f in self._features
-        ]
-        self.batch = _core.Batch(inputs, "")
 
     def _read(self, given: Any) -> None:
         if hasattr(given, "length_per_key"):  # TorchRec's KeyedJaggedTensor.
@@ -108,53 +52,55 @@ class Features:
             given = given.to_dict()
         if not isinstance(given, Mapping):
             raise ValueError(f"the features are a {type(given).__name__}, not a dict of them")
-        for name in self._tables:
+        for name, table in self._tables.items():
             try:
-                self._features.append(_feature(given.get(name)))
+                self._add(name, table, given.get(name))
             except ValueError as error:
                 raise ValueError(f'feature "{name}" {error}') from None
 
-    def _bring_to_host(self, copies_for: Callable[[torch.device], DeviceCopies]) -> None:
-        places = [
-            (feature, name, tensor)
-            for feature in self._features
-            for name in ("ids", "lengths", "weights")
-            if (tensor := getattr(feature, name)) is not None and not tensor.is_cpu
-        ]
-        if not places:
-            return
-        tensors = [tensor for _, _, tensor in places]
-        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-            raise ValueError(f"the features are on several GPUs: {', '.join(sorted(devices))}")
-        self.device = tensors[0].device
-        copies = copies_for(tensors[0].device).download(tensors)
-        for (feature, name, _), copy in zip(places, copies, strict=True):
-            setattr(feature, name, copy)
+    def _add(self, name: str, table: Table, value: Any) -> None:
+        if hasattr(value, "weights_or_none"):  # TorchRec's JaggedTensor.
+            value = value.values(), value.lengths(), value.weights_or_none()
+        if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+            raise ValueError("is missing" if value is None else "must be (ids, lengths[, weights])")
+        ids, lengths = (
+            vector(value[0], "ids", torch.int64),
+            vector(value[1], "lengths", torch.int64),
+        )
+        added = Input(len(self._inputs), table.pooling, ids, lengths)
+        if len(value) == 3 and value[2] is not None:
+            weights = vector(value[2], "weights", torch.float32)
+            if weights.requires_grad and torch.is_grad_enabled() and len(weights) == len(ids):
+                self._learned_weights[name], added.pooling = weights, None
+            else:
+                added.weights = weights
+        self._inputs.append(added)
 
     def shapes_of_outputs(self) -> list[tuple[int, int]]:
         """Of the engine's outputs. There are none for a batch that could not be read."""
-        return [
-            (len(f.ids if table.pooling is None or f.learned is not None else f.lengths), table.dim)
-            for table, f in zip(self._tables.values(), self._features, strict=False)
-        ]
+        tables = zip(self._tables.values(), self._inputs, strict=False)
+        return [(each.output_rows(), table.dim) for table, each in tables]
 
-    def finish(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    def finish(self, outputs: Sequence[Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         results = {}
-        for (name, table), f, rows in zip(
-            self._tables.items(), self._features, outputs, strict=True
+        for (name, table), each, rows in zip(
+            self._tables.items(), self._inputs, outputs, strict=True
         ):
-            if f.learned is not None:
-                rows = rows * f.learned[:, None].to(rows.device)
-            if f.learned is not None and table.pooling is not None:
-                bags = torch.repeat_interleave(f.lengths).to(rows.device)
-                rows = rows.new_zeros(len(f.lengths), table.dim).index_add(0, bags, rows)
-                if table.pooling == "mean":
-                    rows = rows / f.lengths.clamp(min=1)[:, None].to(rows.device)
-            repeats = self._repeats.get(name) if table.pooling is not None else None
-            results[name] = (
-                rows if repeats is None else rows.index_select(0, repeats.to(rows.device))
-            )
+            if name in self._learned_weights:
+                rows = rows * self._learned_weights[name][:, None].to(rows.device)
+                rows = _pooled(rows, each.bags, table.pooling)
+            if table.pooling is not None and name in self._repeats:
+                rows = rows.index_select(0, self._repeats[name].to(rows.device))
+            results[name] = rows.to(dtype)
         return results
+
+
+def _pooled(rows: Tensor, lengths: Tensor, pooling: str | None) -> Tensor:
+    if pooling is None:
+        return rows
+    bags = torch.repeat_interleave(lengths).to(rows.device)
+    sums = rows.new_zeros(len(lengths), rows.shape[1]).index_add(0, bags, rows)
+    return sums if pooling == "sum" else sums / lengths.clamp(min=1)[:, None].to(rows.device)
 
 
 class Pooled(Mapping[str, Tensor]):

@@ -29,7 +29,7 @@ def initialise(weights: Sharded, table: Table, seed: int) -> None:
         weights.local.copy_(table.init[box])
         return
     rows, step = box[0], max(_BLOCK_ELEMENTS // table.dim, 1)
-    buffer = torch.empty(min(step, table.rows), table.dim, dtype=torch.float32)
+    buffer = torch.empty(min(step, table.rows), table.dim, dtype=torch.float32, device="cpu")
     for first in range(rows.start // step * step, rows.stop, step):
         block = buffer[: table.rows - first].zero_()
         with torch.random.fork_rng(devices=[]):
@@ -37,6 +37,4 @@ def initialise(weights: Sharded, table: Table, seed: int) -> None:
             result = table.init(block)
         if isinstance(result, Tensor):
             block.copy_(result)
-        start, stop = max(first, rows.start), min(first + step, rows.stop)
-        part = block[start - first : stop - first, box[1]]
-        weights.local[start - rows.start : stop - rows.start] = part
+        weights.write_rows(first, block)

@@ -1,15 +1,16 @@
-"""How users describe tables and their optimizer."""
+"""How users describe a table."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
+from ._rules import check_setting
+
 # In the order of the engine's enumerations.
-_POOLINGS = ("sum", "mean", None)
+POOLINGS = ("sum", "mean", None)
 _SHARDINGS = ("table", "row", "column", "replicated")
 
 
@@ -19,7 +20,7 @@ class Table:
 
     `features` are the inputs that use it; by default there is one, with the table's name. `init` is
     the whole table, or a function that fills a block of rows in place. `ids_per_bag` is an estimate
-    for the planner, which chooses the sharding if there is none.
+    for the planner, which chooses the sharding if there is none. `lr` replaces the optimizer's.
     """
 
     name: str
@@ -31,11 +32,12 @@ class Table:
     init: Tensor | Callable[[Tensor], object] | None = None
     sharding: str | None = None
     ids_per_bag: float = 1.0
+    lr: float | None = None
 
     def __post_init__(self) -> None:
         if self.pooling == "none":
             object.__setattr__(self, "pooling", None)
-        for what, known in {"pooling": _POOLINGS, "sharding": (*_SHARDINGS, None)}.items():
+        for what, known in {"pooling": POOLINGS, "sharding": (*_SHARDINGS, None)}.items():
             if getattr(self, what) not in known:
                 raise ValueError(
                     f"table {self.name!r}: {what} is one of {known}, not {getattr(self, what)!r}"
@@ -50,7 +52,8 @@ class Table:
             size = getattr(self, what)
             if not hasattr(size, "__index__") or abs(size) >= 1 << 63:
                 raise TypeError(
-                    f"table {self.name!r}: {what} must be a 64-bit integer, not {size!r}"
+                    f"table {self.name!r}: {what} must be a 64-bit integer, not {size!r}; a table "
+                    "has at most 2**32 - 1 rows and 2**20 columns"
                 )
             object.__setattr__(self, what, operator.index(size))
         if isinstance(self.init, Tensor) and self.init.shape != (self.rows, self.dim):
@@ -61,48 +64,9 @@ class Table:
             raise TypeError(
                 f"table {self.name!r}: init is a tensor or a function, not {self.init!r}"
             )
+        if self.lr is not None:
+            check_setting("lr", self.lr, f"table {self.name!r}: ")
 
     def _native(self) -> tuple[Any, ...]:
         sharding = None if self.sharding is None else _SHARDINGS.index(self.sharding)
-        pooling = _POOLINGS.index(self.pooling)
-        return self.name, self.rows, self.dim, pooling, self.features, sharding, self.ids_per_bag
-
-
-@dataclass(frozen=True)
-class Rule:
-    lr: float = 0.01
-
-    _number: ClassVar[int]
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.lr < math.inf:
-            raise ValueError(f"lr must be a number from 0, not {self.lr!r}")
-
-
-@dataclass(frozen=True)
-class SGD(Rule):
-    """w -= lr * g, where g is a row's gradient, summed over the whole batch."""
-
-    _number = 0
-
-
-@dataclass(frozen=True)
-class Adagrad(Rule):
-    """s += g * g, and then w -= lr * g / (sqrt(s) + eps)."""
-
-    _: KW_ONLY
-    eps: float = 1e-8
-
-    _number = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 1e-30 <= self.eps < math.inf:
-            raise ValueError(f"eps must be at least 1e-30, not {self.eps!r}")
-
-
-@dataclass(frozen=True)
-class RowwiseAdagrad(Adagrad):
-    """As Adagrad, with one s for each row, which grows by the mean of g * g."""
-
-    _number = 2
+        return self.name, self.rows, self.dim, self.features, sharding, self.ids_per_bag

@@ -89,6 +89,21 @@ def test_prefetching_bad_ids_and_moving_back():
     assert bags.to("sim").cpu()({"t": (IDS, LENGTHS)})["t"].is_cpu
 
 
+@each_timing
+@pytest.mark.parametrize("ids_on", ["cpu", "sim"])
+@on_simulated(2)
+def test_a_model_that_is_sharded_on_the_device_comes_back_there(timing, ids_on):
+    model = nn.Sequential(nn.Embedding.from_pretrained(values(0, 8, 4), freeze=False)).to("sim")
+    bags = embedding.shard(model, optimizer=embedding.SGD(lr=1.0), sharding="row")
+    outputs = [model(late(IDS, ids_on)) for _ in range(2)]
+    close(outputs, [values(0, 8, 4)[IDS]] * 2)
+    (outputs[0] + 2 * outputs[1]).sum().backward()
+    bags.optimizer.step()
+    weight = embedding.unshard(model)[0].weight
+    assert weight.device.type == "sim"
+    close(weight, values(0, 8, 4) - 3 * torch.bincount(IDS)[:, None])
+
+
 def run_snippets_of_manual(store):
     class Model(nn.Module):
         def __init__(self, bags, dense):

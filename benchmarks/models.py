@@ -14,14 +14,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from launch import run_as_ranks
-from memory import status
+from memory import MIB, allocated_bytes, status
 from pipelines import stepping
 
 from stretto import _timing
 from stretto.pipeline import Pipeline
 from stretto.pipeline._step import Step
-
-MIB = 1 << 20
 
 
 def llama(width: int, layers: int, vocabulary: int) -> Any:
@@ -87,19 +85,6 @@ def loading() -> None:
         f"\nloading: a rank's share is {share:.0f} MiB, and a layer {layer:.0f} MiB; "
         f"the peak is at most {_timing.slowest(peak - share):.0f} MiB above the share"
     )
-
-
-class MallocInfo(ctypes.Structure):
-    """glibc's mallinfo2."""
-
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
-
-
-def allocated_bytes() -> int:
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = MallocInfo
-    counts = mallinfo2().counts
-    return int(counts[4] + counts[7])  # In mappings of their own, and on the heap.
 
 
 def activations() -> None:

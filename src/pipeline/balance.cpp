@@ -38,7 +38,9 @@ std::vector<int> balance_stages(const std::vector<double>& costs, const Schedule
                              layers - stages + stage);
   }
   // Shifting a run of bounds by one takes a layer from one stage, and gives one to another.
-  for (bool has_improved = true; std::exchange(has_improved, false);) {
+  bool has_improved = true;
+  while (has_improved) {
+    has_improved = false;
     for (int first = 1; first < stages; ++first) {
       for (const int shift : {-1, 1}) {
         std::vector<int> trial = best;

@@ -23,8 +23,8 @@ class STRETTO_API StageRunner {
  public:
   virtual ~StageRunner() = default;
 
-  // `input` is null for a W, for the first stage's F and for the last one's I or B. A null result
-  // is a failure.
+  // `input` is null for a W, for the first stage's F and for the last stage's I or B. Return null
+  // to report a failure.
   virtual Payload compute(const Action& action, Payload input) = 0;
   // Called once, after the last stage's last forward and before that stage sends its last gradient.
   virtual void after_forwards(bool failed) = 0;
@@ -61,8 +61,8 @@ class STRETTO_API Executor {
   // Runs one step. Returns false if a stage failed here, or if a peer passed a failure on.
   bool run(StageRunner& stages, StageComm& comm, bool forward_only);
 
-  // An executor that is `in_order` times nothing itself, since its stages only launch their work.
-  // It is told how long each action has taken on the device.
+  // Records how long an action took. With `in_order` the stages only launch their work on a device,
+  // so the executor cannot time them, and the caller must report the device's times here.
   void note_time(int stage, Kind kind, double seconds);
   // Returns the median of the latest timings, in seconds, for each of this rank's stages. A whole
   // backward counts half as I and half as W, unless split backwards were timed too.

@@ -21,8 +21,9 @@ using KindRows = std::vector<std::vector<Kind>>;
 
 // The parameters from which one rank chooses its next action.
 struct Heuristic {
-  int warm_up = 1;   // The number of forwards before the first I.
-  int max_lead = 1;  // The most forwards whose I may be outstanding at one time.
+  int warm_up = 1;  // The number of forwards before the first I.
+  // A rank's lead is the number of its forwards whose I has not run yet. This is its limit.
+  int max_lead = 1;
   // Once the rank has idled this long, it also runs a W in gaps too short for one.
   double idle = 0;
 };

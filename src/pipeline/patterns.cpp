@@ -14,7 +14,7 @@ namespace {
 using enum Kind;
 
 // Builds a row. Each stage takes the microbatches in order. Actions beyond the last microbatch are
-// left out, so a pattern that needs many microbatches also serves for few.
+// left out, so a pattern that assumes many microbatches also works for few.
 class RowBuilder {
  public:
   explicit RowBuilder(int microbatches) : microbatches_(microbatches) {}

@@ -18,7 +18,8 @@ namespace {
 
 constexpr std::string_view kPairSuffix = ")OVERLAP_F_B";
 constexpr std::size_t kMaxCellBytes = 200;
-// With transfers a pass has nine actions, and PyTorch may add two for FSDP to each computation.
+// With its transfers and waits, a pass has nine actions. PyTorch may add two for FSDP to each of
+// its three computations.
 constexpr std::int64_t kMaxActions = 15 * kMaxPasses;
 
 std::optional<int> take_number(std::string_view& text) {

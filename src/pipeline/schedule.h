@@ -1,5 +1,13 @@
 #pragma once
 
+// A pipeline schedule, in the terms of PyTorch's schedule files. Each rank has a row of actions,
+// which it runs in order. A cell of a row holds one action, or a pair that overlaps.
+//
+// The computations go by their letters in those files. F is the forward of one microbatch through
+// one stage. B is its backward, which can be split into I, the gradient of the stage's input, and
+// W, the gradient of its weights. Only I is needed by the stage before, so W can wait and fill a
+// bubble.
+
 #include <cstddef>
 #include <cstdint>
 #include <string>

@@ -14,6 +14,7 @@
 
 #include "base/numbers.h"
 #include "pipeline/greedy_scheduler.h"
+#include "pipeline/seeded_random.h"
 
 namespace stretto::detail::pipeline {
 namespace {
@@ -51,10 +52,8 @@ class Search {
   }
 
  private:
-  int random_below(int bound) { return static_cast<int>(mix64(++draws_) % bound); }
-  double random_fraction() { return random_below(1 << 20) / static_cast<double>(1 << 20); }
-
-  // No rank may run further ahead than the one before it, or they would deadlock.
+  // Clamps the heuristics so that no rank runs further ahead than the one before it, which would
+  // deadlock.
   void repair(Heuristics& heuristics) const {
     Heuristic limit = {max_lead_, max_lead_};
     for (Heuristic& heuristic : heuristics) {
@@ -102,15 +101,15 @@ class Search {
 
   // Changes the heuristics of one rank, or of a range of neighbouring ranks.
   void mutate(Heuristics& heuristics) {
-    const int first = random_below(size_.ranks);
-    const int last = random_below(2) == 0 ? first : first + random_below(size_.ranks - first);
-    const int change = random_below(2) == 0 ? 1 : -1;
+    const int first = random_.below(size_.ranks);
+    const int last = random_.below(2) == 0 ? first : first + random_.below(size_.ranks - first);
+    const int change = random_.below(2) == 0 ? 1 : -1;
     enum Parameter : std::uint8_t { kIdle, kMaxLead, kMaxLeadAndWarmUp, kWarmUp, kChoices };
-    const int what = random_below(kChoices);
+    const int what = random_.below(kChoices);
     // The product of three random fractions favours short times.
     const double idle =
-        action_time_ * random_fraction() * random_fraction() * random_fraction() * size_.ranks;
-    for (int rank = random_below(4) == 0 ? 0 : first; rank <= last; ++rank) {
+        action_time_ * random_.fraction() * random_.fraction() * random_.fraction() * size_.ranks;
+    for (int rank = random_.below(4) == 0 ? 0 : first; rank <= last; ++rank) {
       Heuristic& heuristic = heuristics[rank];
       if (what == kIdle) heuristic.idle = idle;
       if (what == kMaxLead || what == kMaxLeadAndWarmUp) heuristic.max_lead += change;
@@ -135,7 +134,7 @@ class Search {
       for (const double idle : {0.0, 0.5 * action_time_, kNever})
         consider(first_guess(share, idle));
     }
-    // The grid takes about a sixth of a phase.
+    // The size of this grid is chosen so that it costs about a sixth of one phase of annealing.
     const int steps = static_cast<int>(std::min(std::sqrt(evaluations_ / 18), 20.0));
     for (int wait = 1; wait <= steps; ++wait) {
       for (int idle = 0; idle < steps; ++idle) {
@@ -151,11 +150,11 @@ class Search {
   void mutate(KindRows& rows) {
     constexpr int kMaxDistance = 6;
     const int length = 3 * size_.microbatches;
-    std::vector<Kind>& row = rows[random_below(size_.ranks)];
-    const int from = random_below(length - 1);
+    std::vector<Kind>& row = rows[random_.below(size_.ranks)];
+    const int from = random_.below(length - 1);
     const auto first = row.begin() + from;
-    const auto last = row.begin() + std::min(length, from + 2 + random_below(kMaxDistance));
-    std::rotate(first, random_below(2) == 0 ? first + 1 : last - 1, last);
+    const auto last = row.begin() + std::min(length, from + 2 + random_.below(kMaxDistance));
+    std::rotate(first, random_.below(2) == 0 ? first + 1 : last - 1, last);
   }
 
   // Each round restarts from the best candidate so far. It accepts a worse candidate within a
@@ -173,10 +172,10 @@ class Search {
         trial = current;
         do {
           mutate(trial);
-        } while (random_below(3) == 0);
+        } while (random_.below(3) == 0);
         const double score = greedy_.score(trial);
         const double temperature =
-            static_cast<double>(left) / static_cast<double>(evaluations) * random_fraction();
+            static_cast<double>(left) / static_cast<double>(evaluations) * random_.fraction();
         if (score > current_score + tolerance * temperature * temperature) continue;
         std::swap(current, trial);
         current_score = score;
@@ -195,7 +194,7 @@ class Search {
   int max_lead_;
   std::int64_t evaluations_;
   double action_time_ = 0;  // The time of a typical action.
-  std::uint64_t draws_ = 0;
+  SeededRandom random_;
 };
 
 }  // namespace

@@ -17,7 +17,8 @@ constexpr std::size_t kLookAhead = 128;
 constexpr bool is_forward_leg(int leg) { return leg < 2; }
 constexpr bool goes_down(int leg) { return leg % 2 == 0; }
 
-// A W is taken to keep all activations, so that the memory holds whatever share it really keeps.
+// Schedules the block as if a microbatch kept all its activations until its W. The rows then fit
+// into `memory` whatever share it really keeps.
 std::vector<Row> at_unit_costs(ScheduleSize size, const BuildingBlock& block, int memory) {
   Costs costs;
   costs.weight_memory = 1;
@@ -76,13 +77,13 @@ double VScheduler::arrival(int rank, Pass pass) {
 }
 
 bool VScheduler::fits_forward(const Rank& state) const {
-  const int held = state.done[0] + state.done[1] - state.done[2] - state.done[3];
+  const int held = state.held();
   return held + 1 + costs_.weight_memory * static_cast<double>(state.weights.size()) <= memory_;
 }
 
 std::optional<VScheduler::Pass> VScheduler::later_pass(int rank, double now) {
   const Rank& state = ranks_[rank];
-  int held = state.done[0] + state.done[1] - state.done[2] - state.done[3];
+  int held = state.held();
   bool has_room = fits_forward(state);
   const std::size_t end = std::min(state.order.size(), state.next + kLookAhead);
   int legs_seen = 0;
@@ -158,7 +159,7 @@ std::optional<VScheduler::Result> VScheduler::run(const BuildingBlock& block) {
   return result;
 }
 
-// The middle turns keep two passes of a rank from falling on the same time.
+// The middle turn is lengthened where two passes of a rank would otherwise fall on the same time.
 BuildingBlock v_half_block(int ranks) { return {2, 1, {1, ranks % 2 == 0 ? 4.0 : 1.0, 1}}; }
 BuildingBlock v_min_block(int ranks) { return {1, 1, {1, ranks % 3 == 0 ? 3.0 : 1.0, 1}}; }
 

@@ -12,9 +12,10 @@
 #include "pipeline/simulate.h"
 
 // V schedules from a building block, as in Qi et al., "Pipeline Parallelism with Controllable
-// Memory" (arXiv 2405.15362). A microbatch goes down the ranks and up again in its forward, and
-// once more in its backward. The block says when one microbatch makes each of those passes, and it
-// repeats every 6 time units. The longer a block is, the more microbatches are in flight.
+// Memory" (arXiv 2405.15362). A microbatch travels in four legs: down the ranks and up again in its
+// forward, and down and up again in its backward. In this file, a pass is one rank's F or I in one
+// leg. The block says when one microbatch makes each pass, and the next microbatch follows 6 time
+// units later. The longer a block is, the more microbatches are in flight.
 
 namespace stretto::detail::pipeline {
 
@@ -29,8 +30,8 @@ struct BuildingBlock {
 
 // Turns a block into rows. The block gives each rank an order of its F's and I's. Where a rank
 // would wait for the next of those, it runs a later one that is ready, or else a W. It also runs a
-// W when an F needs the memory. An F may go early only if all those that it passes still fit, so
-// the ranks can always go on in the block's order, which has no deadlock.
+// W when an F needs the memory. An F may run early only if all the F's that it overtakes still fit
+// into memory. So the ranks can always go on in the block's order, which has no deadlock.
 class VScheduler {
  public:
   struct Result {
@@ -45,7 +46,8 @@ class VScheduler {
   std::optional<Result> run(const BuildingBlock& block);
 
  private:
-  // A rank's passes: the F of its first stage, the F and the I of its second, and its first's I.
+  // On each rank, the legs are the F of its first stage, the F of its second stage, the I of its
+  // second stage, and the I of its first.
   static constexpr int kLegs = 4;
 
   struct Pass {
@@ -53,6 +55,9 @@ class VScheduler {
     int microbatch;
   };
   struct Rank {
+    // The number of F's whose I has not run.
+    int held() const { return done[0] + done[1] - done[2] - done[3]; }
+
     std::vector<Pass> order;
     std::size_t next = 0;  // The first in `order` that has not run.
     std::array<int, kLegs> done{};
@@ -85,7 +90,8 @@ class VScheduler {
 BuildingBlock v_half_block(int ranks);
 BuildingBlock v_min_block(int ranks);
 
-// These hold at most 2 * ceil((ranks + 1) / 2) and 2 * ceil((ranks + 2) / 3) activations on a rank.
+// V-Half holds at most 2 * ceil((ranks + 1) / 2) activations on a rank.
+// V-Min holds at most 2 * ceil((ranks + 2) / 3).
 std::vector<Row> v_half(ScheduleSize size);
 std::vector<Row> v_min(ScheduleSize size);
 

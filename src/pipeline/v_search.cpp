@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/numbers.h"
 #include "pipeline/search.h"
+#include "pipeline/seeded_random.h"
 #include "pipeline/v_scheduler.h"
 
 namespace stretto::detail::pipeline {
@@ -56,7 +57,7 @@ class VSearch {
     return (step_barrier_ ? makespan : longest_span) + 1e-6 * makespan;
   }
 
-  // An equally good block replaces the best, so that the search can cross flat ground.
+  // An equally good block replaces the best, so that the search can move across a plateau.
   void try_block(const BuildingBlock& block) {
     auto result = scheduler_.run(block);
     if (!result) return;
@@ -75,13 +76,11 @@ class VSearch {
     best_rows_ = std::move(rows);
   }
 
-  double random_fraction() { return static_cast<double>(mix64(++draws_) % 1024) / 1024; }
-
   BuildingBlock mutated(BuildingBlock block) {
     constexpr double kShortest = 1e-3;  // A pass must come after the one that it depends on.
     const auto change = [&](double& time, double range) {
-      if (random_fraction() < 0.6) return;
-      time = std::max(time + range * (2 * random_fraction() - 1) * random_fraction(), kShortest);
+      if (random_.fraction() < 0.6) return;
+      time = std::max(time + range * (2 * random_.fraction() - 1) * random_.fraction(), kShortest);
     };
     change(block.down, block.down / 2);
     change(block.up, block.up / 2);
@@ -99,7 +98,7 @@ class VSearch {
   BuildingBlock best_block_;
   std::vector<Row> best_rows_;
   double best_score_ = std::numeric_limits<double>::infinity();
-  std::uint64_t draws_ = 0;
+  SeededRandom random_;
 };
 
 }  // namespace

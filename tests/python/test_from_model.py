@@ -199,6 +199,33 @@ def with_a_loss_of_the_whole_batch():
 
 
 @on_ranks(2)
+def test_ranks_with_different_batches_are_told_so():
+    ids, labels, mask = padded_batch()
+    batch = {"input_ids": ids, "labels": labels, "attention_mask": mask}
+    _, loss = unsplit(model := make("llama"), ids, labels, mask)
+    pipe = Pipeline.from_model(model, schedule="1f1b")
+    for name, words in zip(batch, ["input_ids", "labels", "masks"], strict=True):
+        with pytest.raises(ValueError, match=f"were given different {words}"):
+            pipe.step(**batch | {name: batch[name].roll(dist.get_rank(), 0)})
+    for arguments, words in [
+        ((batch,), r"step\(\*\*batch\)"),
+        ((ids[0], ids[0]), "a row for each"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            pipe.step(*arguments)
+    assert_close(pipe.step(**batch), loss)
+
+
+@on_ranks(2)
+def test_a_model_with_a_projection_before_its_head_has_its_own_loss():
+    ids, labels, mask = padded_batch()
+    model = make("opt", ffn_dim=8, dropout=0, word_embed_proj_dim=8, do_layer_norm_before=False)
+    reference, loss = unsplit(model, ids, labels, mask)
+    assert_close((pipe := Pipeline.from_model(model)).step(ids, labels, attention_mask=mask), loss)
+    assert_same_gradients(pipe, reference)
+
+
+@on_ranks(2)
 def test_a_model_that_cannot_be_cut_is_refused_with_the_reason():
     t5 = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, d_kv=4, num_layers=2, num_heads=2)
     for model, reason in [

@@ -35,6 +35,7 @@ def saved(model, folder):
 def test_a_meta_model_reads_its_share_and_saves_a_folder_again(tmp_path, kind):
     ids, labels, mask = padded_batch()
     reference = make(kind)
+    reference.generation_config.eos_token_id = [2, 7]
     model = on_meta(saved(reference, tmp_path))
     pipe = Pipeline.from_model(model, schedule="1f1b", microbatches=2)
     assert {p for p in model.parameters() if not p.is_meta} == set(pipe.parameters())
@@ -44,7 +45,8 @@ def test_a_meta_model_reads_its_share_and_saves_a_folder_again(tmp_path, kind):
     for each in (pipe, reference):
         torch.optim.SGD(each.parameters(), lr=0.1).step()
     pipe.save_pretrained(tmp_path)
-    assert_close(Model.from_pretrained(tmp_path).state_dict(), reference.state_dict())
+    assert_close((loaded := Model.from_pretrained(tmp_path)).state_dict(), reference.state_dict())
+    assert loaded.generation_config.eos_token_id == [2, 7]
 
 
 @on_ranks(4)
@@ -66,7 +68,8 @@ def test_lora_on_a_meta_model_saves_its_adapters(tmp_path):
     ids, labels, _ = padded_batch()
     model = on_meta(saved(make("llama", mlp_bias=True), tmp_path / "base"))
     config = peft.LoraConfig(task_type="CAUSAL_LM", bias="all", modules_to_save=["lm_head"])
-    pipe = Pipeline.from_model(peft.get_peft_model(model, config))
+    with pytest.warns(UserWarning, match="initialised anew"):
+        pipe = Pipeline.from_model(peft.get_peft_model(model, config))
     before = pipe.step(ids, labels)
     assert_close(before, make("llama", mlp_bias=True)(input_ids=ids, labels=labels).loss.detach())
     torch.optim.SGD(pipe.parameters(), lr=1).step()
@@ -81,6 +84,9 @@ def test_a_weight_that_the_files_lack_is_named(tmp_path):
     config = saved(make("llama"), tmp_path)
     config.num_hidden_layers += 1
     with pytest.raises(ValueError, match=r"has no weight model\.layers\.5\."):
+        Pipeline.from_model(on_meta(config))
+    config.num_hidden_layers, config.vocab_size = 5, 60
+    with pytest.raises((ValueError, dist.DistBackendError), match="weight of the model's shape"):
         Pipeline.from_model(on_meta(config))
 
 

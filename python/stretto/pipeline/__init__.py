@@ -1,6 +1,6 @@
 """Pipeline parallelism with split backward, on any torch.distributed backend."""
 
-# Schedules are of use without PyTorch, so each name is imported on first use.
+# Each name is imported on first use, so that `Schedule` works without importing PyTorch.
 from .._lazy import exports as _exports
 
 TYPE_CHECKING = False

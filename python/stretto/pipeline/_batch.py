@@ -24,7 +24,10 @@ def samples_in(inputs: Any) -> int:
 
 
 def slice_rows(name: str, value: Any, samples: int, start: int, stop: int, *, shared: bool) -> Any:
-    """Slices every tensor in `value`. With `shared`, a tensor of one row serves all samples."""
+    """Takes the rows from `start` up to `stop` of every tensor in `value`.
+
+    With `shared`, a tensor that has one row belongs to all samples, and is left as it is.
+    """
 
     def rows(tensor: Tensor) -> Tensor:
         if tensor.dim() > 0 and len(tensor) == samples:

@@ -12,9 +12,10 @@ _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 class SplitCache:
     """Stands for the program's cache during one call.
 
-    The model takes positions and mask sizes from the length of a layer that may be another stage's.
-    So the other ranks' layers hold one number for each token, and each stage sees all layers but
-    its own as they were before the call.
+    The model computes positions and mask sizes from the length of one layer of the cache, which may
+    belong to another stage. So the layers of other ranks must have the right length too, and they
+    hold one dummy number for each token. Each stage gets a view of the cache in which all layers
+    but its own are as they were before the call.
     """
 
     def __init__(self, cache: Any, layer_count: int) -> None:

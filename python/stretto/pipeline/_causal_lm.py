@@ -22,8 +22,11 @@ class _EndOfStage(Exception):
 
 
 class LanguageModelStage(nn.Module):
-    """The last stage returns the model's output. The others return the hidden state, the token ids,
-    an empty tensor of the embedding's dtype, and the router logits so far."""
+    """One stage, which runs the model's forward with only its own layers.
+
+    The last stage returns the model's output. The others return the hidden state, the token ids, an
+    empty tensor that carries the embedding's dtype, and the router logits so far.
+    """
 
     def __init__(
         self,
@@ -35,18 +38,19 @@ class LanguageModelStage(nn.Module):
         is_first: bool,
         is_last: bool,
     ) -> None:
-        """`own` has this stage's parts and layers, by name."""
+        """`own` has this stage's modules, by their paths in the model."""
         super().__init__()
         self._layers, self._is_first, self._is_last = layers, is_first, is_last
         self._structure = structure
         self._absent_weights: list[tuple[nn.Module, str]] = []
         self._absent_kind: tuple[torch.dtype, torch.device] | None = None
         self.model: Any = structure.copy_of_containers(model)
-        for path, part in structure.parts_of(model):
-            module = own[path] if path in own else weightless_copy(part, self._note_absent)
+        for path, outer in structure.outer_modules_of(model):
+            module = own[path] if path in own else weightless_copy(outer, self._note_absent)
             self.model.set_submodule(path, module)
         all_layers: Any = self.model.get_submodule(structure.layers)
-        # A stage that has only the head takes its input in place of the last layer's.
+        # The layer whose input is replaced by the received hidden state. A stage that has only the
+        # head uses the last layer for that, and skips it.
         self._entry = min(layers.start, len(all_layers) - 1)
         for index, layer in enumerate(all_layers):
             path = f"{structure.layers}.{index}"
@@ -54,7 +58,7 @@ class LanguageModelStage(nn.Module):
             all_layers[index] = StandIn(module, functools.partial(self._run_layer, index, module))
         self.model.get_submodule(structure.containers[-1]).register_forward_hook(self._after_layers)
 
-        # These belong to the present forward.
+        # The state of the forward that is running.
         self._received: Tensor | None = None
         self._result: Tensor | None = None
         self._router_logits: list[Tensor] | None = None
@@ -65,7 +69,11 @@ class LanguageModelStage(nn.Module):
         return on_meta(module, name, tensor)
 
     def _fill_absent_weights(self, like: Tensor) -> None:
-        """The embedding's dtype decides that of masks and rotations, even where it is not used."""
+        """Gives the other stages' outer modules zeros for weights, with the dtype of `like`.
+
+        The model derives the dtype of its masks and rotary positions from the embedding's output,
+        even in a stage that then discards that output.
+        """
         if self._absent_kind == (like.dtype, like.device):
             return
         self._absent_kind = (like.dtype, like.device)

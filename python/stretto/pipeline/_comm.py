@@ -20,11 +20,13 @@ from torch import Tensor
 _PREFIX = struct.Struct("<QQ")  # The lengths of the frame and of its description.
 _ALIGNMENT = 64
 _MIN_FRAME_BYTES = 256
-_FIRST_TAG = 1 << 22  # This is clear of the user's own tags, and within MPI's limit.
+_FIRST_TAG = 1 << 22  # It is far above the user's own tags, and within MPI's limit.
 
 
 @dataclass
 class Payload:
+    """What one stage hands to another for one microbatch: activations, or their gradients."""
+
     # `tensors` is None for a microbatch without samples.
     tensors: list[Tensor | None] | None = None
     needs_gradient: list[bool] = field(default_factory=list)
@@ -45,19 +47,23 @@ def _new_frame(size: int) -> Tensor:
 
 
 def _tensor_in(frame: Tensor, at: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    """A tensor in the frame's memory. It is not a view, so that it has a version counter of its
-    own and may be changed in place."""
+    """A tensor in the frame's memory.
+
+    It is not a view, so it has a version counter of its own, and a stage may change it in place.
+    """
     tensor = torch.empty(0, dtype=dtype, device=frame.device)
     tensor.set_(frame.untyped_storage(), at // dtype.itemsize, shape)  # type: ignore[call-overload]
     return tensor
 
 
 def tensors_in(payload: Payload | None) -> list[Tensor]:
-    return [t for t in (payload and payload.tensors) or () if t is not None]
+    if payload is None or payload.tensors is None:
+        return []
+    return [tensor for tensor in payload.tensors if tensor is not None]
 
 
 def _describe(payload: Payload | None) -> bytes:
-    """The description of no payload tells the peer that the step has failed."""
+    """The payload's metadata as JSON. A "null" tells the peer that the step has failed."""
     if payload is None:
         return json.dumps(None).encode()
     layouts = None
@@ -71,12 +77,17 @@ def _describe(payload: Payload | None) -> bytes:
 
 def time_ping_pong(group: dist.ProcessGroup, sender: int, receiver: int, message: Tensor) -> float:
     """The seconds that the message takes one way."""
-    leads = group.rank() == sender
+    first: Any
+    second: Any
+    if group.rank() == sender:
+        peer, first, second = receiver, group.send, group.recv
+    else:
+        peer, first, second = sender, group.recv, group.send
     seconds = []
     for _ in range(7):
         start = time.perf_counter()
-        for call in (group.send, group.recv) if leads else (group.recv, group.send):
-            call([message], receiver if leads else sender, _FIRST_TAG - 1).wait()
+        first([message], peer, _FIRST_TAG - 1).wait()
+        second([message], peer, _FIRST_TAG - 1).wait()
         message[0].item()  # Waits for the device.
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds) / 2
@@ -90,7 +101,7 @@ class StageComm:
         self._sizes: dict[tuple[int, int], int] = {}  # The size of the last frame, by peer and tag.
 
     def time_transfer(self, sender: int, receiver: int) -> float:
-        """Seconds for the largest payload that these two ranks have exchanged."""
+        """The one-way time, in seconds, of the largest frame between these two ranks."""
         sizes = [size for (peer, _), size in self._sizes.items() if peer in (sender, receiver)]
         frame = _new_frame(max(sizes, default=_MIN_FRAME_BYTES)).zero_()
         return time_ping_pong(self._channel, sender, receiver, frame)
@@ -104,7 +115,7 @@ class StageComm:
         return values.tolist()
 
     def take_error(self) -> Exception | None:
-        """A mistake of the stages that a transfer has shown since the last call."""
+        """Returns and clears the error, if any, that a transfer has found in a stage's outputs."""
         return None
 
     def start_send(self, peer: int, tag: int, payload: Payload | None) -> Any:
@@ -124,7 +135,7 @@ class StageComm:
     def _send_frame(
         self, peer: int, tag: int, payload: Payload | None, tensors: list[Tensor]
     ) -> list[dist.Work]:
-        """The frame describes the payload, and holds the given tensors."""
+        """Sends a frame with the description of the payload, followed by the data of `tensors`."""
         description = _describe(payload)
         at = _aligned(_PREFIX.size + len(description))
         size = at + sum(_aligned(tensor.nbytes) for tensor in tensors)
@@ -146,7 +157,10 @@ class StageComm:
     def _read_frame(
         self, receive: Receive, make_tensor: Callable[[Tensor, int, torch.dtype, list[int]], Tensor]
     ) -> Payload | None:
-        """`make_tensor` gets the frame, and the place, dtype and shape of each tensor."""
+        """Waits for a frame and decodes it.
+
+        `make_tensor` gets the frame, and the byte offset, dtype and shape of each tensor.
+        """
         peer, tag, frame, work = receive
         work.wait()
         size, length = frame[: _PREFIX.size].view(torch.int64).tolist()

@@ -22,7 +22,7 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def class_of(module: nn.Module) -> Any:
-    """`fully_shard` gives a module a new class, which derives from its own."""
+    """The module's own class, and not the subclass that `fully_shard` replaces it with."""
     return type(module).__bases__[-1] if is_fully_sharded(module) else type(module)
 
 
@@ -52,7 +52,11 @@ def shallow_copy(module: Module) -> Module:
 
 
 def _cheap_linear(module: nn.Linear, x: Tensor) -> Tensor:
-    """A matrix product would first expand the weight to its full size."""
+    """A stand-in for `nn.Linear.forward` whose output has the right shape.
+
+    The weight of a weightless copy is one number that has been expanded to a matrix, and a real
+    matrix product would allocate it at its full size.
+    """
     pattern = torch.arange(module.weight.size(0), device=x.device).sin().to(x.dtype)
     out = x[..., :1] * module.weight[:, 0] * pattern
     return out if module.bias is None else out + module.bias
@@ -91,7 +95,10 @@ def meta_copy(module: nn.Module) -> Any:
 
 
 def make_weightless(module: nn.Module, make: Callable[[nn.Module, str, Tensor], Tensor]) -> None:
-    """Turns a copy's own parameters and buffers into plain attributes, which no walk finds."""
+    """Replaces a module's own parameters and buffers with plain attributes that `make` gives.
+
+    The forward still finds them, but `parameters()` and `state_dict()` do not.
+    """
     for name in list(module._parameters):
         parameter = module._parameters.pop(name)
         vars(module)[name] = None if parameter is None else make(module, name, parameter)

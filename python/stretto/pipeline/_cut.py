@@ -1,4 +1,9 @@
-"""Decides which stage gets which of a model's modules, and builds the stages."""
+"""Decides which stage gets which of a model's modules, and builds the stages.
+
+A *path* is a module's name in the model, such as "model.layers.3". A *piece* is one or more modules
+that must stay in the same stage. A model is a sequence of pieces, and each stage gets a run of
+consecutive ones.
+"""
 
 import itertools
 import sys
@@ -16,13 +21,17 @@ from ._copies import class_of, has_own_hooks
 from ._resharding import Resharding
 from ._structure import UncuttableError, analyse
 
-# A lookup computes nothing, but each backward writes a gradient of the whole table.
+# The costs of a weight, relative to a trainable weight in a matrix product. An embedding's lookup
+# computes nothing, but each backward writes a gradient of the whole table.
 _LOOKUP_COST = 0.1
-_FROZEN_COST = 2 / 3  # It has no W.
+_FROZEN_COST = 2 / 3  # A frozen weight needs no gradient, which is one of three products.
 
 
 def _cost(modules: Iterable[nn.Module], active_experts: float = 1) -> float:
-    """In multiplications for each token, which for matrix products is the number of weights."""
+    """Estimates the modules' work for each token, which for a matrix product is its size.
+
+    `active_experts` is the share of a mixture's experts that a token goes through.
+    """
     total = 0.0
     for module in (inner for outer in modules for inner in outer.modules()):
         for weight in module.parameters(recurse=False):
@@ -36,31 +45,31 @@ def _cost(modules: Iterable[nn.Module], active_experts: float = 1) -> float:
 
 
 class Cut(ABC):
-    """A model as a row of units, each of which is one or more of its modules."""
+    """A model's pieces, and their division into stages."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.units: list[list[str]] = []  # The names of each unit's modules.
+        self.pieces: list[list[str]] = []  # The paths of each piece's modules.
         self.shared: list[str] = []  # The modules without weights that all stages have.
-        self.bounds: list[int] = []  # Stage s has the units from bounds[s] up to bounds[s + 1].
+        self.bounds: list[int] = []  # Stage s has the pieces from bounds[s] up to bounds[s + 1].
 
     def balance(self, schedule: _core.Schedule) -> None:
-        if len(self.units) < schedule.stages:
+        if len(self.pieces) < schedule.stages:
             raise UncuttableError(
-                f"it has only {len(self.units)} pieces for the schedule's {schedule.stages} stages"
+                f"it has only {len(self.pieces)} pieces for the schedule's {schedule.stages} stages"
             )
-        costs = [self.cost_of(map(self.model.get_submodule, unit)) for unit in self.units]
+        costs = [self.cost_of(map(self.model.get_submodule, piece)) for piece in self.pieces]
         self.bounds = _core.balance_stages(costs, schedule)
 
     def cost_of(self, modules: Iterable[nn.Module]) -> float:
         return _cost(modules)
 
     def paths_of(self, stage: int) -> list[str]:
-        units = self.units[self.bounds[stage] : self.bounds[stage + 1]]
-        return list(dict.fromkeys(itertools.chain(*units, self.shared)))
+        pieces = self.pieces[self.bounds[stage] : self.bounds[stage + 1]]
+        return list(dict.fromkeys(itertools.chain(*pieces, self.shared)))
 
     def ties(self) -> list[list[str]]:
-        """The names of each weight that has several, in the model's order."""
+        """For each tied weight, all the names that it has, in the order of the model."""
         names: dict[nn.Parameter, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)
@@ -68,15 +77,19 @@ class Cut(ABC):
 
     @abstractmethod
     def give_weights(self, paths: list[str], device: torch.device) -> None:
-        """For those of these modules that are on the meta device."""
+        """Loads or initialises those of these modules that are on the meta device."""
 
     @abstractmethod
     def build(self, stage: int, own: Mapping[str, nn.Module]) -> nn.Module:
-        """`own` has the module for each of the stage's paths."""
+        """Makes the stage's module. `own` has the module for each of the stage's paths."""
 
 
 class _SequentialStage(nn.Module):
-    """A pipeline passes a tuple on as several arguments, and an `nn.Sequential` as one."""
+    """Some children of an `nn.Sequential`.
+
+    A pipeline unpacks a tuple into several arguments, but the next child expects the tuple itself,
+    so this packs it again.
+    """
 
     def __init__(self, children: Iterable[nn.Module], is_last: bool) -> None:
         super().__init__()
@@ -95,18 +108,18 @@ class SequentialCut(Cut):
         super().__init__(model)
         if class_of(model).forward is not nn.Sequential.forward or has_own_hooks(model):
             raise UncuttableError("it does more than call its children in turn")
-        for name, _ in model.named_parameters(recurse=False):
-            raise UncuttableError(f"its parameter {name} is in none of its children")
+        if names := list(dict(model.named_parameters(recurse=False))):
+            raise UncuttableError(f"its parameter {names[0]} is in none of its children")
         # A child without weights stays with its neighbour, unless the stages would then be too few.
-        has_weights = False
+        any_has_weights = False
         for name, child in model._modules.items():
-            is_weighty = child is not None and next(child.parameters(), None) is not None
-            if not self.units or (is_weighty and has_weights):
-                self.units.append([])
-            self.units[-1].append(name)
-            has_weights |= is_weighty
-        if len(self.units) < stages:
-            self.units = [[name] for name in model._modules]
+            child_has_weights = child is not None and next(child.parameters(), None) is not None
+            if not self.pieces or (child_has_weights and any_has_weights):
+                self.pieces.append([])
+            self.pieces[-1].append(name)
+            any_has_weights |= child_has_weights
+        if len(self.pieces) < stages:
+            self.pieces = [[name] for name in model._modules]
 
     def give_weights(self, paths: list[str], device: torch.device) -> None:
         _weights.initialise_children(self.model, paths, device)
@@ -123,7 +136,11 @@ def _install_output_hooks(base: Any) -> None:
 
 
 class LanguageModelCut(Cut):
-    """Its units are what precedes the layers, each layer, and what follows them."""
+    """A Transformers model, whose pieces are the embedding, each layer, and the head.
+
+    The first piece has all modules with weights that run before the layers, and the last all that
+    run after them.
+    """
 
     def __init__(self, model: nn.Module, prefix: str) -> None:
         super().__init__(model)
@@ -138,7 +155,7 @@ class LanguageModelCut(Cut):
         structure = self.skeleton.structure
         self.layer_count = len(model.get_submodule(structure.layers))  # type: ignore[arg-type]
         layers = [[f"{structure.layers}.{index}"] for index in range(self.layer_count)]
-        self.units = [structure.before, *layers, structure.after]
+        self.pieces = [structure.before, *layers, structure.after]
         self.shared = structure.shared
 
     def cost_of(self, modules: Iterable[nn.Module]) -> float:
@@ -148,7 +165,10 @@ class LanguageModelCut(Cut):
         return _cost(modules, min(chosen / len(stacks[0]), 1) if chosen and stacks else 1)
 
     def ties(self) -> list[list[str]]:
-        """Tensor parallelism gives each user of a tied weight a parameter of its own."""
+        """Also finds the ties that only the model's configuration still knows.
+
+        Tensor parallelism gives each module that uses a tied weight a parameter of its own.
+        """
         ties = super().ties()
         weights = dict(self.model.named_parameters(remove_duplicate=False))
         resharding = Resharding(self.model)
@@ -162,9 +182,9 @@ class LanguageModelCut(Cut):
         return ties
 
     def give_weights(self, paths: list[str], device: torch.device) -> None:
-        everything = list(dict.fromkeys(itertools.chain(*self.units, self.shared)))
+        everything = list(dict.fromkeys(itertools.chain(*self.pieces, self.shared)))
         weights = _weights.PretrainedWeights(self.model, self._prefix, self.config, everything)
-        tied_parts = [
+        tied_paths = [
             {path for path in everything for name in tie if name.startswith(f"{path}.")}
             for tie in self.ties()
         ]
@@ -173,10 +193,12 @@ class LanguageModelCut(Cut):
         def size_of(path: str) -> int:
             return sum(p.numel() for p in self.model.get_submodule(path).parameters())
 
-        for path in self.shared:  # Transformers cannot load a model that has no weight at all.
-            weights.load(path, self.units[1], device)
+        # A shared module has no weights. Transformers cannot load a model that has no weight at
+        # all, so the first layer is read with it.
+        for path in self.shared:
+            weights.load(path, self.pieces[1], device)
         for path in sorted(paths, key=size_of, reverse=True):
-            tied_to = [other for parts in tied_parts if path in parts for other in parts]
+            tied_to = [other for tie in tied_paths if path in tie for other in tie]
             weights.load(path, tied_to, device)
         for container in self.skeleton.structure.containers:
             for name, buffer in self.model.get_submodule(container).named_buffers(container, False):
@@ -191,7 +213,7 @@ class LanguageModelCut(Cut):
             own,
             range(max(start - 1, 0), min(stop - 1, self.layer_count)),
             is_first=start == 0,
-            is_last=stop == len(self.units),
+            is_last=stop == len(self.pieces),
         )
 
 

@@ -24,7 +24,7 @@ def same_random_numbers_after(device: torch.device) -> contextlib.AbstractContex
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    """NCCL does not know every dtype."""
+    """A view as bytes, because NCCL does not know every dtype."""
     return tensor.view(-1).view(torch.uint8)
 
 
@@ -35,17 +35,18 @@ class _Send:
 
 
 class DeviceStageComm(StageComm):
-    """Sends each tensor from its own memory, after a frame on the CPU that describes it.
+    """Sends each tensor zero-copy on the device, after a frame on the CPU that describes it.
 
-    So a receiver waits only until the sender's host has issued the send. It knows the shapes then,
-    posts the receives, and has its stream wait for them.
+    The receiver's host waits only for that frame, which arrives when the sender's host has issued
+    the send. It then knows the shapes, posts the receives, and makes its stream wait for them.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        """It is collective."""
+        """All ranks of the group must construct it together."""
         if group not in _host_backends:
             _host_backends[group] = _backend.host_backend(group, "pipeline")
-            # NCCL connects a group in its first call, which a batch of sends may not be.
+            # NCCL makes a group's communicator in its first call, in which all ranks must take
+            # part. So that call must not be a batch of sends between some of them.
             dist.all_reduce(torch.zeros(1, device=device), group=group)
         super().__init__(_host_backends[group])
         self._group = group
@@ -115,6 +116,6 @@ class DeviceTimer:
         self._actions.append((stage, kind, start, self._now()))
 
     def report_to(self, executor: _core.Executor) -> None:
-        """The device must have finished the step."""
+        """Gives the executor the times. The device must have finished the step."""
         for stage, kind, start, end in self._actions:
             executor.note_time(stage, kind, start.elapsed_time(end) / 1000)

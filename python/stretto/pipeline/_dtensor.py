@@ -11,13 +11,13 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part."""
+    """This rank's shard of a DTensor, or the plain tensor itself."""
     part: Tensor = tensor.to_local() if is_distributed(tensor) else tensor
     return part
 
 
 def gathered_whole(tensor: Any) -> Tensor:
-    """It is collective over the tensor's mesh."""
+    """The whole tensor. For a DTensor, this is collective over its mesh."""
     whole: Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
     return whole
 
@@ -41,7 +41,7 @@ def placed_like(tensor: Any, other: Any) -> Tensor:
 
 
 def placement_of(tensor: Any) -> str:
-    """It is equal for two tensors of one shape only if their ranks hold the same part."""
+    """A text that is equal on two ranks only if they hold the same shard of equal shapes."""
     if not is_distributed(tensor):
         return "whole"
     mesh = tensor.device_mesh

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from .._groups import gathered
+from .._groups import gathered_by_rank
 from ._comm import StageComm
 from ._stage import Stage
 
@@ -14,9 +14,11 @@ _METHODS = ("step", "evaluate", "clip_grad_norm_", "measured_costs", "replan", "
 def enter(
     method: str, group: dist.ProcessGroup, comm: StageComm, stage: Stage, numbers: Sequence[int]
 ) -> list[int]:
-    """Returns the largest of each of three `numbers` over the pipeline's ranks.
+    """Raises on all ranks unless they are all in `method`.
 
-    Every method makes the same calls here, so a mistake leaves the groups usable.
+    The same all-reduce also carries three `numbers`, and the result is the maximum of each over the
+    pipeline's ranks. Every method makes the same collectives here, so the groups stay usable after
+    a mismatch.
     """
     index = _METHODS.index(method)
     try:
@@ -29,11 +31,10 @@ def enter(
             f"{error}",
         )
         raise
+    # The replicas have the same index exactly if its variance over them is zero.
     if not any_differs and squares * stage.replica_count == total * total:
         return largest
-    methods = {dist.get_rank(): method}
-    for each in (group, *stage.groups):
-        methods = {rank: name for known in gathered(methods, each) for rank, name in known.items()}
+    methods = gathered_by_rank(method, (group, *stage.groups))
     parts = []
     for name in dict.fromkeys(methods[rank] for rank in sorted(methods)):
         ranks = sorted(rank for rank in methods if methods[rank] == name)

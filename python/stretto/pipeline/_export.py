@@ -15,7 +15,7 @@ from ._dtensor import gathered_whole, is_distributed
 
 @contextlib.contextmanager
 def _raising_on_all(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
-    """When it ends, all ranks have finished the block."""
+    """Waits for all ranks at the end of the block, and raises on all if it failed on any."""
     report = None
     try:
         yield
@@ -34,7 +34,8 @@ def _to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     if not hasattr(model, "peft_config"):
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)
         return {name: tensor for name, tensor in state.items() if name not in tied}
-    # PEFT chooses among the adapters, the biases, and the embeddings in case they were resized.
+    # Keep all that PEFT's own save_pretrained may pick from: the adapters, the biases, and the
+    # embeddings, which it saves if they were resized.
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     marks = [f"{name}." for name, module in model.named_modules() if module in ends]
     marks += [".bias.", *(f".{adapter}." for adapter in model.peft_config)]
@@ -44,7 +45,11 @@ def _to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def save_pretrained(
     folder: Path, model: Any, state: dict[str, Tensor], groups: Sequence[dist.ProcessGroup]
 ) -> None:
-    """`model` needs no weights. `groups` are the pipeline's, and then those of its replicas."""
+    """Has each rank of the first replica write one file, with the weights of its stages.
+
+    `model` gives only the names and the configuration, and may be on the meta device. `groups` has
+    the pipeline's group, and then the groups of its replicas.
+    """
     group, weights = groups[0], _to_save(model, state)
     meshes = dict.fromkeys(t.device_mesh for t in weights.values() if is_distributed(t))  # type: ignore[attr-defined]
     copies = [*groups[1:], *(each for mesh in meshes for each in mesh.get_all_groups())]

@@ -19,6 +19,7 @@ from ._device import same_random_numbers_after
 from ._model_loss import ModelLoss
 from ._pipeline import Pipeline, ScheduleLike, checked_schedule
 from ._resharding import Resharding
+from ._same_batch import difference_in
 from ._step import Batch
 
 _REFUSED_KEYWORDS = {
@@ -58,7 +59,8 @@ class ModelPipeline(Pipeline):
                 cut.give_weights(list(dict.fromkeys(paths)), _device_for_weights(group))
 
         stages = {}
-        # By stage and path. Tied weights and names are looked up here, after FSDP has changed them.
+        # This rank's modules, by stage and path. Under FSDP they are copies, so the names and the
+        # tied weights are looked up here and not in the model.
         modules: dict[int, dict[str, nn.Module]] = {}
         for number in numbers:
             own = {path: model.get_submodule(path) for path in cut.paths_of(number)}
@@ -69,14 +71,16 @@ class ModelPipeline(Pipeline):
             if resharding.is_needed:
                 resharding.shard(stages[number])
 
+        ties = cut.ties()
         # The model itself is not kept, so that its other modules can be freed.
-        self._names = _named_tree(cut, modules, has_aliases=not resharding.is_needed)
+        self._names = _named_tree(model, modules, [] if resharding.is_needed else ties)
         self._own_loss = own_loss
-        # For a Transformers model: a copy without weights, which knows how to save itself.
-        self._outline: Any = None
+        # For a Transformers model, a copy on the meta device, which gives the configuration and is
+        # used for saving. It is None for an nn.Sequential.
+        self._meta_model: Any = None
         if isinstance(cut, _cut.LanguageModelCut):
-            vars(self)["_outline"] = meta_copy(model)  # nn.Module must not see it.
-        tied = _tied(cut, modules, stages, group)
+            vars(self)["_meta_model"] = meta_copy(model)  # It must not become a submodule.
+        tied = _tied(cut, ties, modules, stages, group)
         super().__init__(
             stages,
             schedule=schedule,
@@ -87,7 +91,7 @@ class ModelPipeline(Pipeline):
         )
         self.training = model.training
         for stage in self._stages.values():
-            stage.makes_own_leaves = self._outline is not None
+            stage.makes_own_leaves = self._meta_model is not None
         if own_loss is not None:
             own_loss.last_stage = stages.get(schedule._native.stages - 1)  # type: ignore[assignment]
 
@@ -103,19 +107,22 @@ class ModelPipeline(Pipeline):
         return super().train(mode)
 
     def _needs(self, keyword: str, can_be_sent: bool) -> bool:
-        return self._outline is not None
+        return self._meta_model is not None
 
     def _agreed_batch(self, method: str, x: Any, target: Any, keywords: dict[str, Any]) -> Batch:
-        if self._outline is None:
+        if self._meta_model is None:
             return super()._agreed_batch(method, x, target, keywords)
         x = keywords.pop("input_ids", None) if x is None else x
         target = keywords.pop("labels", None) if target is None else target
         batch = super()._agreed_batch(method, x, target, keywords)
+        difference = difference_in(batch, self._comms[False])
+        batch.error = batch.error or difference
         try:
-            batch.keywords = self._model_keywords(batch, self._outline.config)
+            _check_tokens(x, target if self._own_loss is not None else None)
+            batch.keywords = self._model_keywords(batch, self._meta_model.config)
         except ValueError as error:
             batch.error = batch.error or error
-        batch.is_cut = not any(isinstance(v, SplitCache) for v in batch.keywords.values())
+        batch.is_split = not any(isinstance(v, SplitCache) for v in batch.keywords.values())
         return batch
 
     def _model_keywords(self, batch: Batch, config: Any) -> dict[str, Any]:
@@ -147,7 +154,7 @@ class ModelPipeline(Pipeline):
     def _run(self, batch: Batch) -> Any:
         if self._own_loss is not None:
             self._own_loss.reset()
-            if hasattr(self._outline.config, "output_router_logits"):
+            if hasattr(self._meta_model.config, "output_router_logits"):
                 batch = self._prepare_auxiliary_loss(batch, self._own_loss)
         result = super()._run(batch)
         for value in batch.keywords.values():
@@ -156,16 +163,17 @@ class ModelPipeline(Pipeline):
         return result
 
     def _prepare_auxiliary_loss(self, batch: Batch, loss: ModelLoss) -> Batch:
+        """Runs the extra forward pass that a mixture of experts needs; see ModelLoss."""
         # All ranks, and all replicas, must make the extra pass or none of them.
         wants = batch.has_target and bool(batch.keywords.get("output_router_logits"))
         counts = self._comms[False].max_over_ranks([wants, not wants])
-        some_do, some_do_not = next(iter(self._stages.values())).sum_over_replicas([*counts])
+        some_do, some_do_not = self._any_stage().sum_over_replicas([*counts])
         if not some_do:
             return batch
         if some_do_not:
             mistake = ValueError("the ranks differ in output_router_logits, or in having labels")
             return dataclasses.replace(batch, error=batch.error or mistake)
-        if not batch.is_cut:
+        if not batch.is_split:
             batch = dataclasses.replace(batch, error=ValueError("with a cache, pass no labels"))
         loss.reset(collects=True)
         # The second pass must draw the same dropout, or it would route differently.
@@ -183,11 +191,21 @@ class ModelPipeline(Pipeline):
 
         No rank gathers the model. Of a PEFT model it writes the adapters.
         """
-        if self._outline is None:
+        if self._meta_model is None:
             raise TypeError("save_pretrained is for a Transformers model")
         self._enter("save_pretrained")
         groups = self._all_groups()
-        _export.save_pretrained(Path(folder), self._outline, self.state_dict(), groups)
+        _export.save_pretrained(Path(folder), self._meta_model, self.state_dict(), groups)
+
+
+def _check_tokens(ids: Any, labels: Any) -> None:
+    if isinstance(ids, Mapping):
+        raise ValueError("pass a collator's dict as keywords, as in step(**batch)")
+    for name, tokens in {"input_ids": ids, "labels": labels}.items():
+        if torch.is_tensor(tokens) and tokens.dim() < 2:
+            raise ValueError(f"{name} needs a row for each sample, but is {[*tokens.shape]}")
+    if torch.is_tensor(ids) and torch.is_tensor(labels) and len(ids) != len(labels):
+        raise ValueError(f"there are {len(ids)} rows of input_ids, but {len(labels)} of labels")
 
 
 def _own_loss(cut: _cut.Cut) -> ModelLoss | None:
@@ -195,8 +213,8 @@ def _own_loss(cut: _cut.Cut) -> ModelLoss | None:
         return None
     if cut.skeleton.structure.label_shift is None:
         raise ValueError(
-            "from_model cannot split this model's loss into microbatches, because that is not a "
-            "mean over the labels; pass a loss_fn"
+            "from_model cannot split this model's loss into microbatches, because in a trial it "
+            "was not a mean over the labels; pass a loss_fn"
         )
     return ModelLoss(cut.skeleton)
 
@@ -215,20 +233,21 @@ def _parameter_at(name: str, modules: Mapping[str, nn.Module]) -> nn.Parameter |
 
 def _tied(
     cut: _cut.Cut,
+    ties: list[list[str]],
     modules: Mapping[int, Mapping[str, nn.Module]],
     stages: Mapping[int, nn.Module],
     group: dist.ProcessGroup,
 ) -> list[dict[int, str]]:
-    """The argument `tied` of Pipeline. It is collective."""
-    ties = cut.ties()
-    # A module may also serve two stages under one name.
-    twice = set(cut.units[0]) & set(cut.units[-1]) if len(cut.units) > 1 else set()
-    names = [name for name, _ in cut.model.named_parameters()]
-    ties += [
-        [n]
-        for n in names
-        if n.startswith(tuple(f"{p}." for p in twice)) and not any(n in t for t in ties)
-    ]
+    """Makes Pipeline's argument `tied`: for each weight, its name in each stage that has it.
+
+    It is collective over the group.
+    """
+    # A module that runs both before and after the layers is in two stages, so its weights are tied
+    # although they have only one name.
+    in_both_ends = set(cut.pieces[0]) & set(cut.pieces[-1]) if len(cut.pieces) > 1 else set()
+    prefixes = tuple(f"{path}." for path in in_both_ends)
+    names = [name for name, _ in cut.model.named_parameters() if name.startswith(prefixes)]
+    ties = ties + [[name] for name in names if not any(name in tie for tie in ties)]
     own: list[dict[int, str]] = [{} for _ in ties]
     for number, stage in stages.items():
         name_in_stage = {parameter: name for name, parameter in stage.named_parameters()}
@@ -237,27 +256,27 @@ def _tied(
             if found:
                 entry[number] = name_in_stage[found[0]]
     entries = [
-        {n: name for part in parts for n, name in part.items()}
-        for parts in zip(*gathered(own, group), strict=True)
+        {n: name for of_rank in of_ranks for n, name in of_rank.items()}
+        for of_ranks in zip(*gathered(own, group), strict=True)
     ]
     return [dict(sorted(entry.items())) for entry in entries if len(entry) > 1]
 
 
 def _named_tree(
-    cut: _cut.Cut, modules: Mapping[int, Mapping[str, nn.Module]], has_aliases: bool
+    model: nn.Module, modules: Mapping[int, Mapping[str, nn.Module]], ties: list[list[str]]
 ) -> dict[str, nn.Module]:
-    """The children of a module that has this rank's modules at their places in the model.
+    """The pipeline's children: this rank's modules, nested as they are in the model.
 
-    With `has_aliases`, a tied weight appears under all its names on each rank that has a copy. It
-    then has the same first name as in the model, and so has its optimizer's state, however the
-    model is cut.
+    Each weight in `ties` appears under all its names on each rank that has a copy. Its first name,
+    under which a checkpoint keeps its optimizer's state, is then the same as in the model, however
+    the model is cut.
     """
     own = {path: module for each in reversed([*modules.values()]) for path, module in each.items()}
     aliases: dict[str, nn.Parameter] = {}
-    for tie in cut.ties() if has_aliases else ():
-        is_one_parameter = len(set(map(cut.model.get_parameter, tie))) == 1
+    for tie in ties:
+        is_one_parameter = len(set(map(model.get_parameter, tie))) == 1
         if is_one_parameter and any(_parameter_at(name, own) is not None for name in tie):
-            aliases |= dict.fromkeys(tie, cut.model.get_parameter(tie[0]))
+            aliases |= dict.fromkeys(tie, model.get_parameter(tie[0]))
 
     def holder_of(module: nn.Module, prefix: str) -> nn.Module | None:
         holder = nn.Module()
@@ -270,16 +289,11 @@ def _named_tree(
                 holder.register_buffer(name, buffer, persistent)
         for name, child in module._modules.items():
             path = prefix + name
-            kept = (
-                own[path]
-                if path in own
-                else None
-                if child is None
-                else holder_of(child, f"{path}.")
-            )
-            if kept is not None:
-                holder._modules[name] = kept
+            if path in own:
+                holder._modules[name] = own[path]
+            elif child is not None and (inner := holder_of(child, f"{path}.")) is not None:
+                holder._modules[name] = inner
         return holder if holder._modules or holder._parameters or holder._buffers else None
 
-    root = holder_of(cut.model, "")
+    root = holder_of(model, "")
     return {} if root is None else dict(root._modules)  # type: ignore[arg-type]

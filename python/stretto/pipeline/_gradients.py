@@ -101,8 +101,10 @@ class Gradients:
         self._saved_gradients = {}
 
     def find_untracked_leaves(self, number: int, outputs: list[Any], anchor: Tensor) -> None:
-        """Looks, in a stage's first forward, for leaves whose gradients this class does not
-        scale."""
+        """Notes whether the stage's graph has leaves other than its parameters and inputs.
+
+        This class cannot scale their gradients. Only the stage's first forward is examined.
+        """
         if number in self._has_untracked_leaves:
             return
         seen, unvisited = set(), [getattr(output, "grad_fn", None) for output in outputs]
@@ -147,8 +149,10 @@ class Gradients:
         self._started.append(stage.start_averaging(tensors, self._worker))
 
     def reduce_stage(self, number: int, factor: float | None) -> None:
-        """Starts the early reduction, after the stage's last backward. A `factor` of None means
-        that the step has failed."""
+        """Scales the early gradients and starts their reduction, after the stage's last backward.
+
+        A `factor` of None means that the step has failed.
+        """
         self._scales[number] = 1 if factor is None else factor * self._stages[number].replica_count
         self._scale(number, self._early[number])
         self._average(number, self._early[number])

@@ -61,7 +61,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _copied_to(device: torch.device, values: dict[str, Any]) -> dict[str, Any]:
-    """Pickling a view would send all of its storage."""
+    """Copies the tensors even on their own device, as pickling a view sends all its storage."""
 
     def copy(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)

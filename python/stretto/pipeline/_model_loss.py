@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._groups import gathered
+from .._groups import gathered_by_rank
 from ._causal_lm import LanguageModelStage
 from ._structure import IGNORED_LABEL, Skeleton
 
@@ -23,11 +23,12 @@ class _Routing:
 
 
 class ModelLoss:
-    """The `loss_fn` of a model that computes its own.
+    """The `loss_fn` of a model that computes its own loss.
 
-    The auxiliary loss multiplies means over all layers and over the whole batch, so no microbatch
-    can know its gradient alone. A first pass with no backward therefore collects the router logits.
-    The model then makes its loss of all of them, and the second pass gets that loss's gradient.
+    The auxiliary loss of a mixture of experts is a product of means over all layers and over the
+    whole batch, so no microbatch can compute its gradient alone. A first pass with no backward
+    therefore collects the router logits. The model's skeleton computes the auxiliary loss of all of
+    them, and its gradient, which the second pass adds to each microbatch's backward.
     """
 
     def __init__(self, skeleton: Skeleton) -> None:
@@ -46,13 +47,14 @@ class ModelLoss:
             raise ValueError("the model's own loss needs labels on the last stage's rank")
         shift = self._skeleton.structure.label_shift
         count = int((labels[..., shift:] != IGNORED_LABEL).sum())
-        # A mean over no labels is not a number.
+        # With no labels the model's mean is NaN, so an empty sum gives a zero that has a graph.
         total = output.loss * count if count > 0 else output.logits[..., :0].sum().float()
         if self._collected is not None:
             self._collected.append(self._routing_of(output, count))
         elif self._gradients:
             for logits, gradient in zip(output.router_logits, self._gradients.pop(0), strict=True):
                 term = (logits.float() * gradient.to(logits.device).view_as(logits)).sum()
+                # This adds nothing to the value, and `gradient` to the gradient of the logits.
                 total = total + (term - term.detach())
         return total + self._auxiliary * count, count
 
@@ -68,12 +70,12 @@ class ModelLoss:
         return _Routing(logits, mask.flatten().to("cpu", torch.float32), count)
 
     def end_collecting(self, replicas: Sequence[dist.ProcessGroup]) -> None:
-        """It is collective over the replicas of the last stage."""
+        """Computes the auxiliary loss and its gradients from the collected router logits.
+
+        It is collective over the replicas of the last stage.
+        """
         own, self._collected = self._collected or [], None
-        by_rank = {dist.get_rank(): own}
-        for group in replicas:
-            by_rank = {r: each for known in gathered(by_rank, group) for r, each in known.items()}
-        by_rank[dist.get_rank()] = own
+        by_rank = gathered_by_rank(own, replicas) | {dist.get_rank(): own}
         batch = [routing for rank in sorted(by_rank) for routing in by_rank[rank]]
         if not own or not own[0].logits:
             return

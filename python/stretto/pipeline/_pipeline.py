@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import math
+import itertools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from .. import _core
 from .._groups import device_for_numbers, first_report, group_or_world
 from . import _entry, _keywords, _setup
+from ._clipping import clip_by_norm
 from ._comm import StageComm
 from ._device import DeviceStageComm, DeviceTimer
-from ._dtensor import norms_of
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
+from ._stage import Stage
 from ._step import LOSS_DTYPES, Batch, Step
 from ._tied import make_ties
 from ._wrapped import make_stage, refuse_shared_parameters
@@ -31,6 +32,7 @@ ScheduleLike = str | os.PathLike[str] | Schedule
 
 
 def _resolve(schedule: ScheduleLike, ranks: int, microbatches: int, each: int | None) -> Schedule:
+    """Builds or reads the schedule. `each` is the number of stages on each rank, if known."""
     if isinstance(schedule, str):
         if schedule.lower().endswith(".csv"):
             raise ValueError(f"{schedule!r} is not a kind; pass a file as a pathlib.Path")
@@ -115,6 +117,7 @@ class Pipeline(nn.Module):
         )
         self._gradients = Gradients(self._stages, self._ties, loss_parameters)
         self._keywords = config.keywords
+        # Training and evaluation send payloads of different sizes, which each comm remembers.
         self._comms = {
             training: DeviceStageComm(group, self._device) if self._on_device else StageComm(group)
             for training in (False, True)
@@ -191,16 +194,24 @@ class Pipeline(nn.Module):
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError("a Pipeline is not called; use its step or evaluate")
 
+    def _any_stage(self) -> Stage:
+        """All of a rank's stages have the same replicas, so any of them can answer for those."""
+        return next(iter(self._stages.values()))
+
     def _enter(self, method: str, numbers: Sequence[int] = (0, 0, 0)) -> list[int]:
-        stage = next(iter(self._stages.values()))
-        return _entry.enter(method, self._group, self._comms[False], stage, numbers)
+        return _entry.enter(method, self._group, self._comms[False], self._any_stage(), numbers)
 
     def _needs(self, keyword: str, can_be_sent: bool) -> bool:
-        """A stage with `**` may well have no use for another rank's object, such as a logger."""
+        """Whether this rank must get a keyword that only other ranks were given.
+
+        A value that cannot be sent, such as a logger, is needed only by a stage that names it,
+        since one that takes `**kwargs` may well have no use for it.
+        """
         stages = self._stages.values()
         return any(s.takes(keyword) if can_be_sent else keyword in s.keywords for s in stages)
 
     def _agreed_batch(self, method: str, x: Any, target: Any, keywords: dict[str, Any]) -> Batch:
+        """Enters the method on all ranks, and passes on the keywords that some ranks lack."""
         names = zlib.crc32(" ".join(_keywords.given_names(keywords)).encode())
         has_target = target is not None and len(self._stage_to_rank) - 1 in self._stages
         highest, negated_lowest, any_target = self._enter(method, (names, -names, has_target))
@@ -253,7 +264,7 @@ class Pipeline(nn.Module):
         return step.outputs() if loss is None else loss
 
     def _all_groups(self) -> list[dist.ProcessGroup]:
-        return [self._group, *next(iter(self._stages.values())).groups]
+        return [self._group, *self._any_stage().groups]
 
     def _reduce_loss_or_raise(self, step: Step) -> Tensor | None:
         """Returns the loss, or raises on all ranks if the step failed on any."""
@@ -267,7 +278,7 @@ class Pipeline(nn.Module):
         )
         dist.all_reduce(sums, group=self._group)
         failures, total, count, dtype = sums.tolist()
-        failures, total = next(iter(self._stages.values())).sum_over_replicas([failures, total])
+        failures, total = self._any_stage().sum_over_replicas([failures, total])
         if failures == 0:
             if dtype == 0:
                 return None
@@ -292,35 +303,16 @@ class Pipeline(nn.Module):
         finally:
             self._gradients.syncing = before
 
-    @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_` on the unsplit model. Returns the norm before."""
         norm_type = float(norm_type)
         if not norm_type > 0:
             raise ValueError(f"norm_type must be above 0, not {norm_type}")
         self._enter("clip_grad_norm_")
-        # Of a tied weight, only the first copy on the first of its ranks counts towards the norm.
-        repeats: set[nn.Parameter] = set()
-        for tie in self._ties:
-            copies = list(tie.copies)
-            repeats.update(copies[1:] if tie.ranks[0] == self._group.rank() else copies)
-        gradients = {p: p.grad for p in self.parameters() if p.grad is not None}
-        counted = [
-            g.coalesce().values() if g.is_sparse else g
-            for p, g in gradients.items()
-            if p not in repeats
-        ]
-        zero = torch.zeros((), dtype=torch.float64, device=self._device)
-        norms = torch.stack([zero, *(norm.to(zero) for norm in norms_of(counted, norm_type))])
-        of_ranks = [norms.new_empty(()) for _ in range(self._group.size())]
-        dist.all_gather(of_ranks, torch.linalg.vector_norm(norms, norm_type), group=self._group)
-        total: Tensor = torch.linalg.vector_norm(torch.stack(of_ranks), norm_type)
-        scale = max_norm / (total.item() + 1e-6)
-        if scale < 1 or math.isnan(scale):
-            for gradient in gradients.values():
-                gradient.mul_(scale)
-        wide = any(p.dtype == torch.float64 for p in self.parameters())
-        return total if wide else total.float()
+        parameters = list(self.parameters())
+        return clip_by_norm(
+            parameters, self._ties, max_norm, norm_type, group=self._group, device=self._device
+        )
 
     def measured_costs(self) -> list[tuple[float, float, float, float]]:
         """Each stage's F, I, W and C in seconds, from the last steps; the same on every rank."""
@@ -331,9 +323,7 @@ class Pipeline(nn.Module):
         costs = torch.zeros(len(self._stage_to_rank), 4, dtype=torch.float64)
         for number, seconds in self._executor.measured().items():
             costs[number, :3] = torch.tensor(seconds)
-        for number, pair in enumerate(
-            zip(self._stage_to_rank, self._stage_to_rank[1:], strict=False)
-        ):
+        for number, pair in enumerate(itertools.pairwise(self._stage_to_rank)):
             if self._group.rank() in pair and pair[0] != pair[1]:
                 # Both ranks add their half in the all-reduce below.
                 costs[number, 3] = self._comms[True].time_transfer(*pair) / 2
@@ -342,7 +332,7 @@ class Pipeline(nn.Module):
             dist.all_reduce(costs, group=group)
         if not costs[:, 0].all():
             raise RuntimeError("costs are measured during steps, and there has been none")
-        costs /= next(iter(self._stages.values())).replica_count
+        costs /= self._any_stage().replica_count
         return [tuple(row) for row in costs.tolist()]
 
     def replan(

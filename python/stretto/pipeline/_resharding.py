@@ -1,8 +1,8 @@
 """Carries a model's `fully_shard` over to its stages.
 
-A layer that is sharded by itself stays as it is. But FSDP's group for the whole model holds the
-embedding and the head, which go to different stages. So each stage takes copies of its share of
-those, and becomes FSDP's root in the model's place.
+A layer on which `fully_shard` was called stays as it is. But FSDP's parameter group for the whole
+model holds the embedding and the head, which go to different stages. So each stage takes unsharded
+copies of those that it needs, and is then sharded as FSDP's root in the model's place.
 """
 
 from typing import Any
@@ -16,9 +16,9 @@ from ._wrapped import parameter_groups
 
 class Resharding:
     def __init__(self, model: nn.Module) -> None:
-        parts = [module for module in model.modules() if is_fully_sharded(module)]
-        self._groups = parameter_groups(parts)
-        if any(part._get_fsdp_state()._is_root is not None for part in parts):  # type: ignore[operator]
+        fsdp_modules = [module for module in model.modules() if is_fully_sharded(module)]
+        self._groups = parameter_groups(fsdp_modules)
+        if any(module._get_fsdp_state()._is_root is not None for module in fsdp_modules):  # type: ignore[operator]
             raise ValueError("from_model must come before the first forward of a sharded model")
         self._sharded = {p.sharded_param: g for g in self._groups for p in g.fsdp_params}
 
@@ -32,9 +32,10 @@ class Resharding:
         return bool(parameter.device_mesh.ndim > self._sharded[parameter].mesh_info.mesh.ndim)
 
     def unsharded(self, module: nn.Module, copies: dict[nn.Parameter, nn.Parameter]) -> nn.Module:
-        """A copy, down to the modules that are sharded by themselves. It is collective.
+        """A copy with gathered parameters, which shares any `fully_shard` submodules as they are.
 
-        `copies` keeps a weight that the stage uses twice one weight.
+        It is collective. `copies` maps the parameters to their copies, so that a weight that the
+        stage uses twice is copied once.
         """
         if is_fully_sharded(module) or next(module.parameters(), None) is None:
             return module
@@ -50,7 +51,7 @@ class Resharding:
         return result
 
     def _gathered(self, parameter: Any) -> Any:
-        """FSDP's dimensions of a mesh come first, and those of tensor parallelism stay."""
+        """Undoes FSDP's sharding, on the mesh's first dimensions, and keeps tensor parallelism."""
         if parameter not in self._sharded:
             return parameter.detach().clone()
         whole = gathered_whole(parameter.detach())

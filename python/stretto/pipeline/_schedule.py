@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 
 from .. import _core, _text
 
-# F, I, W and optionally C: once for all stages, or once for each.
+# The times of the forward (F), the input gradient (I), the weight gradient (W) and optionally a
+# transfer (C). They are given once for all stages, or once for each.
 Costs = Sequence[float] | Sequence[Sequence[float]]
 UNIT_COSTS = (1.0, 1.0, 1.0)
 

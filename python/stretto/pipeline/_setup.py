@@ -71,8 +71,12 @@ def _layout(weight: nn.Parameter) -> str:
 
 def _error_among(configs: list[RankConfig], are_replicas: bool) -> str | None:
     first = configs[0]
-    alike = {"schedule": "schedules", "tied": "tied weights", "replicas": "numbers of replicas"}
-    alike["model"] = "models"
+    alike = {
+        "schedule": "schedules",
+        "tied": "tied weights",
+        "replicas": "numbers of replicas",
+        "model": "models",
+    }
     if are_replicas:
         alike["shapes"] = "stages, but are replicas"
     for config in configs:

@@ -35,8 +35,8 @@ class Stage:
 
     # True for DDP and FSDP, which can only reduce all of a stage's gradients at once.
     is_wrapped = False
-    # True if its forward may mark an activation as requiring a gradient, as Transformers does for
-    # checkpointing. Nobody reads that gradient.
+    # True if the forward may call `requires_grad_` on an activation, as Transformers does for
+    # checkpointing. Nobody reads that gradient, so it need not be scaled.
     makes_own_leaves = False
 
     def __init__(
@@ -83,8 +83,8 @@ class Stage:
         started = []
         for tensors in buckets.values():
             sizes = [tensor.numel() for tensor in tensors]
-            # One flag for each tensor follows the gradients; its sum counts the replicas that have
-            # one.
+            # One flag for each tensor follows the gradients. Its sum counts the replicas that have
+            # a gradient for that tensor.
             flat = tensors[0].new_empty(sum(sizes) + len(tensors))
             *parts, present = flat.split([*sizes, len(tensors)])
             present.copy_(torch.tensor([tensor.grad is not None for tensor in tensors]))

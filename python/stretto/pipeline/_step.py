@@ -52,15 +52,19 @@ class _SavedForward:
 
 @dataclass
 class Batch:
+    """The arguments of one call of `step` or `evaluate`."""
+
     inputs: Any
     target: Any
     keywords: Mapping[str, Any]
     has_target: bool = False  # Whether the last stage's rank has one.
-    is_cut: bool = True  # If not, the first microbatch has all samples.
+    is_split: bool = True  # If not, the first microbatch has all samples.
     error: Exception | None = None  # A mistake in the arguments, which fails the step on all ranks.
 
 
 class Step:
+    """It has the methods of StageRunner in src/pipeline/executor.h, which calls them."""
+
     def __init__(
         self,
         stages: Mapping[int, Stage],
@@ -82,13 +86,13 @@ class Step:
         # This input makes autograd record _CaptureInputGradients, whose tensors need no gradient.
         self._anchor = torch.empty((), requires_grad=True)
         self._saved_forwards: dict[tuple[int, int], _SavedForward] = {}
-        self._pending_weight_passes: dict[
-            tuple[int, int], Any
-        ] = {}  # These split backwards have run their I, and await their W.
+        # The split backwards that have run their I and await their W, by stage and microbatch.
+        self._pending_weight_passes: dict[tuple[int, int], Any] = {}
         self._input_gradients: list[tuple[Tensor, Tensor]] = []
 
-        # Backward starts before the batch's count is known. So each loss is first multiplied by an
-        # estimate, and the gradients at the end by the factor that corrects it.
+        # The loss is a mean over the count of samples or labels in the whole batch, but backward
+        # starts before that count is known. So each microbatch's loss is divided by an estimate of
+        # it, and at the end the gradients are multiplied by `_factor`, which is estimate / count.
         self._estimate: float | None = None
         self._factor: float | None = None
         self._sums: list[Tensor] = []
@@ -125,9 +129,9 @@ class Step:
             return True
 
     def _bounds(self, samples: int, microbatch: int) -> tuple[int, int]:
-        if self._batch.is_cut:
+        if self._batch.is_split:
             return _batch.bounds(samples, self._microbatches, microbatch)
-        return 0, samples if microbatch == 0 else 0
+        return (0, samples) if microbatch == 0 else (0, 0)
 
     def _first_payload(self, microbatch: int) -> Payload:
         inputs = self._batch.inputs
@@ -144,18 +148,19 @@ class Step:
             return Payload(samples=received.samples)
         stage = self._stages[number]
         rows = (received.samples, *self._bounds(received.samples, microbatch))
-        sources: list[Any] = received.tensors if number == 0 else []
-        # The slices of one input share a version counter, which a change in place would spoil.
-        arguments = pytree.tree_map_only(Tensor, torch.clone, sources) or list(received.tensors)
+        sources: list[Any] = []
+        arguments: list[Any] = list(received.tensors)
+        if number == 0:
+            sources = received.tensors
+            # The slices of one input share a version counter, so a stage that changed one in place
+            # would make autograd refuse the backwards of the others.
+            arguments = pytree.tree_map_only(Tensor, torch.clone, sources)
         wanted = [i for i, needs in enumerate(received.needs_gradient) if needs]
         input_gradients: list[Any] = []
         if wanted:
             tensors = [arguments[i] for i in wanted]
-            for i, tensor in zip(
-                wanted,
-                _CaptureInputGradients.apply(self._anchor, tensors, input_gradients),
-                strict=True,
-            ):
+            captured = _CaptureInputGradients.apply(self._anchor, tensors, input_gradients)
+            for i, tensor in zip(wanted, captured, strict=True):
                 arguments[i] = tensor
         output = self._call(stage, arguments, rows)
 

@@ -1,7 +1,8 @@
 """Finds where a Transformers model can be cut, by running a copy of it that has no weights.
 
 Such a model is a list of layers, with some modules before it and some after. A cut is right only if
-nothing but the hidden state passes from each of these to the next. Autograd shows what does.
+nothing but the hidden state passes from each of these to the next. The copy's autograd graph shows
+what does pass.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,14 +25,20 @@ class UncuttableError(ValueError):
 
 @dataclass
 class Structure:
-    """Modules are given by their names in the model. A *part* is a child of one of the containers
-    that lead from the model to its list of layers."""
+    """Where a model's layers are, and what runs around them. Modules are given by their paths.
+
+    The *containers* are the ancestors of the list of layers, from the model itself downwards. The
+    *outer modules* are the containers' other children, such as the embedding, the final norm and
+    the head.
+    """
 
     layers: str
-    before: list[str] = field(default_factory=list)  # The parts with weights that precede the list.
+    # The outer modules with weights that run before the layers, and those that run after them.
+    before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
-    shared: list[str] = field(default_factory=list)  # Those without weights, which any stage needs.
-    result_length: int = 0  # Of the tuple that a layer returns, or 0 for a tensor.
+    # The outer modules without weights, such as a rotary embedding. Every stage gets them.
+    shared: list[str] = field(default_factory=list)
+    result_length: int = 0  # The length of the tuple that a layer returns, or 0 for a tensor.
     # How many labels at the start of a row the loss leaves out. It is None if the loss is not a
     # mean over the other labels.
     label_shift: int | None = None
@@ -41,7 +48,7 @@ class Structure:
         words = self.layers.split(".")
         return [".".join(words[:count]) for count in range(len(words))]
 
-    def parts_of(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    def outer_modules_of(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for container in self.containers:
             for name, child in model.get_submodule(container)._modules.items():
                 path = f"{container}.{name}".removeprefix(".")
@@ -49,7 +56,7 @@ class Structure:
                     yield path, child
 
     def copy_of_containers(self, model: nn.Module) -> nn.Module:
-        """A copy of the model in which any part or layer can be replaced."""
+        """A copy of the model in which any outer module or layer can be replaced."""
         root = shallow_copy(model)
         for path in (*self.containers[1:], self.layers):
             root.set_submodule(path, shallow_copy(model.get_submodule(path)))
@@ -95,33 +102,37 @@ def _graph_of(value: Any) -> set[Any]:
 
 
 class Skeleton:
-    """The model on the CPU, with one number for each weight and with probes for its layers."""
+    """A copy of the model that runs on the CPU and needs almost no memory.
+
+    Each weight is a single number, expanded to the weight's shape. Each layer is replaced by a
+    probe, which records its arguments and returns a new leaf tensor.
+    """
 
     def __init__(self, model: nn.Module, structure: Structure) -> None:
         self.structure = structure
         self.model: Any = structure.copy_of_containers(model)
-        self.weights: dict[str, set[Tensor]] = {}  # By part.
+        self.weights: dict[str, set[Tensor]] = {}  # By the path of their module.
         self.weight_graph: set[Any] = set()  # The weights, and the nodes that expand them.
-        self.inputs: list[tuple[int, Any, Any]] = []  # Of each call of a layer.
+        self.inputs: list[tuple[int, Any, Any]] = []  # Each probe's index and arguments.
         self.outputs: list[list[Tensor]] = []
         self._ids = torch.empty(0)
         for path in structure.containers:
             make_weightless(self.model.get_submodule(path), self._maker(path))
-        for path, part in structure.parts_of(model):
-            self.model.set_submodule(path, weightless_copy(part, self._maker(path)))
+        for path, module in structure.outer_modules_of(model):
+            self.model.set_submodule(path, weightless_copy(module, self._maker(path)))
         layers: Any = self.model.get_submodule(structure.layers)
         for index, layer in enumerate(layers):
             layers[index] = StandIn(weightless_copy(layer, self._maker("")), self._probe(index))
         self.model.eval()
 
-    def _maker(self, part: str) -> Any:
+    def _maker(self, path: str) -> Any:
         def make(_module: nn.Module, _name: str, tensor: Tensor) -> Tensor:
             if not isinstance(tensor, nn.Parameter) and not tensor.is_meta:
                 return tensor.cpu()
             if not tensor.is_floating_point():
                 return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
             weight = torch.ones((), requires_grad=isinstance(tensor, nn.Parameter))
-            self.weights.setdefault(part, set()).add(weight)
+            self.weights.setdefault(path, set()).add(weight)
             expanded = weight.expand(tensor.shape)
             self.weight_graph |= _graph_of(expanded)
             return expanded
@@ -131,14 +142,19 @@ class Skeleton:
     def _probe(self, index: int) -> Any:
         def run(hidden: Tensor, others: Any) -> Any:
             self.inputs.append((index, hidden, others))
-            values = torch.arange(1.0, 1 + hidden.size(-1)).expand(hidden.shape)
-            if hidden.shape[:-1] == self._ids.shape:
-                values = values * self._ids[..., None]
             count = self.structure.result_length
-            self.outputs.append([values.sin().requires_grad_() for _ in range(max(count, 1))])
+            results = [self.varied(hidden).requires_grad_() for _ in range(max(count, 1))]
+            self.outputs.append(results)
             return tuple(self.outputs[-1]) if count > 0 else self.outputs[-1][0]
 
         return run
+
+    def varied(self, like: Tensor) -> Tensor:
+        """Values of that shape which differ by column and by token."""
+        values = torch.arange(1.0, 1 + like.size(-1)).expand(like.shape)
+        if like.shape[:-1] == self._ids.shape:
+            values = values * self._ids[..., None]
+        return values.sin()
 
     def run(self, ids: Tensor, **keywords: Any) -> Any:
         self.inputs, self.outputs, self._ids = [], [], ids
@@ -161,7 +177,11 @@ _IDS = [[1, 2, 3, 4, 5], [5, 3, 1, 4, 2]]
 
 
 def _trace(skeleton: Skeleton) -> Any:
-    """Runs it with the first form of a layer's result that makes its layers a chain."""
+    """Runs the skeleton, and finds out what the model expects a layer to return.
+
+    It tries a tensor and then tuples of up to three, until each layer gets the previous layer's
+    output and the model gives logits.
+    """
     count = len(skeleton.model.get_submodule(skeleton.structure.layers))
     reasons = []
     for length in range(4):
@@ -196,19 +216,26 @@ def _check_other_arguments(skeleton: Skeleton) -> None:
 
 
 def _find_label_shift(skeleton: Skeleton) -> int | None:
-    """Tries whether a batch's loss follows from those of its rows, and their numbers of labels."""
+    """Finds Structure.label_shift by experiment.
+
+    It is the shift for which a batch's loss is the mean of its rows' losses, weighted by their
+    numbers of labels.
+    """
     ids = torch.tensor(_IDS)
     labels = ids.clone()
     labels[0, :3] = IGNORED_LABEL
     try:
-        whole, *of_rows = (
-            skeleton.run(ids[rows], labels=labels[rows]).loss.item()
-            for rows in (slice(2), slice(1), slice(1, 2))
-        )
+        # The skeleton's own head may give every token the same loss.
+        head = skeleton.model.get_output_embeddings() or nn.Identity()
+        with head.register_forward_hook(lambda _, __, logits: skeleton.varied(logits)):
+            whole, *of_rows = (
+                skeleton.run(ids[rows], labels=labels[rows]).loss.item()
+                for rows in (slice(2), slice(1), slice(1, 2))
+            )
     except Exception:
         return None
     if abs(of_rows[0] - of_rows[1]) < 1e-4 * abs(whole):
-        return None  # Any weights would give their mean.
+        return None  # The rows' losses are too alike to tell how they are weighted.
     for shift in (1, 0):
         first, second = (labels[:, shift:] != IGNORED_LABEL).sum(1).tolist()
         expected = (first * of_rows[0] + second * of_rows[1]) / (first + second)
@@ -219,14 +246,14 @@ def _find_label_shift(skeleton: Skeleton) -> int | None:
 
 @torch.enable_grad()
 def analyse(model: nn.Module) -> Skeleton:
-    """Raises UncuttableError with the reason."""
+    """Finds the model's Structure, or raises UncuttableError with the reason."""
     structure = Structure(_find_layers(model))
     for path in structure.containers:
         container = model.get_submodule(path)
         if "forward" in vars(container) or container._compiled_call_impl is not None:
             raise UncuttableError(f"the forward of {path or 'the model'} has been replaced")
-        for name, _ in container.named_parameters(path, recurse=False):
-            raise UncuttableError(f"its parameter {name} is in no module of its own")
+        if names := list(dict(container.named_parameters(path, recurse=False))):
+            raise UncuttableError(f"its parameter {names[0]} is in no module of its own")
     skeleton = Skeleton(model, structure)
     output = _trace(skeleton)
     _check_other_arguments(skeleton)
@@ -236,13 +263,13 @@ def analyse(model: nn.Module) -> Skeleton:
     earlier |= before - skeleton.weight_graph
     if after & earlier:
         raise UncuttableError("its logits depend on more than the last layer's output")
-    for path, part in structure.parts_of(model):
+    for path, module in structure.outer_modules_of(model):
         weights = skeleton.weights.get(path, set())
         if weights & before:
             structure.before.append(path)
         if weights & after:
             structure.after.append(path)
-        if next(part.parameters(), None) is None:
+        if next(module.parameters(), None) is None:
             structure.shared.append(path)
         elif not weights & (before | after):
             raise UncuttableError(

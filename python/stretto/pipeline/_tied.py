@@ -21,7 +21,7 @@ def find_parameter(stage: Stage, number: int, name: str) -> nn.Parameter:
 
 @dataclass
 class TiedWeight:
-    """One weight. Its copies are in the order of their stages."""
+    """One tied weight. Its ranks and copies are in the order of their stages."""
 
     ranks: list[int]  # The ranks that hold a copy.
     copies: dict[nn.Parameter, Stage]  # This rank's copies, each with its stage.

@@ -26,7 +26,7 @@ def is_on_meta(module: nn.Module) -> bool:
 
 
 def _meta_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, str]]:
-    """The full name, the owner and the attribute of each that is still on the meta device."""
+    """Yields the full name, the module and the attribute of each tensor on the meta device."""
     for path, owner in module.named_modules(prefix=prefix):
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None and tensor.is_meta:
@@ -35,7 +35,7 @@ def _meta_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 
 @torch.no_grad()
 def _give(owner: nn.Module, name: str, values: Tensor, device: torch.device) -> None:
-    """A parameter stays the same object, since ties and FSDP refer to it."""
+    """Sets the values. A parameter stays the same object, as ties and FSDP refer to it."""
     old = getattr(owner, name)
     new = placed_like(values.to(device, old.dtype, copy=True), old)
     if isinstance(old, nn.Parameter):
@@ -46,7 +46,11 @@ def _give(owner: nn.Module, name: str, values: Tensor, device: torch.device) -> 
 
 @contextlib.contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Ranks that have the same seed must not give their different layers the same weights."""
+    """Seeds the generators for one module, and restores them afterwards.
+
+    Without a seed for each module, ranks that were seeded alike would give their different layers
+    the same weights.
+    """
     with same_random_numbers_after(device):
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
@@ -83,11 +87,14 @@ def _reset(module: nn.Module, path: str, device: torch.device) -> None:
 
 
 class PretrainedWeights:
-    """Reads some modules of a Transformers model at a time, with that library's own loader, which
-    knows how the files' names and layouts differ from the model's."""
+    """Reads a Transformers model's weights, a few modules at a time.
+
+    It uses that library's own loader, which knows how the names and layouts in the files differ
+    from the model's.
+    """
 
     def __init__(self, model: nn.Module, prefix: str, config: Any, paths: Sequence[str]) -> None:
-        """The Transformers model is at `prefix` in `model`. `paths` has its parts and layers."""
+        """The Transformers model is at `prefix` in `model`. `paths` has its pieces' modules."""
         self._model, self._prefix, self._paths = model, prefix, paths
         self._pretrained: Any = model.get_submodule(prefix)
         self._config = config
@@ -106,7 +113,10 @@ class PretrainedWeights:
         return _WRAPPERS.sub("", name.removeprefix(self._prefix).removeprefix("."))
 
     def load(self, path: str, others: Sequence[str], device: torch.device) -> None:
-        """It reads `others` too, since the files may have a tied weight under only one name."""
+        """Loads the module at `path`.
+
+        It reads `others` too, since the files may have a tied weight under only one of its names.
+        """
         module = self._model.get_submodule(path)
         if not is_on_meta(module):
             return
@@ -116,7 +126,10 @@ class PretrainedWeights:
             for name, owner, attribute in list(_meta_tensors(module, path)):
                 inner = self._inner(name)
                 if inner in missing and self._source is not None:
-                    raise ValueError(f"{self._source} has no weight {inner}")
+                    raise ValueError(
+                        f"{self._source} has no weight {inner} of the model's shape. If it is tied "
+                        "to another, call the model's tie_weights() first"
+                    )
                 if inner in found and getattr(owner, attribute).is_meta:
                     _give(owner, attribute, found[inner], device)
             self._initialise_adapters(module, path, device)
@@ -129,43 +142,55 @@ class PretrainedWeights:
                         raise ValueError(
                             f"{name}: this kind of LoRA needs the whole model's weights"
                         )
+                    warnings.warn(
+                        "LoRA adapters on the meta device are initialised anew; to go on with "
+                        "trained ones, load a checkpoint into the pipeline afterwards",
+                        stacklevel=1,
+                    )
                     for matrices in (layer.lora_A, layer.lora_B):
                         _reset(matrices, name, device)
                     layer.reset_lora_parameters(adapter, config.init_lora_weights)
-        for name, _, _ in _meta_tensors(module, path):
+        if left := [name for name, _, _ in _meta_tensors(module, path)]:
             raise ValueError(
-                f"{name} is on the meta device, and is no part of the pretrained model"
+                f"{left[0]} is on the meta device, and is no part of the pretrained model"
             )
 
     def _read(self, kept: set[str]) -> tuple[nn.Module, set[str]]:
-        """Returns a model that has only these parts, and the names that the files lack."""
-        whole = class_of(self._pretrained)
+        """Returns a model that has only the `kept` modules, and the names that the files lack."""
+        model_class = class_of(self._pretrained)
         dropped = [self._inner(path) for path in self._paths if path not in kept]
 
-        def construct(part: Any, *arguments: Any, **keywords: Any) -> None:
-            whole.__init__(part, *arguments, **keywords)
+        def construct(model: Any, *arguments: Any, **keywords: Any) -> None:
+            model_class.__init__(model, *arguments, **keywords)
             for path in dropped:
-                part.set_submodule(path, nn.Identity())
-            names = dict(part.named_parameters(remove_duplicate=False))
-            ties = part.all_tied_weights_keys.items()
-            part.all_tied_weights_keys = {a: b for a, b in ties if a in names and b in names}
-            part._keys_to_ignore_on_load_unexpected = {".*"}
+                model.set_submodule(path, nn.Identity())
+            names = dict(model.named_parameters(remove_duplicate=False))
+            ties = model.all_tied_weights_keys.items()
+            model.all_tied_weights_keys = {a: b for a, b in ties if a in names and b in names}
+            model._keys_to_ignore_on_load_unexpected = {".*"}
 
-        members = {"__module__": whole.__module__, "__init__": construct}
-        partial: Any = type(whole.__name__, (whole,), members)
+        members = {"__module__": model_class.__module__, "__init__": construct}
+        partial_class: Any = type(model_class.__name__, (model_class,), members)
         options = {"config": self._config, "dtype": self._pretrained.dtype}
         if self._source is None:
             options["state_dict"] = {}
         with _quiet_transformers(), torch.device("cpu"):
-            part, report = partial.from_pretrained(
-                self._source, output_loading_info=True, **options
+            model, report = partial_class.from_pretrained(
+                self._source, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
-        return part, set(report["missing_keys"])
+        self._keep_generation_config(model)
+        return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+    def _keep_generation_config(self, loaded: Any) -> None:
+        """A model that is made from its configuration lacks the source's generation_config.json."""
+        own = getattr(self._pretrained, "generation_config", None)
+        if own is not None and own == type(own).from_model_config(self._config):
+            self._pretrained.generation_config = loaded.generation_config
 
 
 @contextlib.contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """It would print a progress bar, and a table of missing weights, for each layer."""
+    """Transformers would print a progress bar, and a table of missing weights, for each layer."""
     from transformers.utils import logging
 
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

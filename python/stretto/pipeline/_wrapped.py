@@ -75,14 +75,16 @@ class DdpStage(Stage):
         return worker.submit(reduce).result
 
 
-def parameter_groups(parts: list[Any]) -> list[Any]:
+def parameter_groups(fsdp_modules: list[Any]) -> list[Any]:
     """FSDP's groups of parameters in these fully sharded modules."""
     found = []
-    for part in parts:
-        state = part._get_fsdp_state()
+    for module in fsdp_modules:
+        state = module._get_fsdp_state()
         # Older releases of PyTorch have a single parameter group, under another name.
         groups = getattr(state, "_fsdp_param_groups", None)
-        for group in [state._fsdp_param_group] if groups is None else groups:
+        if groups is None:
+            groups = [state._fsdp_param_group]
+        for group in groups:
             if group is not None and group not in found:
                 found.append(group)
     return found
@@ -93,9 +95,9 @@ class FsdpStage(Stage):
 
     is_wrapped = True
 
-    def __init__(self, module: nn.Module, parts: list[Any], device: torch.device) -> None:
-        self._parts = parts
-        self._param_groups = parameter_groups(parts)
+    def __init__(self, module: nn.Module, fsdp_modules: list[Any], device: torch.device) -> None:
+        self._fsdp_modules = fsdp_modules
+        self._param_groups = parameter_groups(fsdp_modules)
         self._params = {p.sharded_param: p for g in self._param_groups for p in g.fsdp_params}
         for name, parameter in module.named_parameters():
             if parameter.requires_grad and parameter not in self._params:
@@ -105,13 +107,13 @@ class FsdpStage(Stage):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._parts[0]._get_fsdp_state()._lazy_init()
+        self._fsdp_modules[0]._get_fsdp_state()._lazy_init()
         self._params = {p.sharded_param: p for g in self._param_groups for p in g.fsdp_params}
         settings = [
             (g.post_forward_mesh_info, g.reshard_after_backward) for g in self._param_groups
         ]
-        for part in self._parts:
-            part.unshard()
+        for module in self._fsdp_modules:
+            module.unshard()
         for group in self._param_groups:
             group.post_forward_mesh_info = None
             group.reshard_after_backward = group.reduce_grads = False
@@ -127,7 +129,8 @@ class FsdpStage(Stage):
     def accumulator(self, parameter: nn.Parameter) -> Tensor:
         param = self._params[parameter]
         unsharded: Tensor = param._unsharded_param
-        # Under mixed precision, older releases keep the sum of earlier backwards apart.
+        # Under mixed precision, older releases keep the sum of earlier backwards in another
+        # attribute, and not in `.grad`.
         if (wide := vars(param).get("unsharded_accumulated_grad")) is not None:
             param.unsharded_accumulated_grad = None
             unsharded.grad_dtype = None
@@ -141,7 +144,7 @@ class FsdpStage(Stage):
         for group in reversed(self._param_groups):
             group.reduce_grads = True
             group.post_backward()
-        root = self._parts[0]._get_fsdp_state()
+        root = self._fsdp_modules[0]._get_fsdp_state()
         # PyTorch 2.15 and later read this flag, which is False in an ordinary backward.
         root._state_ctx.manual_backward_finalization_active = False
         root._root_post_backward_final_callback()
@@ -149,7 +152,7 @@ class FsdpStage(Stage):
 
 
 def refuse_shared_parameters(stages: Mapping[int, Stage]) -> None:
-    """DDP and FSDP each take a parameter for their own."""
+    """DDP and FSDP each assume that no other stage uses their parameters."""
     uses = Counter(p for stage in stages.values() for p in stage.module.parameters())
     for number, stage in stages.items():
         if stage.is_wrapped and any(uses[p] > 1 for p in stage.module.parameters()):
@@ -164,8 +167,8 @@ def make_stage(
         return DdpStage(module, outer, device)
     if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()):
         raise ValueError("DDP must wrap a whole stage, not a part of one")
-    if parts := [inner for inner in module.modules() if is_fully_sharded(inner)]:
-        if parts[0] is not outer:
+    if fsdp_modules := [inner for inner in module.modules() if is_fully_sharded(inner)]:
+        if fsdp_modules[0] is not outer:
             raise ValueError("fully_shard must be applied to a whole stage too, not only its parts")
-        return FsdpStage(module, parts, device)
+        return FsdpStage(module, fsdp_modules, device)
     return Stage(module, [replicas] if replicas else [], device)

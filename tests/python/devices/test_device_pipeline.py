@@ -1,5 +1,6 @@
 """Pipelines whose stages are on the simulated device."""
 
+import copy
 import threading
 
 import pytest
@@ -33,6 +34,19 @@ def test_its_stages_may_be_wrapped_in_ddp():
 def test_its_group_needs_no_backend_for_the_cpu():
     for _ in range(2):
         scenarios.pipeline_of("sim", "1f1b")
+
+
+@on_simulated(2)
+def test_a_model_on_the_device_is_cut_there():
+    torch.manual_seed(0)
+    whole = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(4, 4), nn.Tanh())))
+    model = copy.deepcopy(whole).to("sim")
+    pipe = pipeline.Pipeline.from_model(model, microbatches=4, loss_fn=nn.MSELoss())
+    x, target = values(0, 8, 4), values(1, 8, 4)
+    (expected := nn.MSELoss()(whole(x), target)).backward()
+    close(pipe.step(late(x, "sim"), late(target, "sim")), expected)
+    for name, parameter in pipe.named_parameters():
+        close(parameter.grad, whole.get_parameter(name).grad)
 
 
 class Stage(nn.Linear):

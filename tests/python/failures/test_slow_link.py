@@ -6,6 +6,7 @@ import re
 import select
 import signal
 import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -54,6 +55,11 @@ def hosts(_hosts, monkeypatch):
             made = stack.enter_context(namespaces.hosts(len(distinct), RATE))
         except namespaces.NotAllowedError as error:
             pytest.skip(str(error))
+        # Newer kernels let a socket's buffer grow to 32 MiB. It could then take a whole message for
+        # a receiver that is stopped, and the send would succeed.
+        for host in made:
+            limit = "echo 4096 131072 6291456 > /proc/sys/net/ipv4/tcp_rmem"
+            subprocess.run([*host.enter, "sh", "-c", limit], check=True)
         yield [made[distinct.index(name)] for name in names]
 
 

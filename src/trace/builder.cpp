@@ -89,7 +89,7 @@ std::uint32_t TraceBuilder::intern_details(RankTrace& rank, CallDetails details)
     if (std::ranges::adjacent_find(*splits, std::not_equal_to()) == splits->end()) splits->clear();
   }
   if (!keep_details_ || details == rank.details[0]) return 0;
-  // The first details of a new rank start a new index.
+  // `details_` indexes only the rank that is being read, so a new rank starts it afresh.
   if (rank.details.size() == 1) details_.clear();
   const auto [found, is_new] = details_.try_emplace(details, rank.details.size());
   if (is_new) rank.details.push_back(std::move(details));
@@ -121,9 +121,13 @@ RankTrace& TraceBuilder::add(RankTrace rank) {
     const auto folder_of = [](const std::string& file) {
       return file.substr(0, file.rfind('/') + 1);
     };
-    (folder_of(earlier->second.file) == folder_of(rank.file) ? trace_.notes : trace_.gaps)
-        .push_back(cat(earlier->second.file, " is left out: ", rank.file, " is of rank ", rank.rank,
-                       " too."));
+    const std::string text =
+        cat(earlier->second.file, " is left out: ", rank.file, " is of rank ", rank.rank, " too.");
+    if (folder_of(earlier->second.file) == folder_of(rank.file)) {
+      trace_.notes.push_back(text);
+    } else {
+      trace_.gaps.push_back(text);
+    }
   }
   const int number = rank.rank;
   return trace_.ranks.insert_or_assign(number, std::move(rank)).first->second;
@@ -161,7 +165,8 @@ void TraceBuilder::make_consistent(RankTrace& rank) {
       entry.details = 0;
       entry.flags |= Entry::kNoSplits;
     }
-    // Pieces of unequal sizes may have been recorded as one tensor.
+    // If the sizes do not fit an even split, the dump may have recorded uneven segments as one
+    // tensor.
     const bool gathers =
         entry.op() == Op::kAllGather && entry.out > 0 && entry.out != entry.in * size;
     const bool scatters = entry.op() == Op::kReduceScatter && entry.in != entry.out * size;

@@ -15,10 +15,12 @@
 namespace stretto::detail::trace {
 namespace {
 
-// A link of a cycle that has this many times as many ranks as another is taken to be in the right.
+// In a cycle, a link with this many times as many ranks as the smallest link is taken to have
+// issued its calls in the right order, so its ranks are no suspects.
 constexpr std::size_t kClearMajority = 3;
 
-// For two calls, the ranks that the first waits for and the second holds up.
+// The edges between stuck calls. For each pair of calls, a link has the ranks that the first call
+// waits for and that are stuck in the second.
 using Links = std::map<std::pair<NodeId, NodeId>, std::vector<RankCall>>;
 
 class CauseFinder {
@@ -49,7 +51,7 @@ class CauseFinder {
     if (trace_.format == Format::kFlightRecorder) find_without_dump();
     if (trace_.format == Format::kLog) find_unlogged_members();
     find_unexplained();
-    find_rings();
+    find_cycles();
     return std::move(causes_);
   }
 
@@ -63,6 +65,8 @@ class CauseFinder {
     }
   }
 
+  // Marks these calls as explained, and then their ranks' later calls and the calls that wait for
+  // those ranks.
   void explain_calls(std::vector<std::size_t> pending) {
     while (!pending.empty()) {
       const std::size_t call = pending.back();
@@ -91,7 +95,7 @@ class CauseFinder {
     explain_calls(std::move(pending));
   }
 
-  // Adds those of the ranks that are no suspects yet.
+  // Explains all that waits for these ranks, and adds to `list` those that are no suspects yet.
   void accuse(std::vector<Causes::AtCall>& list, const StuckCall& call, std::vector<int> ranks) {
     for (const int rank : ranks) explain_by(rank);
     std::erase_if(ranks, [&](int rank) { return !suspects_.insert(rank).second; });
@@ -123,8 +127,8 @@ class CauseFinder {
     }
   }
 
-  // Whether ranks have finished the call, and nothing keeps the rest from finishing it too. Where
-  // only a minority has finished, it is unclear who is the odd one out.
+  // Whether at least half of the ranks have finished the call, and nothing keeps the rest from
+  // finishing it too. If fewer have finished, it is unclear which side is at fault.
   bool should_have_ended(const StuckCall& call) const {
     if (!call.absent.empty() || call.finished.size() < call.waiting.size()) return false;
     const Entry& entry = call.entry();
@@ -166,8 +170,9 @@ class CauseFinder {
            (call.entry().has(Entry::kFailedEarly) && !trace_.ranks.at(rank).first_error.empty());
   }
 
-  // The best evidence is a call that its ranks have really reached, and are not just queueing. Of
-  // those a collective is better, since a transfer may have been posted far ahead.
+  // Each absent rank is reported with one call. The best is a call that its ranks have really
+  // reached, and not one that is queued behind others. Among those a collective is better than a
+  // transfer, which may have been posted far ahead.
   void find_absent() {
     std::multimap<std::pair<bool, bool>, const StuckCall*> best_first;
     for (const StuckCall& call : calls_) {
@@ -200,7 +205,7 @@ class CauseFinder {
     for (const int rank : victims_) explain_by(rank);
   }
 
-  // The ranks of which the trace does not tell, and that it does not show waiting elsewhere.
+  // Keeps those of the ranks that have no stuck call of their own, and whose dump is not outdated.
   std::vector<int> silent_among(std::vector<int> ranks) const {
     std::erase_if(ranks, [&](int rank) {
       return !graph_.parts_of(rank).empty() || faults_.outdated.contains(rank);
@@ -208,8 +213,8 @@ class CauseFinder {
     return ranks;
   }
 
-  // A log may lack many ranks, as a launcher ends them when the first has timed out. So the calls
-  // that wait for nothing else are taken first.
+  // A log may lack many innocent ranks, as a launcher ends them when the first has timed out. So
+  // the calls that wait only for silent ranks are taken first.
   void find_unknown() {
     for (const bool takes_all_calls : {false, true}) {
       const std::vector<bool> was_explained = is_explained_;
@@ -229,8 +234,9 @@ class CauseFinder {
     }
   }
 
-  // A group's last ranks cannot be told from a log. But if few ranks of the job have logged no
-  // timeout, a call whose known ranks have all arrived must be waiting for those.
+  // A log does not list a group's members, so the highest of them may be unknown. But if only a few
+  // ranks of the job have logged no timeout, a call whose known members have all arrived must be
+  // waiting for those ranks.
   void find_unlogged_members() {
     const std::vector<int> silent = silent_among(iota(trace_.world_size));
     if (silent.size() > graph_.parts().size()) return;
@@ -265,7 +271,7 @@ class CauseFinder {
 
   // Every call that is left waits for another, so following any of them leads into a cycle. The
   // nodes of this graph are calls, which keeps it small for large groups.
-  void find_rings() {
+  void find_cycles() {
     WaitGraph waits;
     Links links;
     for (std::size_t call = 0; call < calls_.size(); ++call) {
@@ -285,34 +291,35 @@ class CauseFinder {
         node = waits.at(node)[0].awaited[0];
       if (is_explained_[node]) continue;
       const std::vector<NodeId> nodes = cycle_through(waits, node).nodes;
-      add_ring(nodes, links);
+      add_cycle(nodes, links);
       explain_calls({nodes.begin(), nodes.end()});
     }
   }
 
-  // Without a majority, one rank of each link stands for it.
-  void add_ring(const std::vector<NodeId>& nodes, const Links& links) {
-    std::vector<std::span<const RankCall>> ring_links;
-    ring_links.reserve(nodes.size());
+  // The suspects are the ranks of the links in the minority. If there is no clear majority, they
+  // are one rank of each link.
+  void add_cycle(const std::vector<NodeId>& nodes, const Links& links) {
+    std::vector<std::span<const RankCall>> cycle_links;
+    cycle_links.reserve(nodes.size());
     for (std::size_t i = 0; i < nodes.size(); ++i)
-      ring_links.emplace_back(links.at({nodes[(i + nodes.size() - 1) % nodes.size()], nodes[i]}));
+      cycle_links.emplace_back(links.at({nodes[(i + nodes.size() - 1) % nodes.size()], nodes[i]}));
     const auto size_of_link = [](std::span<const RankCall> link) { return link.size(); };
-    const std::size_t fewest = std::ranges::min(ring_links, {}, size_of_link).size();
+    const std::size_t fewest = std::ranges::min(cycle_links, {}, size_of_link).size();
     const auto is_majority = [&](std::span<const RankCall> link) {
       return link.size() >= kClearMajority * fewest;
     };
-    Causes::Ring& ring = causes_.rings.emplace_back();
-    ring.has_majority = std::ranges::any_of(ring_links, is_majority);
-    for (const std::span<const RankCall> link : ring_links) {
-      ring.calls.push_back(link[0]);
+    Causes::Cycle& cycle = causes_.cycles.emplace_back();
+    cycle.has_majority = std::ranges::any_of(cycle_links, is_majority);
+    for (const std::span<const RankCall> link : cycle_links) {
+      cycle.calls.push_back(link[0]);
       if (is_majority(link)) continue;
-      for (const RankCall& each : ring.has_majority ? link : link.first(1))
-        ring.suspects.push_back(each.rank->rank);
+      for (const RankCall& each : cycle.has_majority ? link : link.first(1))
+        cycle.suspects.push_back(each.rank->rank);
     }
-    std::ranges::rotate(ring.calls, std::ranges::min_element(ring.calls, {}, [](RankCall each) {
+    std::ranges::rotate(cycle.calls, std::ranges::min_element(cycle.calls, {}, [](RankCall each) {
                           return each.rank->rank;
                         }));
-    std::ranges::sort(ring.suspects);
+    std::ranges::sort(cycle.suspects);
   }
 
   const Trace& trace_;
@@ -321,8 +328,9 @@ class CauseFinder {
   const StuckCalls& graph_;
   std::map<int, std::vector<std::size_t>> calls_awaiting_;  // By rank.
   std::vector<bool> is_explained_;                          // By call.
-  std::map<int, std::size_t> first_explained_;              // By rank, a position among its calls.
-  std::set<int> explaining_;
+  // By rank, the position among its stuck calls from which on they are explained.
+  std::map<int, std::size_t> first_explained_;
+  std::set<int> explaining_;  // The ranks for which `explain_by` has run.
   std::set<int> suspects_;
   std::set<int> victims_;  // These have stopped because of another rank's fault.
   Causes causes_;

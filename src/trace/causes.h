@@ -8,8 +8,8 @@
 
 namespace stretto::detail::trace {
 
-// The ends of all chains of waiting. A rank is in at most one of the lists of suspects, except that
-// a dead rank may also be absent.
+// The root causes, at which all chains of waiting ranks end. A rank is in at most one of the lists
+// of suspects, except that a dead rank may also be absent.
 struct Causes {
   // Ranks, and a call that shows their fault.
   struct AtCall {
@@ -17,7 +17,7 @@ struct Causes {
     std::vector<int> ranks;
   };
 
-  struct Ring {
+  struct Cycle {
     std::vector<RankCall> calls;  // Each waits for the rank of the next.
     std::vector<int> suspects;
     bool has_majority = false;  // Most ranks agree on the order, and the suspects are the others.
@@ -25,14 +25,17 @@ struct Causes {
 
   std::vector<std::vector<int>> mismatched;  // The suspects of each of Faults::mismatches.
   Deaths deaths;
-  std::vector<AtCall> absent;  // The call awaits them, and they have no unfinished call.
-  std::vector<AtCall>
-      stalled;  // They have issued the call, but their peers have got further in it.
-  std::vector<AtCall> unknown;  // The call needs them, and the trace does not tell where they are.
+  // The call waits for these ranks, which have not issued it and have no unfinished call.
+  std::vector<AtCall> absent;
+  // These ranks have issued the call, but have not started or finished it, although peers have.
+  std::vector<AtCall> stalled;
+  // The call needs these ranks, and the trace does not tell where they are.
+  std::vector<AtCall> unknown;
   std::vector<int> without_dump;
-  std::vector<Ring> rings;
+  std::vector<Cycle> cycles;
 
-  std::vector<const StuckCall*> unexplained;  // They wait for no rank, and have no suspect.
+  // These calls are stuck, but wait for no rank, and so have no suspect.
+  std::vector<const StuckCall*> unexplained;
 };
 
 Causes find_causes(const Trace& trace, const Faults& faults, const StuckCalls& graph);

@@ -44,8 +44,8 @@ std::string different_calls(const Trace& trace, std::span<const RankCall> partic
   return describe_calls(std::move(calls));
 }
 
-// Calls `visit(sender, sent, receiver, expected)` for each piece whose two ends differ in its size,
-// until that returns false.
+// Calls `visit(sender, sent, receiver, expected)` for each pair of ranks in which the sender's
+// count differs from the receiver's, until `visit` returns false.
 template <class Visit>
 void for_each_misfit(const Trace& trace, std::span<const RankCall> participants, Visit visit) {
   const TracedGroup& group = trace.group_of(participants[0].entry->channel);
@@ -85,9 +85,8 @@ std::uint64_t send_count(const Trace& trace, RankCall participant, int group_ran
   if (entry.op() == Op::kSend) return entry.signature.root == group_rank ? entry.in : 0;
   if (!flows(entry.signature, own, group_rank)) return 0;
   const auto& splits = participant.rank->details_of(entry).in_splits;
-  return !splits.empty()                 ? splits[group_rank]
-         : input_is_per_peer(entry.op()) ? entry.in / group.ranks.size()
-                                         : entry.in;
+  if (!splits.empty()) return splits[group_rank];
+  return input_is_per_peer(entry.op()) ? entry.in / group.ranks.size() : entry.in;
 }
 
 std::uint64_t recv_count(const Trace& trace, RankCall participant, int group_rank) {
@@ -97,9 +96,8 @@ std::uint64_t recv_count(const Trace& trace, RankCall participant, int group_ran
              to_root(entry.op()) ? group.group_rank_of(participant.rank->rank) : 0))
     return 0;
   const auto& splits = participant.rank->details_of(entry).out_splits;
-  return !splits.empty()                  ? splits[group_rank]
-         : output_is_per_peer(entry.op()) ? entry.out / group.ranks.size()
-                                          : entry.out;
+  if (!splits.empty()) return splits[group_rank];
+  return output_is_per_peer(entry.op()) ? entry.out / group.ranks.size() : entry.out;
 }
 
 std::string disagreement_among(const Trace& trace, std::span<const RankCall> all) {

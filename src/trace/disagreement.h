@@ -17,8 +17,8 @@ std::uint64_t recv_count(const Trace& trace, RankCall participant, int group_ran
 // text is empty if they agree.
 std::string disagreement_among(const Trace& trace, std::span<const RankCall> participants);
 
-// The ranks that have the most pieces whose size the other end does not share. All participants
-// must have an entry.
+// The ranks that most often disagree with a peer on how many elements pass between them. All
+// participants must have an entry.
 std::vector<int> ranks_with_odd_splits(const Trace& trace, std::span<const RankCall> participants);
 
 // A send and the receive that takes it. Either may be missing.

@@ -14,10 +14,10 @@ namespace {
 
 using Outcome = Diagnosis::Outcome;
 
-// Gives each suspect one reason, in a sentence of the verdict.
+// Builds the sentences of the verdict. Each suspect keeps the first reason that is added for it.
 class Reasons {
  public:
-  // The two predicates are for one rank and for several.
+  // `of_one` completes a sentence about one rank, and `of_several` a sentence about several.
   void add(std::vector<int> ranks, std::string_view of_one, std::string_view of_several) {
     std::erase_if(ranks, [&](int rank) { return !suspects_.insert(rank).second; });
     if (ranks.empty()) return;
@@ -48,7 +48,7 @@ std::vector<int> all_ranks(const Causes& causes, RanksOf ranks_of) {
   return ranks;
 }
 
-// The reasons for which the trace has evidence, as opposed to a lack of it.
+// The reasons that rest on what the trace shows, and not on what it lacks.
 Reasons shown_reasons(const Causes& causes) {
   Reasons reasons;
   reasons.add(all_ranks(causes.mismatched, std::identity()), "made a different call than its peers",
@@ -61,7 +61,7 @@ Reasons shown_reasons(const Causes& causes) {
   reasons.add(all_ranks(causes.absent, &Causes::AtCall::ranks),
               "did not make a call that others wait in, and waits for nobody",
               "did not make calls that others wait in, and wait for nobody");
-  reasons.add(all_ranks(causes.rings, &Causes::Ring::suspects),
+  reasons.add(all_ranks(causes.cycles, &Causes::Cycle::suspects),
               "issued its calls in another order than its peers, which is a deadlock",
               "are in a deadlock");
   return reasons;
@@ -100,7 +100,8 @@ void judge(const Trace& trace, const Faults& faults, const Causes& causes, Diagn
   const std::size_t with_evidence = reasons.suspects().size();
   std::vector<int> unknown = all_ranks(causes.unknown, &Causes::AtCall::ranks);
   std::ranges::copy(causes.without_dump, std::back_inserter(unknown));
-  // A log is expected to be silent about the guilty ranks, but not about most.
+  // The rank that causes a hang logs no timeout, so silence counts as evidence, unless most ranks
+  // are silent.
   const bool is_logged_absence = trace.format == Format::kLog && !unknown.empty() &&
                                  trace.gaps.empty() &&
                                  2 * unknown.size() <= static_cast<std::size_t>(trace.world_size);

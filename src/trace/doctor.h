@@ -1,5 +1,9 @@
 #pragma once
 
+// `stretto doctor` on a trace. It works in four steps. faults.h finds the calls that are mismatched
+// or stuck. stuck_calls.h links those into a graph of who waits for whom. causes.h follows that
+// graph to the suspects, which are the ranks at fault. findings.h puts the evidence into words.
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -32,7 +36,8 @@ struct Diagnosis {
 STRETTO_API Diagnosis diagnose(const Trace& trace);
 STRETTO_API std::string diagnosis_json(const Diagnosis& diagnosis);
 
-// Finds a rank that cost every other rank at least a tenth of the recorded time, if there is one.
+// Finds a rank for which every other rank waited at least a tenth of the recorded time, if there is
+// one.
 std::optional<Finding> find_straggler(const Trace& trace);
 
 }  // namespace stretto::detail::trace

@@ -71,7 +71,8 @@ std::uint16_t DumpedJob::site_of(TraceBuilder& builder, Json frames) {
   return site->second;
 }
 
-// Where the order does not help, a rank is taken to use the id that the group's other ranks use.
+// Finds the group that each id stands for. Where `identify_by_order` cannot tell, a rank is taken
+// to use the id that the group's other ranks use.
 void DumpedJob::identify_groups(const Trace& trace) {
   std::map<std::uint32_t, std::optional<std::int64_t>> common_ids;
   for (auto& [rank, status] : statuses_) {

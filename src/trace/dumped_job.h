@@ -16,14 +16,17 @@ namespace stretto::detail::trace {
 struct GroupStatus {
   std::map<std::int64_t, Counters> by_id;
   std::map<std::int64_t, std::uint32_t> channels_by_id;
-  std::vector<std::uint32_t> channels;  // Those of `pg_config`.
-  bool is_in_order_of_creation = true;  // Whether `channels` is, which hashed names prevent.
+  std::vector<std::uint32_t> channels;  // The channels of the groups in `pg_config`.
+  // Whether `channels` is in the order in which the groups were made. That order is unknown if
+  // their names are hashes and not numbers.
+  bool is_in_order_of_creation = true;
 };
 
 // What the flight-recorder dumps of one job share, and what only all of them together tell.
 class DumpedJob {
  public:
-  // Every dump repeats its groups' ranks and its stacks, so each is read only once.
+  // Every dump repeats the same lists of ranks and the same stacks, so these two cache their
+  // results.
   std::uint32_t channel_of(TraceBuilder& builder, std::string_view name,
                            std::string_view description, Json ranks);
   std::uint16_t site_of(TraceBuilder& builder, Json frames);

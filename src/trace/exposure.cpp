@@ -84,7 +84,7 @@ class Sweep {
 
   const RankTrace& rank_;
   const std::function<void(const Stretch&)>& visit_;
-  std::span<const Interval> computing_;  // What has not been passed.
+  std::span<const Interval> computing_;  // The intervals that the sweep has not passed yet.
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::set<std::size_t> running_;
   std::set<std::size_t> awaited_;

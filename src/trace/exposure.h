@@ -16,7 +16,7 @@ struct Stretch {
 
 // Divides the time during which any call of the rank ran, in order. Where calls overlap, the oldest
 // that is waited for is charged, or else the oldest. So every moment counts once, and sums over
-// operations, groups and ranks agree. It visits nothing if the trace does not tell waits.
+// operations, groups and ranks agree. It visits nothing unless the rank `tells_waits`.
 void for_each_stretch(const RankTrace& rank, const std::function<void(const Stretch&)>& visit);
 
 }  // namespace stretto::detail::trace

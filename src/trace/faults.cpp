@@ -49,9 +49,10 @@ Time missed_deadline(std::span<const RankCall> participants) {
   return last_issue > deadline ? deadline : kMaxTime;
 }
 
-// Gloo marks a call that has timed out just like one that has finished, and marks a finished one a
-// moment late. The watcher cannot see every call's end. So the other ranks' calls have to decide.
-// A rank's last call is taken at its word if peers can finish it without that rank.
+// Whether the other ranks' calls have to decide if this call has finished. Gloo marks a call that
+// has timed out just like one that has finished, and marks a finished one a moment late. The
+// watcher cannot see every call's end. The exception is a rank's last call, if it is marked as
+// unfinished and peers can finish it without that rank.
 bool is_end_unsure(RankCall participant) {
   const Entry& entry = *participant.entry;
   if (!entry.has(Entry::kNoEnd) || entry.state == State::kFailed) return false;
@@ -183,13 +184,14 @@ class FaultFinder {
         {&any, group_by_site(sites)[0].ranks, describe_parting(trace_.where(any), sites)});
   }
 
-  // The list of a participant whose file does not have the call.
+  // Chooses the list of `stuck` that a rank belongs in, if its file does not have the call.
   std::vector<int>& list_for(StuckCall& stuck, const RankTrace& rank, Extent extent,
                              const Entry& call) const {
     if (extent.counters != nullptr && call.number <= extent.counters->issued)
       return call.number <= extent.counters->finished ? stuck.finished : stuck.unlisted;
-    // Where other dumps list finished calls, one that lists none is a ring that unfinished calls
-    // have filled, and the oldest of those may be overwritten.
+    // The rank lists a later call, so it has normally finished this one. But if other dumps list
+    // finished calls and this one lists none, unfinished calls have filled its ring buffer, and
+    // this call may have been overwritten unfinished.
     if (call.number < extent.last_listed)
       return rank.only_unfinished && any_lists_finished_ ? stuck.unlisted : stuck.finished;
     const bool is_overwritten = rank.wrapped && extent.last_listed == 0 &&
@@ -306,11 +308,16 @@ class FaultFinder {
       if (peers.size() > 1 && peer == stuck.waiting[0].rank->rank) continue;
       const auto rank = trace_.ranks.find(peer);
       const bool is_known = rank != trace_.ranks.end() && !rank->second.truncated;
-      (is_known ? stuck.absent : stuck.unknown).push_back(peer);
+      if (is_known) {
+        stuck.absent.push_back(peer);
+      } else {
+        stuck.unknown.push_back(peer);
+      }
     }
   }
 
-  // Any member may be the peer that the trace does not name, but only these may be its cause.
+  // For a transfer whose peer the trace does not name: the members that could be holding it up,
+  // which are those with no file or with no unfinished call.
   const std::vector<int>& idle_members_of(std::uint32_t channel) {
     const auto [idle, is_new] = idle_members_.try_emplace(channel);
     if (!is_new) return idle->second;

@@ -1,6 +1,7 @@
 #pragma once
 
-// What a trace shows call by call. StuckCalls and find_causes put that together.
+// The faults that single calls show: mismatches, stuck calls, and ranks that call from different
+// lines. StuckCalls and find_causes combine them.
 
 #include <set>
 #include <string>
@@ -18,9 +19,9 @@ struct StuckCall {
   // When it failed or timed out, or else kMaxTime.
   Time until() const { return entry().finished != 0 ? entry().finished : deadline; }
 
-  std::vector<RankCall> waiting = {};
-  std::vector<int> absent = {};    // These have not issued it.
-  std::vector<int> unlisted = {};  // These have issued it, but do not list it as stuck.
+  std::vector<RankCall> waiting = {};  // These ranks are stuck in it.
+  std::vector<int> absent = {};        // These have not issued it.
+  std::vector<int> unlisted = {};      // These have issued it, but do not list it as stuck.
   std::vector<int> finished = {};
   std::vector<int> unknown = {};  // These ranks' files are missing, or do not reach this call.
   Time deadline = kMaxTime;       // It is set only if a rank has arrived after the timeout.

@@ -37,8 +37,8 @@ class FindingWriter {
           [&] { return mismatch.text + lines_of(mismatch.calls, causes_.mismatched[i]); });
     }
     report_deaths();
-    for (const Causes::Ring& ring : causes_.rings)
-      add("cycle", ring.suspects, [&] { return describe_ring(ring); });
+    for (const Causes::Cycle& cycle : causes_.cycles)
+      add("cycle", cycle.suspects, [&] { return describe_cycle(cycle); });
     report_absences();
     report_errors();
     return std::move(findings_);
@@ -63,7 +63,8 @@ class FindingWriter {
                label.empty() ? "" : " for " + quote(label));
   }
 
-  // The sites of the calls, and where their group or these suspects had parted before.
+  // Describes the sites of the calls, and the earlier collectives at which their group, or these
+  // suspects, called from different lines.
   std::string lines_of(std::span<const RankCall> calls, const std::vector<int>& suspects) const {
     const auto is_suspect = [&](int rank) { return std::ranges::count(suspects, rank) > 0; };
     std::vector<std::string> partings;
@@ -118,26 +119,26 @@ class FindingWriter {
     });
   }
 
-  std::string describe_ring(const Causes::Ring& ring) const {
+  std::string describe_cycle(const Causes::Cycle& cycle) const {
     std::string text = "The ranks wait for each other in a cycle: ";
-    const std::size_t size = ring.calls.size();
+    const std::size_t size = cycle.calls.size();
     for (std::size_t i = 0; i < std::min(size, kMaxLinksOfACycle); ++i) {
-      text += cat(i > 0 ? "; " : "", "rank ", ring.calls[i].rank->rank, " waits for rank ",
-                  ring.calls[(i + 1) % size].rank->rank, " in ", call_of(ring.calls[i]));
+      text += cat(i > 0 ? "; " : "", "rank ", cycle.calls[i].rank->rank, " waits for rank ",
+                  cycle.calls[(i + 1) % size].rank->rank, " in ", call_of(cycle.calls[i]));
     }
     if (size > kMaxLinksOfACycle)
       text += cat("; and so on, through ", size - kMaxLinksOfACycle, " more ranks");
     text += '.';
-    if (ring.has_majority)
-      text += cat(" Most ranks agree on the order, but not ", short_rank_list(ring.suspects), ".");
+    if (cycle.has_majority)
+      text += cat(" Most ranks agree on the order, but not ", short_rank_list(cycle.suspects), ".");
     const auto may_not_block = [](RankCall call) {
       return is_transfer(call.entry->op()) && !call.rank->tells_waits;
     };
-    if (std::ranges::any_of(ring.calls, may_not_block))
+    if (std::ranges::any_of(cycle.calls, may_not_block))
       text +=
           " A dump does not show whether a send or receive blocks, so a rank that is in one may "
           "instead be stuck outside any call.";
-    return text + lines_of(ring.calls, ring.suspects);
+    return text + lines_of(cycle.calls, cycle.suspects);
   }
 
   // "Ranks 0, 2 waited in group "dp", call 3: barrier()"
@@ -266,7 +267,8 @@ class FindingWriter {
     return text + lines_of(call.waiting, {});
   }
 
-  // All of these make one finding, with a paragraph for each.
+  // Stalled, absent and unknown ranks, and unexplained calls, make one finding with a paragraph for
+  // each.
   void report_absences() {
     Finding finding = {"absence", {}, {}};
     std::size_t paragraphs = 0;

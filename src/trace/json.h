@@ -1,6 +1,6 @@
 #pragma once
 
-// The values of a JSON document or a pickle, which may be anything.
+// The values of a JSON document or a pickle. The input is not trusted to have any given form.
 //
 // RapidJSON's own document.h must not be included: in release 1.1.0, which Debian ships, GCC 14 and
 // Clang 19 refuse to compile it.

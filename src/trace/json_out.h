@@ -9,7 +9,7 @@
 
 namespace stretto::detail::trace {
 
-// Writes one JSON document. `object` and `members` take keys and values in turn.
+// Writes one JSON document. `object` and `members` take alternating keys and values.
 class JsonOut {
  public:
   template <class... Pairs>

@@ -18,13 +18,14 @@
 namespace stretto::detail::trace {
 namespace {
 
-// The asked process itself waits for two seconds at most.
+// The process that is asked waits at most two seconds for its peers, so this leaves a margin.
 constexpr Duration kJobAnswerLimit = std::chrono::seconds(5);
-// Shorter waits are part of any job.
+// A shorter wait is normal in any job, and is not reported.
 constexpr Duration kMinLiveWait = std::chrono::seconds(1);
 constexpr std::size_t kMaxWaitsShown = 8;
 
-// Throws the reason why this process gives no report.
+// Asks the process that owns this arena for a report on its job. Throws kSystem with the reason if
+// it gives none.
 JobReport ask_for_job(const std::string& arena) {
   Descriptor file(open(arena.c_str(), O_RDWR | O_CLOEXEC));
   if (!file) throw_system_error("open " + arena, errno);
@@ -76,7 +77,8 @@ class LiveDoctor {
   }
 
  private:
-  // The partings that the first of these ranks that has any remembers.
+  // Describes where the ranks called from different lines, as the first of these ranks that has
+  // seen that remembers it.
   std::string partings_of(const SitesByRank& sites) const {
     for (const auto& [rank, site] : sites) {
       const auto each = job_.find(rank);

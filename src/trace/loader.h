@@ -47,7 +47,7 @@ class STRETTO_API Loader {
   LoggedJob logs_;
   std::vector<std::string> logs_read_;
   std::vector<std::string> refusals_;
-  std::set<int> unreadable_ranks_;  // Those in the names of empty and damaged files.
+  std::set<int> unreadable_ranks_;  // The ranks in the names of empty and damaged files.
   std::optional<Trace> trace_;
 };
 

@@ -30,9 +30,9 @@ struct LogMessage {
 
 struct LogContents {
   std::vector<LogMessage> messages;
-  std::map<int, std::string> exceptions;  // By rank, the first.
+  std::map<int, std::string> exceptions;  // Each rank's first exception.
   bool hides_repeats = false;             // Ray has printed one rank's message for several.
-  int highest_rank = -1;                  // Of all that any line mentions.
+  int highest_rank = -1;                  // The highest rank that any line mentions.
   int stated_size = 0;  // The largest size that a line gives for a job or a communicator.
 };
 

@@ -10,7 +10,8 @@
 namespace stretto::detail::trace {
 namespace {
 
-// A log names no group's members, but gives each rank's place in its group.
+// A log does not list a group's members, but it gives each rank's place, which is its rank within
+// the group.
 struct LoggedGroup {
   bool is_world() const { return name == "0" || description == "default_pg"; }
 
@@ -35,7 +36,8 @@ struct LoggedGroup {
   bool is_ambiguous = false;
 };
 
-// The oldest releases name no group. There, the calls that have one number are taken to be one.
+// The oldest releases name no group. There, the calls with the same number are taken to be in the
+// same group.
 std::string key_of_group(const LogMessage& message) {
   if (message.group) return *message.group;
   return cat("call ", message.timed_out ? message.timed_out->number : 0);
@@ -103,7 +105,8 @@ void LoggedJob::link_timeouts_to_groups() {
     const auto call = message.timed_out ? message.timed_out->number : message.failed_call;
     if (call && message.group) with_group.try_emplace({message.rank, *call}, &message);
   }
-  // A rank may have been killed between the two messages. Then its peers tell, if they agree.
+  // A rank may have been killed between the two messages. Its peers' messages about the same number
+  // then give the group, if they all name the same.
   std::map<std::uint64_t, const LogMessage*> by_call;
   for (const auto& [key, message] : with_group) {
     const LogMessage*& common = by_call.try_emplace(key.second, message).first->second;

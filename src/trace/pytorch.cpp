@@ -74,7 +74,7 @@ std::optional<Entry> entry_named(std::string_view operation, std::string_view dt
     if (name.find(letters) == std::string::npos) continue;
     if (op == kBarrier) return Entry();
     if (std::max(in, out) > kMaxElements) return std::nullopt;
-    // PyTorch's second backend for NCCL swaps the two sides of an all-gather into a list.
+    // The backend "nccl2" swaps the input and the output of an all-gather into a list.
     if (op == kAllGather && out > 0 && in % out == 0) std::swap(in, out);
     const auto type = dtype_named(dtype);
     const int flags = (type ? 0 : Entry::kNoDType) | (reduces(op) ? Entry::kNoReduction : 0) |
@@ -151,8 +151,8 @@ std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int6
 
 void set_splits(Entry& entry, std::string_view operation, Splits in, Splits out, RankTrace& rank,
                 TraceBuilder& builder) {
-  // The second backend for NCCL gives the sizes of the call's tensors in place of its splits. For
-  // an uneven all-to-all of single tensors that says nothing, and neither for a coalesced call.
+  // The backend "nccl2" gives the sizes of the call's tensors in place of its splits. Those tell
+  // nothing for an uneven all-to-all of single tensors, or for a coalesced call.
   const Op op = entry.op();
   if (op == Op::kAllToAll && (!in || !out || operation.ends_with("_v_single"))) {
     entry.flags |= Entry::kNoSplits;
@@ -198,8 +198,12 @@ int rank_in_name(const std::string& file) {
     const bool is_other =
         word.ends_with("pid") || word.ends_with("localrank") || word.ends_with("noderank");
     if (number >= 0 && !is_other) {
-      if (word.ends_with("rank")) (at < name_start ? in_folder : after_rank) = number;
-      if (at >= name_start) last = number;
+      if (at >= name_start) {
+        last = number;
+        if (word.ends_with("rank")) after_rank = number;
+      } else if (word.ends_with("rank")) {
+        in_folder = number;
+      }
     }
     word.clear();
     at = std::min(file.find_first_not_of("0123456789", at), file.size()) - 1;

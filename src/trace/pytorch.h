@@ -64,13 +64,13 @@ std::vector<int> ranks_in(Json list);
 // Returns `size` ranks from `first`, `stride` apart, or none if those numbers make no sense.
 std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int64_t size);
 
-// Stores a call's splits, which are empty if PyTorch has shortened them. It may give them in rows,
-// so they are scaled to elements.
+// Stores a call's splits. `in` and `out` are null if PyTorch has shortened them. It may count them
+// in rows, so they are scaled to elements.
 using Splits = std::optional<std::vector<std::uint64_t>>;
 void set_splits(Entry& entry, std::string_view operation, Splits in, Splits out, RankTrace& rank,
                 TraceBuilder& builder);
 
-// PyTorch's second backend for NCCL records a batch of transfers as one call, with the sizes of its
+// PyTorch's newer backend "nccl2" records a batch of transfers as one call, with the sizes of its
 // sends and its receives. This returns those transfers, or nothing for any other operation.
 std::vector<Entry> transfers_in_batch(std::string_view operation, std::string_view dtype,
                                       const Splits& sends, const Splits& receives);

@@ -103,7 +103,7 @@ class FlightRecorderReader final : public PyTorchReader {
 
   // What tells whether a call is a part of a coalesced one.
   struct Part {
-    std::uint64_t collectives = 0;  // Those that its group had issued up to it.
+    std::uint64_t collectives = 0;  // The number of collectives that its group had issued by then.
     bool is_closed = false;
   };
 
@@ -149,7 +149,7 @@ class FlightRecorderReader final : public PyTorchReader {
                                                                   : entry.issued;
     const std::string_view state = item["state"].text();
     const bool on_stream = backend.find("ccl") != std::string_view::npos;
-    // PyTorch's first backend for NCCL may also retire a call that has timed out.
+    // The backend "nccl", unlike "nccl2", may also retire a call that has timed out.
     const bool has_retired = !backend.ends_with("ccl") && item["retired"].integer() == 1;
     entry.state = on_stream && state != "started" ? State::kQueued : State::kStarted;
     if (!on_stream) entry.flags |= Entry::kNoEnd;
@@ -192,9 +192,10 @@ class FlightRecorderReader final : public PyTorchReader {
     return true;
   }
 
-  // A dump of the unfinished calls leaves out the closing entry of a finished coalesced call, but
-  // still has its parts. They show by sharing a number, or by being the very call that their group
-  // has finished last. For a transfer, that number must not also be a collective's before it.
+  // A dump of only the unfinished calls leaves out the closing entry of a finished coalesced call,
+  // but still has its parts, which look unfinished. This marks them as done. They are recognised by
+  // sharing a number, or by having the number that their group has finished last. For a transfer,
+  // that number must not also be the number of the collective before it.
   void finish_unclosed_parts(const GroupStatus& status) {
     const auto last_finished = [&](const Entry& entry) {
       const auto row = status.by_id.find(groups_[entry.channel].id);
@@ -263,8 +264,8 @@ class FlightRecorderReader final : public PyTorchReader {
     return status;
   }
 
-  // A dump does not state its rank. If the name does not either, the groups may have only one rank
-  // in common.
+  // A dump does not state its rank. If the file's name does not either, the rank is the only one
+  // that is in all of the dump's groups, where there is such a rank.
   void find_rank(const std::string& file, const std::vector<std::uint32_t>& channels) {
     rank_.rank = rank_in_name(file);
     const auto has_it = [&](std::uint32_t channel) {

@@ -135,8 +135,9 @@ class KinetoReader final : public PyTorchReader {
       category_ = category_named(text);
       return category_ != Category::kOther;
     }
-    // PyTorch writes the category before the name, so most events can be dropped by their name. An
-    // event in another order is kept like a kernel, which only takes longer.
+    // PyTorch writes the category before the name, so most events can be dropped by their name.
+    // Kernels are kept whatever their name. So is an event whose category has not been seen yet,
+    // which is why kKernel is the default.
     const Category category = std::exchange(category_, Category::kKernel);
     if (key != "name" || category == Category::kKernel) return true;
     if (category == Category::kRuntime)
@@ -187,7 +188,7 @@ class KinetoReader final : public PyTorchReader {
       rank_.computing.push_back(time);
       return;
     }
-    kernels_[args["External id"].integer().value_or(-1)] = time;
+    if (const auto id = args["External id"].integer()) kernels_[*id] = time;
     if (calls_.empty()) without_parameters_.add_kernel(name, time, args);
   }
 

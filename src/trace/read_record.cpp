@@ -81,9 +81,9 @@ class RecordReader {
       reject("its format has version ", header_.version,
              ", but this Stretto reads only versions 1 to ", record::kVersion);
     }
-    if (header_.slots == 0 || header_.slots > std::uint64_t{1} << 28 ||
-        header_.positions >> 62 != 0 || header_.names_bytes > 64 * kMiB ||
-        header_.names_used > header_.names_bytes ||
+    if (header_.rank < 0 || header_.rank >= kMaxTracedRanks || header_.slots == 0 ||
+        header_.slots > std::uint64_t{1} << 28 || header_.positions >> 62 != 0 ||
+        header_.names_bytes > 64 * kMiB || header_.names_used > header_.names_bytes ||
         header_.exit_state > static_cast<std::uint64_t>(ExitState::kKilled)) {
       reject("its header is damaged");
     }
@@ -150,8 +150,8 @@ class RecordReader {
   void read_span(const record::Span& span) {
     if (!builder_.keeps_details() || span.end < span.begin) return;
     const std::string_view label = span.label.view();
-    (label == record::Span::kStep ? rank_.steps : rank_.actions)
-        .push_back({{time_of(span.begin), time_of(span.end)}, clean_text(label)});
+    std::vector<Span>& spans = label == record::Span::kStep ? rank_.steps : rank_.actions;
+    spans.push_back({{time_of(span.begin), time_of(span.end)}, clean_text(label)});
   }
 
   // Returns false if the slot is damaged.

@@ -66,7 +66,8 @@ void write_traffic(JsonOut& out, const Trace& trace) {
   }
 }
 
-// As in nccl-tests, it turns a call's bytes into those that cross each rank's link at the least.
+// nccl-tests' factor for bus bandwidth, which turns a call's bytes into the least that must cross
+// each rank's link.
 double bus_factor(Op op, std::size_t size) {
   const double share_of_others = static_cast<double>(size - 1) / static_cast<double>(size);
   if (op == Op::kAllReduce) return 2 * share_of_others;
@@ -110,9 +111,9 @@ void write_bandwidths(JsonOut& out, const Trace& trace) {
     add(*send.entry,
         receive.entry->finished - std::max(send.entry->started, receive.entry->started), 2);
   }
-  for (const auto& [number, rank] : trace.ranks) {
-    for (const Entry& entry : rank.calls) {
-      if (!trace.knows_groups) add(entry, time_of(entry), 2);
+  if (!trace.knows_groups) {
+    for (const auto& [number, rank] : trace.ranks) {
+      for (const Entry& entry : rank.calls) add(entry, time_of(entry), 2);
     }
   }
   for (auto& [key, all] : samples) {
@@ -167,7 +168,8 @@ class SteadyTimes {
     RankCall call;
   };
 
-  // A call is as slow as it kept its rank waiting, or else as it was long.
+  // Calls are ranked by how long they kept their rank waiting. If the trace does not tell that,
+  // they are ranked by their duration.
   void add_rank(const RankTrace& rank) {
     std::map<const Entry*, Time> times;
     Time& waited = waited_[rank.rank];
@@ -198,7 +200,8 @@ class SteadyTimes {
       const auto& own = rank.steps;
       const auto after = std::ranges::upper_bound(own, action.time.begin, {},
                                                   [](const Span& step) { return step.time.begin; });
-      // The steps of the ranks overlap a little, so the rank's own tell which are steady.
+      // The steps of different ranks overlap a little, so this rank's own steps decide whether the
+      // action is in a steady one.
       if (own.size() != steps_.all.size() || own.empty() ||
           static_cast<std::size_t>(after - own.begin()) > steps_.first_steady)
         by_step[after - own.begin()].push_back(action.time);

@@ -18,7 +18,7 @@
 namespace stretto::detail::trace {
 namespace {
 
-// Of each kind of thing that is drawn, over all ranks.
+// The most calls that are drawn over all ranks. The same limit holds for each other kind of bar.
 constexpr std::size_t kMaxDrawn = 100'000;
 constexpr std::size_t kMaxLanes = 1024;
 

@@ -58,7 +58,10 @@ std::vector<Interval> inferred_steps(const RankTrace& rank) {
     Time begin = rank.calls[mark].issued;
     if (mark > 0)
       begin = std::min(begin, std::max(rank.calls[mark - 1].issued, rank.calls[mark - 1].finished));
-    if (!steps.empty()) steps.back().end = begin = std::max(begin, steps.back().begin);
+    if (!steps.empty()) {
+      begin = std::max(begin, steps.back().begin);
+      steps.back().end = begin;
+    }
     steps.push_back({begin, begin});
   }
   if (!steps.empty()) steps.pop_back();

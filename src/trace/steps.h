@@ -6,7 +6,8 @@
 
 namespace stretto::detail::trace {
 
-// The steps of a job, as its lowest rank that shows any has made them.
+// The training steps of a job, taken from the lowest rank that shows any. The steady steps are
+// those after the warm-up.
 struct Steps {
   // From the start of the first steady step to the end of the last. Without steps it is empty.
   Interval steady() const;

@@ -20,7 +20,8 @@ class StuckCalls {
   struct Part {
     std::size_t call;
     RankCall own;
-    std::size_t position;  // Among the rank's parts. The transfers of a batch have the same.
+    // Its position among the rank's parts. All transfers of a batch have the same position.
+    std::size_t position;
   };
 
   // A rank that a call waits for, and the call that holds that rank up.
@@ -36,7 +37,8 @@ class StuckCalls {
   std::span<const Part> parts_of(int rank) const;
   std::size_t position_of(RankCall participant) const { return positions_.at(participant.entry); }
 
-  // Of the rank's calls up to `before`, the first that the program waits for, or else the oldest.
+  // The call that holds the rank up. Of its stuck calls that were issued by the time `before`, that
+  // is the first that the program waits for, or else the oldest. It is null if there is none.
   const Part* holding_call(int rank, Time before = kMaxTime) const;
   std::vector<Edge> edges_from(std::size_t call) const;
 

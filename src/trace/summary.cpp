@@ -53,7 +53,11 @@ Totals totals_of(const RankTrace& rank) {
   }
   for_each_stretch(rank, [&](const Stretch& stretch) {
     Totals::Sum& sum = sum_for(*stretch.call);
-    (stretch.is_exposed ? sum.exposed : sum.hidden) += to_seconds(stretch.time.length());
+    if (stretch.is_exposed) {
+      sum.exposed += to_seconds(stretch.time.length());
+    } else {
+      sum.hidden += to_seconds(stretch.time.length());
+    }
   });
   return totals;
 }

@@ -24,7 +24,7 @@ struct Totals {
 
   void add(const Totals& other);
 
-  // The key is the operation's order, the channel, and the size class.
+  // The key is the operation's index in Op, the channel, and the size class.
   std::map<std::tuple<int, std::uint32_t, int>, Sum> sums;
   bool timed = false;
   std::uint64_t unfinished = 0;

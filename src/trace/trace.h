@@ -1,6 +1,10 @@
 #pragma once
 
 // The calls of a job, whichever format they were read from.
+//
+// The formats are Stretto's own record, and PyTorch's flight-recorder dump ("a dump"), Kineto
+// trace, execution trace and NCCL watchdog log ("a log"). A transfer is a send or a receive. A
+// call's site is the place in the user's program that made it.
 
 #include <algorithm>
 #include <cstddef>
@@ -40,7 +44,7 @@ struct Interval {
   Time end = 0;
 };
 
-// Where a folder holds several formats, the first of these is read.
+// Where a folder holds several formats, only the one that comes first in this list is read.
 enum class Format : std::uint8_t { kRecord, kFlightRecorder, kKineto, kExecutionTrace, kLog };
 
 // A queued call has not been seen to start. It may be behind an earlier call of its rank.
@@ -149,8 +153,9 @@ struct RankTrace {
   std::string host = {};
   std::deque<Entry> calls = {};  // In the order of issue.
   std::vector<CallDetails> details = {CallDetails()};
-  std::map<std::uint32_t, Counters> counters = {};  // By channel, where the file states them.
-  std::map<std::uint32_t, Time> timeouts = {};      // The same.
+  // These two are by channel, and have only what the file states.
+  std::map<std::uint32_t, Counters> counters = {};
+  std::map<std::uint32_t, Time> timeouts = {};
   std::vector<Span> steps = {};
   std::vector<Span> actions = {};
   // The times at which it computed, sorted and disjoint: in a GPU's kernels, or else in operators.
@@ -185,7 +190,7 @@ struct Trace {
   Interval span() const;
   // The ranks of the job that have no file.
   std::vector<int> missing_ranks() const;
-  // The sentence that says so of these ranks.
+  // A sentence that says that these ranks have no file or, in a log, no timeout.
   std::string describe_missing(const std::vector<int>& missing) const;
   std::vector<int> missing_from(const TracedGroup& group) const;
 
@@ -194,11 +199,13 @@ struct Trace {
   std::vector<TracedChannel> channels = {};
   std::map<int, RankTrace> ranks = {};
   std::vector<TracedSite> sites = {TracedSite()};  // The first is the unknown site.
-  int world_size = 0;                              // At least; zero if the files do not tell.
+  int world_size = 0;                              // A lower bound; zero if the files do not tell.
   bool knows_groups = true;
   std::map<int, std::string> logged_errors = {};  // By rank, the first exception in a log.
   std::vector<std::string> notes = {};
-  std::vector<std::string> gaps = {};  // The evidence that is missing, apart from whole ranks.
+  // Sentences on missing evidence, other than missing ranks. Unlike notes, they keep the doctor
+  // from calling a job healthy.
+  std::vector<std::string> gaps = {};
 };
 
 // As rank_list, but a long list ends with the number of the ranks that it leaves out.

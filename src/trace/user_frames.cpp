@@ -43,7 +43,11 @@ bool UserFrames::add(const SourceLine& frame) {
     if (place_.file.empty() && (issuer_ == Issuer::kProgram || issuer == Issuer::kDdpConstructor))
       issuer_ = issuer;
   } else if (!is_library_or_generated(frame.file)) {
-    (place_.file.empty() ? place_ : caller_) = frame;
+    if (place_.file.empty()) {
+      place_ = frame;
+    } else {
+      caller_ = frame;
+    }
   }
   return caller_.file.empty();
 }

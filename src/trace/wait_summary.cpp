@@ -12,6 +12,7 @@ namespace {
 
 // The ranks that are further from the cause than this are taken together.
 constexpr int kMaxDistance = 12;
+// Up to this many suspects, each is drawn in a box of its own.
 constexpr std::size_t kMaxSuspectsApart = 4;
 
 class WaitSummariser {

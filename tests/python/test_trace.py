@@ -7,6 +7,7 @@ import json
 import resource
 import signal
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -96,6 +97,23 @@ def test_version_1_stays_readable(tmp_path):
     assert ('send(float32[12], to rank 1, tag 5) in group "default_pg"', "") in timeline_of(
         SAMPLE, tmp_path
     )[0]
+
+
+def test_a_hidden_file_is_read_if_it_is_named(tmp_path):
+    with tarfile.open(SAMPLE) as archive:
+        (tmp_path / ".record").write_bytes(archive.extractfile(archive.next()).read())
+    assert json_of("trace", "summary", tmp_path / ".record")["calls"]["all_reduce"] > 0
+
+
+def test_a_damaged_rank_number_makes_up_no_rank(tmp_path):
+    with tarfile.open(SAMPLE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with next(tmp_path.glob("*/rank-1.stretto")).open("r+b") as file:
+        file.seek(12)
+        file.write((-5).to_bytes(4, "little", signed=True))
+    found = json.loads(stretto("doctor", tmp_path, "--json")[1])
+    assert "There is no file of rank 1." in found["verdict"]
+    assert "its header is damaged" in found["notes"][0]
 
 
 def test_runs_are_kept_apart_and_a_replay_makes_the_same_calls(record, tmp_path):

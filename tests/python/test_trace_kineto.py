@@ -30,6 +30,18 @@ def test_a_trace_without_parameters_is_summarised_from_spans_and_kernels(tmp_pat
     assert "does not record the groups" in stretto("replay", tmp_path / "in")[2]
 
 
+def test_calls_without_ids_do_not_take_the_time_of_another_calls_kernel(tmp_path):
+    events = [
+        *kineto.call("allreduce", 10, (20, 30), (4, 4), ("0", [0])),
+        *kineto.call("allreduce", 40, (50, 9050), (4, 4), ("0", [0])),
+    ]
+    for each in events:
+        del each["args"]["External id"]
+    kineto.write(tmp_path / "trace", 0, 1, events)
+    (row,) = json_of("trace", "summary", tmp_path / "trace")["by_operation"]
+    assert row["calls"] == 2 and row["seconds"] <= 0.00901
+
+
 def test_what_an_old_trace_lacks_is_said(tmp_path):
     kineto.write(tmp_path / "spans", 0, 1, old_call("all_reduce", 100, 1, (0, 0))[:2])
     notes = " ".join(json_of("trace", "summary", tmp_path / "spans")["notes"])

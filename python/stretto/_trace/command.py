@@ -17,7 +17,7 @@ _PATH = (
 )
 _OUTPUTS = {"perfetto": "trace.pftrace", "chakra": "chakra", "param": "param"}
 _SCRIPTS = ("common", "verdict", "timeline", "tables")
-# The operations in an export that its usual reader cannot run.
+# For each format, the start of a note, and the operations that its usual reader cannot run.
 _NOT_RUN = {
     "chakra": ("ASTRA-sim stops at", {"barrier", "reduce", "gather", "scatter"}),
     "param": ("PARAM's replayer stops at", {"broadcast"}),

@@ -97,7 +97,7 @@ def load(path: Path, *, totals_only: bool = False) -> tuple[_core.Trace, list[st
                     if len(files) == MAX_FILES:
                         raise ValueError(f"it has more than {MAX_FILES} files")
                     # macOS adds hidden files to archives.
-                    if not Path(file.name).name.startswith("."):
+                    if file.name == str(path) or not Path(file.name).name.startswith("."):
                         files.append(file)
         for file in _latest_run(files, notes):
             with refusing(file.name):

@@ -20,7 +20,8 @@ from .._stream import Stream
 from .._units import rounded_size
 from .replay_calls import ReplayCall, ReplayChannel
 
-_RANK_BYTES = 100 << 20
+_RANK_BYTES = 100 << 20  # An estimate of what a rank's process needs besides its buffers.
+# For each channel: its group's index, name and ranks, and its stream's name.
 Channels = Sequence[tuple[int, str, list[int], str]]
 
 
@@ -121,7 +122,8 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
             pipe.send(start)
         return [replies[pipe] for pipe in pipes]
 
-    fork, pipes = multiprocessing.get_context("fork"), list[Any]()
+    fork = multiprocessing.get_context("fork")
+    pipes: list[Any] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         processes = []
         for rank in range(plan.size):

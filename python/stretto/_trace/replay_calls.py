@@ -38,8 +38,11 @@ def _newest(*names: str) -> Any:
 
 
 class ReplayCall:
-    """One rank's part in one call. Each segment of its input repeats a short pattern that
-    depends on the call, the sender and the receiver."""
+    """One rank's part in one call.
+
+    Each segment of its input repeats a short pattern that depends on the call, the sender and the
+    receiver, so every rank can compute its expected output.
+    """
 
     def __init__(
         self, replay_op: _core.ReplayOp, channel: ReplayChannel, device: torch.device
@@ -50,10 +53,8 @@ class ReplayCall:
         # new_group sorts its ranks, so the counts and the root are put in that order too.
         order = sorted(range(len(channel.ranks)), key=channel.ranks.__getitem__)
         send_counts, recv_counts = replay_op.send_counts, replay_op.recv_counts
-        self._send_counts, self._recv_counts = (
-            [send_counts[i] for i in order],
-            [recv_counts[i] for i in order],
-        )
+        self._send_counts = [send_counts[i] for i in order]
+        self._recv_counts = [recv_counts[i] for i in order]
         self._root, self._own = order.index(replay_op.root), channel.group.rank()
         self._input_is_per_peer = replay_op.operation in ("reduce_scatter", "scatter", "all_to_all")
         self._output_is_per_peer = replay_op.operation in ("gather", "all_gather", "all_to_all")
@@ -84,15 +85,10 @@ class ReplayCall:
 
     def _function(self) -> Callable[..., Any]:
         operation, group, root = self.replay_op.operation, self._channel.group, self._root
-        x, y, send_counts, recv_counts = (
-            self._input,
-            self._output,
-            self._send_counts,
-            self._recv_counts,
-        )
-        shaped = (
-            y.view(self.replay_op.shape) if math.prod(self.replay_op.shape or [-1]) == len(y) else y
-        )
+        x, y = self._input, self._output
+        send_counts, recv_counts = self._send_counts, self._recv_counts
+        shape = self.replay_op.shape
+        shaped = y.view(shape) if shape and math.prod(shape) == len(y) else y
         op = getattr(dist.ReduceOp, self.replay_op.reduction.removeprefix("premul_").upper())
         call = functools.partial
         if operation in ("send", "recv"):

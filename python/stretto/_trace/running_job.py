@@ -38,9 +38,10 @@ def find_arenas(pid: int) -> list[str]:
         raise WrongCallError(f"there is no process {pid}") from None
     except PermissionError:
         raise RuntimeError(f"process {pid} belongs to another user") from None
-    for descendant in [] if arenas else _with_descendants(pid):
-        with contextlib.suppress(OSError):
-            arenas |= _arenas_of(descendant)
+    if not arenas:
+        for descendant in _with_descendants(pid):
+            with contextlib.suppress(OSError):
+                arenas |= _arenas_of(descendant)
     if not arenas:
         raise RuntimeError(
             f"neither process {pid} nor any of its children has a Stretto group; "

@@ -18,7 +18,8 @@ from .. import _core, _text
 
 MAX_BYTES = 64 << 30
 MAX_UTF16_BYTES = 256 << 20
-# Beyond RATIO_CHECK_BYTES, text that is compressed more tightly than any trace is refused.
+# A guard against decompression bombs: text that unpacks to more than RATIO_CHECK_BYTES may be at
+# most MAX_RATIO times as large as its file.
 RATIO_CHECK_BYTES, MAX_RATIO = 128 << 20, 200
 UNPACK_ERRORS = (
     OSError,

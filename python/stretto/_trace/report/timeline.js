@@ -114,8 +114,9 @@ function showTimeline() {
     }
   }
 
-  // A rank's own lane is kept legible. Of a pipeline, whose receives are nearly always posted, it
-  // shows only what is exposed. Of the calls that never end, it draws only the oldest at length.
+  // To stay legible, the main lane leaves things out. A pipeline's receives are nearly always
+  // posted, so only their exposed time is drawn. Of the calls that never end, only the oldest is
+  // drawn at its full length.
   function drawCalls(pen, lane, bars, y, height) {
     const isWholeLane = bars === lane.bars;
     const oldest = bars.find((bar) => bar.neverEnds);

@@ -86,7 +86,7 @@ def main() -> None:
         print(*launch("embeddings", 2, 1, None), sep="\n")
 
 
-if __name__ == "__main__" and "MEETING_FILE" in os.environ:
+if __name__ == "__main__" and "BENCHMARK_STORE" in os.environ:
     _timing.join()
     {"death": death, "embeddings": embeddings}[sys.argv[1]]()
 elif __name__ == "__main__":

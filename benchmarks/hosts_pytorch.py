@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if "MEETING_FILE" in os.environ:
+    if "BENCHMARK_STORE" in os.environ:
         _timing.join("gloo")
         groups = {name: new_group(name) for name in ("plain", *ENGINES)}
         for part in options.parts:

@@ -9,7 +9,7 @@ from stretto import _timing
 
 def run_as_ranks(body: Callable[[], None], *arguments: str, ranks: int = 2) -> None:
     """Rank 0's output is shown. Each rank is pinned to a CPU."""
-    if "MEETING_FILE" in os.environ:
+    if "BENCHMARK_STORE" in os.environ:
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpus[int(os.environ["RANK"]) % len(cpus)]})
         body()

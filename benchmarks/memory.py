@@ -1,5 +1,6 @@
 """What a backend adds to a rank's peak memory, and to its shared memory."""
 
+import ctypes
 import os
 import re
 import sys
@@ -14,6 +15,19 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from stretto import _timing, _units
 
 MIB = 1 << 20
+
+
+class MallocInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes() -> int:
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    counts = mallinfo2().counts
+    return int(counts[4] + counts[7])  # In mappings of their own, and on the heap.
 
 
 def status(name: str) -> float:

@@ -16,7 +16,7 @@ enum class ErrorKind : std::uint8_t {
   kInvalidArgument,
   kMismatch,  ///< Ranks disagree about a call.
   kRankLost,  ///< A rank that the call needs has died or left.
-  kDeadlock,  ///< Blocking calls wait for each other in a ring.
+  kDeadlock,  ///< Blocking calls wait for each other in a cycle.
   kTimeout,
   kAborted,  ///< A rank aborted the group, was interrupted, or closed it with work in flight.
   kSystem,   ///< Out of memory or descriptors, or another refusal by the system.

@@ -71,8 +71,8 @@ class STRETTO_API Group {
               const Launch& = {});
   Work broadcast(const Buffer& data, int root, const Launch& = {});
 
-  // The larger buffer of each of these holds one equal part for each rank, in rank order. It is
-  // used only on the root, where there is one.
+  // In the next five calls, the larger buffer (in all_to_all, each of the two) holds one equal part
+  // for each rank, in rank order. Scatter and gather use that buffer only on the root.
   Work scatter(const ConstBuffer& in, const Buffer& out, int root, const Launch& = {});
   Work gather(const ConstBuffer& in, const Buffer& out, int root, const Launch& = {});
   Work all_gather(const ConstBuffer& in, const Buffer& out, const Launch& = {});
@@ -104,7 +104,7 @@ class STRETTO_API Group {
   std::shared_ptr<detail::Communicator> communicator_;
 };
 
-/// Uninitialised memory that peers read directly, with no staging copy.
+/// Uninitialised memory that the ranks on this host read directly, with no staging copy.
 STRETTO_API std::shared_ptr<void> shared_memory(std::size_t bytes);
 
 }  // namespace stretto

@@ -21,7 +21,7 @@ class STRETTO_API Work {
   /// Whether the call has finished or failed.
   bool done() const;
 
-  /// Blocks until done, lets go of the call's owner (see async), and throws the call's error.
+  /// Blocks until done, releases Launch::owner (see async), and throws the call's error.
   void wait() const;
 
   /// As wait, but throws kTimeout after `limit`, and leaves the call running.

@@ -1,4 +1,4 @@
-"""Finds, builds and loads the one part that is compiled against the user's own PyTorch."""
+"""Finds, builds and loads the adapter: the extension compiled against the user's PyTorch."""
 
 import fcntl
 import functools
@@ -24,7 +24,7 @@ _MODULE = "_stretto_adapter"
 
 @functools.cache
 def _file_name() -> str:
-    """Changes with anything that the adapter's binary depends on, but with no path."""
+    """The name has a hash of all that the binary depends on, but not of where it is installed."""
     digest = hashlib.sha256()
     for part in (
         _core.__version__,
@@ -50,7 +50,7 @@ def _exists(file: Path) -> bool:
 
 @functools.cache
 def _prebuilt_adapter() -> tuple[Path | None, str]:
-    """The wheel's adapter. If there is none that fits, a remark in brackets may say why."""
+    """The wheel's adapter, or else None and a remark for messages on why none fits."""
     try:
         return _prebuilt.find(torch.__version__, _TORCH), ""
     except _prebuilt.UnfitError as error:
@@ -101,8 +101,8 @@ def _build_in(folder: Path) -> Path:
     return target
 
 
-def build_for_keeps() -> Path:
-    """Into STRETTO_CACHE if that is set, or else into the package if that can be written to."""
+def build_ahead_of_time() -> Path:
+    """`stretto build`: builds into STRETTO_CACHE if set, or else into the package if writable."""
     prebuilt, _ = _prebuilt_adapter()
     if prebuilt is not None:
         return prebuilt

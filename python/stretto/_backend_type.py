@@ -1,4 +1,4 @@
-"""Patches to how a process group files its backends, by type and by device.
+"""Patches to how a process group registers its backends, by type and by device.
 
 PyTorch has no backend type for Stretto, which borrows UCC's.
 """
@@ -40,8 +40,11 @@ def _wants_type_ucc(backend: Any) -> bool:
 
 
 def _keep_backends_apart() -> None:
-    """A group keeps one backend of each type, and would silently drop the second of the type UCC,
-    as in "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc". So that one becomes CUSTOM."""
+    """Gives the second backend of the type UCC in a group the type CUSTOM instead.
+
+    A group keeps one backend of each type, and would silently drop the second, as in
+    "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc".
+    """
     original = ProcessGroup._register_backend
 
     def _register_backend(
@@ -59,8 +62,11 @@ def _keep_backends_apart() -> None:
 
 
 def _answer_for_bound_device() -> None:
-    """A new group inherits the world's `device_id`, and PyTorch then asks for its backend on that
-    device. Stretto answers, as Gloo does, unless the group gets another backend for it."""
+    """Registers Stretto for the group's bound device too, unless another backend serves that.
+
+    A new group inherits the world's `device_id`, and PyTorch then asks for the group's backend on
+    that device. Gloo is registered for it in the same way.
+    """
     original = ProcessGroup._register_backend
 
     def _register_backend(
@@ -75,7 +81,7 @@ def _answer_for_bound_device() -> None:
 
 
 def _forward_device_tensors() -> None:
-    """PyTorch files one backend under all of a group's devices. The GPU gets a forwarder."""
+    """Registers a forwarder for the GPU, where PyTorch would register the CPU's backend again."""
     original = ProcessGroup._register_backend
 
     def _register_backend(

@@ -36,9 +36,14 @@ def make_case(operation: str, size: int, dtype: torch.dtype, group: Any) -> Case
     partner = rank ^ 1 if rank ^ 1 < ranks else None
 
     def ping_pong(_turn: int) -> None:
-        for step in (dist.recv, dist.send) if rank % 2 else (dist.send, dist.recv):
-            if partner is not None:
-                step(x, partner, group)
+        if partner is None:
+            return
+        if rank % 2 == 0:
+            dist.send(x, partner, group)
+            dist.recv(x, partner, group)
+        else:
+            dist.recv(x, partner, group)
+            dist.send(x, partner, group)
 
     def pattern(of_rank: int) -> Tensor:
         """Zeros and ones, whose sums are exact in every dtype."""
@@ -54,7 +59,8 @@ def make_case(operation: str, size: int, dtype: torch.dtype, group: Any) -> Case
     def joined(pick: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Tensor:
         return torch.cat([pick(pattern(peer)) for peer in range(ranks)])
 
-    # The root rotates with the turn; the check uses turn 0. None: this rank gets nothing.
+    # Each operation's call, and its expected output, which is None on a rank that gets none. The
+    # root rotates with the turn, and the check uses turn 0.
     table: dict[str, tuple[Callable[[int], object], Callable[[], Tensor | None]]] = {
         "all_reduce": (lambda turn: dist.all_reduce(x, group=group), total),
         "all_gather": (lambda turn: _all_gather(y, x, group=group), joined),
@@ -84,10 +90,13 @@ def make_case(operation: str, size: int, dtype: torch.dtype, group: Any) -> Case
         return expected is None or torch.equal(y, expected)
 
     share = (ranks - 1) / ranks
+    bus_factor = share if divided else 1
+    if operation == "all_reduce":
+        bus_factor = 2 * share
     return Case(
         Contender(call, lambda turn: x.zero_()),
         verify,
         size=part * parts * dtype.itemsize,
-        bus_factor=2 * share if operation == "all_reduce" else share if divided else 1,
+        bus_factor=bus_factor,
         legs=2 if operation == "send_recv" else 1,
     )

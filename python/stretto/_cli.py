@@ -89,7 +89,7 @@ def _own_words(words: list[str]) -> int:
 def _build(arguments: argparse.Namespace) -> int:
     from . import _adapter
 
-    print(_adapter.build_for_keeps())
+    print(_adapter.build_ahead_of_time())
     return 0
 
 

@@ -20,7 +20,8 @@ class BuildError(RuntimeError):
 
 def find() -> list[str]:
     chosen = os.environ.get("CXX", "").strip()
-    for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
+    candidates = [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
         if shutil.which(command[0]):
             return command
     raise BuildError(f"CXX={chosen} was not found" if chosen else "no C++ compiler was found")
@@ -56,7 +57,10 @@ def build(
     includes: Sequence[Path] = (),
     libraries: Sequence[Path] = (),
 ) -> None:
-    """Compiles the files of each unit together, and the units side by side, next to `target`."""
+    """Builds `target`. Each of `units` is a list of files that is compiled as one translation unit.
+
+    The units are compiled in parallel, and their object files are written next to `target`.
+    """
     flags = [*torch_flags(torch), "-O2", "-fPIC", "-fvisibility=hidden", "-w"]
     flags += [word for folder in includes for word in ("-iquote", str(folder))]
     objects = [str(target.with_name(f"unit{i}.o")) for i in range(len(units))]

@@ -1,4 +1,8 @@
-"""Makes a group's backend for tensors on a GPU, which forwards them to PyTorch's own."""
+"""Makes a group's backend for tensors on a GPU.
+
+That backend is a *forwarder*, which passes the calls on to an *inner* backend, such as PyTorch's
+for NCCL. The *host* backend is the same group's backend for the CPU.
+"""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -42,7 +46,7 @@ def _forwarder_of_world() -> Any | None:
 
 
 def make_forwarder(group: dist.ProcessGroup, host: Any, device: torch.device) -> Any | None:
-    """It is collective. There is none for the CPU, or unless all ranks see a GPU."""
+    """Returns None for the CPU, or unless all ranks see a GPU. It is collective."""
     name = host.options.group_name
     if device.type != _accelerator[0] or name not in _requests or not host.all_ranks_take_cuda:
         return None
@@ -68,7 +72,7 @@ def make_forwarder(group: dist.ProcessGroup, host: Any, device: torch.device) ->
 
 
 def _options_for_inner(options: Any) -> Any:
-    """A program may pass the options of Gloo, or of another "stretto" group, as on the CPU."""
+    """Drops options that are for another backend, such as Gloo's, which a program may pass."""
     is_for_inner = getattr(options, "backend", "").startswith(_accelerator[1])
     return options if is_for_inner else None
 
@@ -112,5 +116,5 @@ def has_started() -> bool:
 
 
 def kernel_driver() -> object | None:
-    """A device other than CUDA's can run the kernel if its module has this capsule."""
+    """The capsule with which a device other than CUDA's runs Stretto's kernel, if it has one."""
     return getattr(torch.get_device_module(_accelerator[0]), "stretto_driver", None)

@@ -36,7 +36,7 @@ def note(error: BaseException | None, suffix: str = "") -> None:
 
 
 def note_the_one_being_handled() -> None:
-    """A `finally` that destroys the groups makes the rank leave before the exception is seen."""
+    """For a rank that leaves while it unwinds, as when a `finally` destroys the groups."""
     note(sys.exception())
 
 

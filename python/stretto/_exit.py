@@ -42,7 +42,7 @@ def _report_status_of_worker(adapter: Any) -> None:
 
 @functools.cache
 def hook_hard_exit() -> None:
-    """Has `os._exit(0)` wait for the watchers, to which the rank would otherwise look killed."""
+    """Makes `os._exit(0)` stop the watcher first, or the rank would look killed to its peers."""
     exit_at_once = os._exit
 
     def finish_and_exit(status: int) -> NoReturn:

@@ -14,9 +14,10 @@ from ._groups import is_strettos, unwrapped
 
 
 def prepare_for_group(backend_name: str) -> None:
-    """The recorder's hook costs 30 us a call and holds on to tensors, so it must be asked for.
+    """Keeps PyTorch's flight recorder off the new group, unless TORCH_FR_BUFFER_SIZE is set.
 
-    PyTorch attaches it nevertheless if the group also has a backend such as NCCL.
+    The recorder's hook costs 30 us a call and holds on to tensors. PyTorch attaches it nevertheless
+    if the group also has a backend such as NCCL.
     """
     is_wanted = os.environ.get("TORCH_FR_BUFFER_SIZE", "") not in ("", "0")
     if _releases.SELF_RECORDING_BACKENDS is None:

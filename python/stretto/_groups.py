@@ -1,5 +1,6 @@
 """Small helpers on process groups."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def unwrapped(backend: Any) -> Any:
 
 
 def is_strettos(backend: Any) -> bool:
-    """It goes by the class, since a backend need not have a name. The adapter is not loaded."""
+    """Looks at the class's module, which needs neither a backend's name nor a loaded adapter."""
     return type(unwrapped(backend)).__module__ == "_stretto_adapter"
 
 
@@ -46,7 +47,7 @@ def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 
 def device_for_numbers(group: dist.ProcessGroup) -> torch.device:
-    """The CPU, unless the group takes only the tensors of another device."""
+    """The device for small tensors of bookkeeping: the CPU, unless the group cannot take that."""
     types = [device.type for device in group._device_types]
     return torch.device("cpu" if "cpu" in types or not types else types[0])
 
@@ -57,6 +58,14 @@ def gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return values
 
 
+def gathered_by_rank(value: Any, groups: Iterable[dist.ProcessGroup]) -> dict[int, Any]:
+    """The value of each global rank of the mesh whose dimensions are these groups."""
+    values = {dist.get_rank(): value}
+    for group in groups:
+        values = {rank: each for known in gathered(values, group) for rank, each in known.items()}
+    return values
+
+
 def first_report(report: Any, group: dist.ProcessGroup) -> Any:
-    """That of the first rank that has one, or None."""
+    """Gathers the ranks' reports, and returns the first that is not empty, or None."""
     return next(filter(None, gathered(report, group)), None)

@@ -42,7 +42,8 @@ def _interface() -> str:
 def own_address(store: Store, peer: str) -> str:
     """The interface or address from which this rank reaches the other hosts, or "" if unknown.
 
-    On the store's own host its name may mean loopback, so there the way to a `peer` counts.
+    It is normally the one that leads to the store. On the store's own host that may be loopback, so
+    there the route to `peer`, another rank's address, is used.
     """
     return _interface() or _address_towards_store(store) or (peer and _address_towards(peer))
 
@@ -59,7 +60,7 @@ class Connector:
         self.address = _address_towards_store(store)
 
     def open_devices(self, addresses: list[str], count: int) -> None:
-        """Takes the `address` of every rank."""
+        """Opens `count` of Gloo's devices. `addresses` has every rank's `address`."""
         self._source = own_address(self._store, next(filter(None, addresses), ""))
         try:
             self._options._devices = [self._open_device() for _ in range(count)]

@@ -24,7 +24,7 @@ def _first_host(given: Mapping[str, str], size: str, is_step: bool) -> str | Non
 
 
 def _port(given: Mapping[str, str], is_step: bool) -> int:
-    """Jobs may share a node, and so may the steps of one job. Both are numbered in sequence."""
+    """A port that differs between Slurm's jobs and job steps, since they may share a node."""
     job = int(given.get("SLURM_JOB_ID") or 0)
     step = int(given.get("SLURM_STEP_ID") or 0) if is_step else 0
     return 29500 - (job + 1009 * step) % 5000

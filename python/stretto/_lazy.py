@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 def exports(
     package: dict[str, Any], **homes: str
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. A name that is its own home is a module."""
+    """Returns the package's `__getattr__` and `__dir__`.
+
+    `homes` maps each name to the submodule that defines it. A name that maps to itself is that
+    submodule.
+    """
 
     def get(name: str) -> Any:
         from importlib import import_module

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 
 class WrongCallError(Exception):
-    """Ends the command with status 2."""
+    """A mistake in how the command was called. It ends the command with status 2."""
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""Teaches the runtime about this Python process."""
+"""Sets the runtime up for this Python process: its folders, its main thread and its exit."""
 
 import functools
 import os
@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-# The adapter uses these on threads of its own, and when there may be no descriptor to import with.
+# The adapter imports some of these later, on its own threads or when the process has run out of
+# file descriptors. So they are all imported now.
 from . import _adapter, _exceptions, _exit, _hosts, _threads  # noqa: F401
 
 
 def prepare() -> Any:
-    """Returns the adapter."""
+    """Prepares this process if that has not been done, and returns the adapter."""
     _prepare_once(os.getpid())
     return _adapter.load()
 

@@ -12,7 +12,8 @@ from ._groups import backend_of, group_or_world, is_strettos, unwrapped
 
 _internals: Any = c10d
 
-# A backend that is connected already, while PyTorch builds the group of this name around it.
+# By group name, the shrunk backends around which PyTorch is building a group right now. They are
+# connected already, so `_backend.create` returns them instead of making new ones.
 shrunk_backends: dict[str, Any] = {}
 
 
@@ -42,7 +43,10 @@ def failure(group: dist.ProcessGroup | None = None) -> Failure | None:
 
 
 def _death_noticed_elsewhere(backend: Any) -> tuple[Any, list[int]]:
-    """The failure of another group that has lost a dead rank of this one, and those group ranks."""
+    """Looks for another group that has failed because a member of this one died.
+
+    Returns that failure and the dead ranks within this group, or else None and no ranks.
+    """
     for other in filter(None, map(backend_of, list(c10d._world.pg_map))):
         found = other.failure
         if found is not None and found.is_death and _number_ranks_alike(backend, other):
@@ -53,7 +57,7 @@ def _death_noticed_elsewhere(backend: Any) -> tuple[Any, list[int]]:
 
 
 def _number_ranks_alike(first: Any, second: Any) -> bool:
-    """A process may be in several worlds, and each of them has its own global ranks."""
+    """Whether two backends use the same global ranks, as a process may be in several worlds."""
     if backend_of(c10d._get_default_group()) is None and first.has_global_ranks:
         return bool(second.has_global_ranks)
     return bool(first.is_of_same_job(second))
@@ -98,9 +102,9 @@ def _make_group(
     ranks: list[int],
     end_old: Callable[[], None] = lambda: None,
 ) -> dist.ProcessGroup:
-    """Has PyTorch build a group like `old` around the backend, which takes no call to the store.
+    """Has PyTorch build a group like `old` around the connected backend, without using the store.
 
-    It becomes the world if `end_old` destroys that.
+    The new group becomes the world if `end_old` destroys the old world.
     """
     backend_name, store = c10d._world.pg_map[old]
     forwarders = [each for each in _backends_of(old) if hasattr(each, "note_recovery")]
@@ -133,8 +137,11 @@ def _make_group(
 
 @functools.cache
 def install() -> None:
-    """PyTorch would file a shrunk backend as Gloo's, which DDP then casts it to. It would also
-    connect to the store again, whose server may have died."""
+    """Takes over the last step of `shrink_group` for Stretto's backends.
+
+    PyTorch would register a shrunk backend with Gloo's type, and DDP would then cast it to Gloo's
+    class. It would also connect to the store again, whose server may have died.
+    """
     original = _internals._finalize_shrunk_group
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""PyTorch's entry points. Every `import torch` loads this file, so it imports nothing itself."""
+"""PyTorch's entry points. Every `import torch` loads this file, so it imports little at first."""
 
 import os
 import sys
@@ -37,8 +37,8 @@ def register(name: str = "stretto") -> None:
             _devices.note_request(options, backend_options)
         return _backend.create(options, name, takes_cuda=takes_cuda)
 
-    # Without a GPU, CUDA must be left out: ShardedTensor would gather there. It knows that "gloo"
-    # is for the CPU, so that name keeps both of Gloo's devices.
+    # Without a GPU, "cuda" must not be listed, or ShardedTensor would gather on it. ShardedTensor
+    # knows that "gloo" is for the CPU, so that name keeps both of Gloo's devices.
     devices = ["cpu"]
     if name == "gloo":
         devices.append("cuda")
@@ -75,7 +75,9 @@ def _read_switch(name: str, *others: str) -> str:
     if setting not in (*_ON, *_OFF, *others):
         choices = ", ".join(["1", *others])
         print(f"stretto: ignoring {name}={setting!r}; use {choices} or 0", file=sys.stderr)
-    return setting if setting in others else "1" if setting in _ON else "0"
+    if setting in others:
+        return setting
+    return "1" if setting in _ON else "0"
 
 
 def _watch_other_backends(setting: str) -> None:
@@ -88,7 +90,7 @@ def _watch_other_backends(setting: str) -> None:
 
 
 def on_import_torch() -> None:
-    """An exception here would break `import torch`, also for programs that never use Stretto."""
+    """Runs at `import torch`, also in programs that never use Stretto, so it must not raise."""
     replaces_gloo = _read_switch("STRETTO_REPLACE_GLOO") == "1"
     watch = _read_switch("STRETTO_WATCH", "abort")
     try:

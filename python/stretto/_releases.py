@@ -71,7 +71,7 @@ def _watch_torchcomms(report_torchcomms: Callable[[], None]) -> None:
 
 
 def type_of_plugin(group: ProcessGroup, given: Any, wanted: Any) -> Any:
-    """The type under which to file a plugin's backend in the group.
+    """The type under which to register a plugin's backend in the group.
 
     Before 2.14, PyTorch gives every plugin CUSTOM, and guesses the group's default type.
     """

@@ -15,9 +15,9 @@ _FOLDER = "TORCHELASTIC_STRETTO_STATUSES"
 
 
 def folder_for_world(rank: int, size: int) -> str:
-    """The folder, if this rank runs under --survive and its world is the launcher's, or else "".
+    """The folder of exit statuses, if this is the launcher's world under --survive, or else "".
 
-    From it the world's set-up learns of a rank that has ended before any other has met it.
+    The world's set-up reads it to learn of a rank that has ended before it connected to any other.
     """
     is_launchers = [os.environ.get("RANK"), os.environ.get("WORLD_SIZE")] == [str(rank), str(size)]
     return os.environ.get(_FOLDER, "") if is_launchers else ""

@@ -1,4 +1,4 @@
-"""The fused all-reduce, and tensors that peers read in place."""
+"""The fused all-reduce, and tensors that peers read zero-copy."""
 
 import contextlib
 import operator
@@ -22,12 +22,13 @@ from ._stream import Stream
 _world = c10d._world
 
 
-def _nothing_yet(*arguments: object) -> None:
+def _decline_call(*arguments: object) -> None:
     return None
 
 
-# The adapter's, once a group has been used. None means that it did not take the call.
-_fused: Callable[[object, Tensor, Tensor | None, Tensor | None], Tensor | None] = _nothing_yet
+# The fast path. It becomes the adapter's function when the first group is registered. It returns
+# None if it does not take the call, as for a group that it does not know yet.
+_fused: Callable[[object, Tensor, Tensor | None, Tensor | None], Tensor | None] = _decline_call
 
 
 def all_reduce(
@@ -43,10 +44,10 @@ def all_reduce(
     it is ``out``. ``residual`` and ``out`` have the shape and dtype of ``x``. The call blocks.
     """
     if not is_dynamo_compiling():
-        # Each line here costs a tenth of a small call.
+        # Keep this path short: each line of Python costs a tenth of a small call.
         result = _fused(_world._default_pg if group is None else group, x, residual, out)
         if result is None:
-            known = _make_known(group)
+            known = _register_with_adapter(group)
             result = _fused(known, x, residual, out)
         if result is not None:
             return result
@@ -57,7 +58,7 @@ def all_reduce(
 
 
 def empty(*shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """An uninitialised tensor that collectives read in place, with no staging copy."""
+    """An uninitialised tensor that collectives read zero-copy, with no staging."""
     sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
@@ -76,7 +77,7 @@ def _require_backend(group: object) -> Any:
     return backend
 
 
-def _make_known(group: ProcessGroup | None) -> ProcessGroup:
+def _register_with_adapter(group: ProcessGroup | None) -> ProcessGroup:
     global _fused
     group = c10d._get_default_group() if group is None else group
     backend = _require_backend(group)
@@ -126,7 +127,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | 
 
 torch.library.define("stretto::all_reduce", "(Tensor x, Tensor? residual, str group) -> Tensor")
 torch.library.impl("stretto::all_reduce", "default", _compute)
-# Or else a compiled rank that ignores the result would skip the call, or make it out of turn.
+# Without this, torch.compile could reorder the call, or drop it on a rank that ignores the result.
 torch.library._register_effectful_op("stretto::all_reduce", EffectType.ORDERED)
 torch.library.register_fake("stretto::all_reduce", _allocate)
 torch.library.register_autograd("stretto::all_reduce", _differentiate, setup_context=_remember)

@@ -24,7 +24,7 @@ def lines_of_ranks(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         environment = os.environ | {
             "WORLD_SIZE": str(ranks),
-            "MEETING_FILE": f"{folder}/store",
+            "BENCHMARK_STORE": f"{folder}/store",
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "STRETTO_REPLACE_GLOO": "0",
@@ -46,10 +46,10 @@ def lines_of_ranks(
 
 
 def join(backend: str = "stretto") -> None:
-    """In a rank that `lines_of_ranks` started."""
+    """Makes the default group, in a rank that `lines_of_ranks` has started."""
     dist.init_process_group(
         backend,
-        init_method=f"file://{os.environ['MEETING_FILE']}",
+        init_method=f"file://{os.environ['BENCHMARK_STORE']}",
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
@@ -80,7 +80,10 @@ def _loop(repeats: int, rewrite: Callable[[int], object], call: Callable[[int], 
 def compare(
     contenders: Mapping[str, Contender], *, rounds: int = 7, round_seconds: float = 0.04
 ) -> dict[str, float]:
-    """Seconds per call on the slowest rank, less the rewriting: the median over rounds in turn."""
+    """The seconds that each contender's call takes on the slowest rank, without its `rewrite`.
+
+    The contenders take turns in every round, and the result is the median over the rounds.
+    """
     repeats = {}
     for name, contender in contenders.items():
         _loop(2, contender.rewrite, contender.call)

@@ -4,7 +4,7 @@ _UNITS = (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10), ("B", 0))
 
 
 def size_text(size: int) -> str:
-    """Exact."""
+    """The size in the largest unit that divides it exactly."""
     return next(f"{size >> shift} {unit}" for unit, shift in _UNITS if size % (1 << shift) == 0)
 
 

@@ -16,10 +16,10 @@ from torch.distributed import distributed_c10d as c10d
 from . import _releases
 from ._groups import is_strettos
 
-# Their groups run independently of each other, and their waits block the thread. Every other
-# backend is taken to put its calls on streams, as NCCL does.
+# The groups of these backends run independently of each other, and their waits block the thread.
+# Every other backend is taken to put its calls on streams, as NCCL does.
 _WITHOUT_STREAMS = ("gloo", "mpi")
-# Their ranks are not processes.
+# The ranks of these backends are not processes, so they are not watched.
 _SIMULATED = ("fake", "threaded")
 
 
@@ -32,7 +32,7 @@ def _never_failing(what: str) -> Iterator[None]:
 
 
 def _backend_names(group: ProcessGroup) -> dict[str, str]:
-    """By the type of device."""
+    """The names of the group's backends, by the type of device."""
     config = c10d.BackendConfig(c10d._world.pg_backend_config[group])
     return {device: str(name) for device, name in config.get_device_backend_map().items()}
 

@@ -40,7 +40,7 @@ FileStore::FileStore(std::filesystem::path folder) : folder_(std::move(folder)) 
 void FileStore::set(const std::string& key, const std::string& value) {
   const auto draft = folder_ / cat("draft-", detail::random_id());
   const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  errno = file ? EIO : errno;
+  if (file) errno = EIO;  // A short write does not set errno.
   if (!file || write(file.get(), value.data(), value.size()) != std::ssize(value) ||
       std::rename(draft.c_str(), (folder_ / file_name(key)).c_str()) != 0) {
     const int error = errno;

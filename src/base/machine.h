@@ -26,7 +26,8 @@ struct STRETTO_API Machine {
   static Machine read(const std::filesystem::path& root = "/");
 };
 
-// From which sizes a way of copying is faster than staging. The set-up of a group measures them.
+// The sizes from which zero-copy and cross-memory attach are faster than staging through shared
+// memory. The set-up of a group measures them.
 struct Crossovers {
   static constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
 
@@ -34,7 +35,8 @@ struct Crossovers {
   std::size_t zero_copy = 0;          // The bytes of a segment. Zero keeps the derived threshold.
   std::size_t cross_memory = kNever;  // The bytes of a rank's segments together.
 };
-// Two ranks stage in a way of their own, so a process keeps one for pairs, and one for the others.
+// A group of two stages differently (see Channel), so a process keeps one measurement for such
+// groups, and one for all larger ones.
 struct KnownCrossovers {
   Crossovers& of_group(std::size_t size) { return size == 2 ? of_pairs : of_larger_groups; }
 

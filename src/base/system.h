@@ -54,7 +54,7 @@ STRETTO_API void require_threads(int count);
 
 // Counts the threads of this process that neither start_thread nor a library of Stretto's started.
 int program_threads();
-// Notes that such a library has started or ended threads.
+// Notes that a library which Stretto uses, such as UCX, has started or ended threads.
 void count_library_threads(int change);
 
 // Tells whether the calling process is a forked child of the one that made this object.

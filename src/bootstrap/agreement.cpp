@@ -162,7 +162,8 @@ void Agreement::read_all_if_useful() {
   }
 }
 
-// Another survivor may be blocked in a call that does not need the lost rank.
+// Another survivor may be blocked in a call that does not need the lost rank. Failing the group
+// ends that call, so that this survivor can call shrink too.
 void Agreement::fail_group_if_a_rank_is_lost() {
   if (group_.has_ended()) return;
   PeerStates gone = Supervisor(group_).observe().gone;
@@ -218,7 +219,8 @@ void Agreement::check_time() {
   });
   const Duration timeout = group_.timeout();
   if (absent.empty()) {
-    // The coordinator may join a whole limit after this rank, and then wait out its own.
+    // The coordinator may join a whole timeout after this rank, and then wait for a timeout of its
+    // own, so this rank waits twice as long.
     if (waited / 2 < kShortestLimit + timeout) return;
     withdraw(voters, failure_of(ErrorKind::kTimeout, step_.awaited,
                                 "timed out, because the ranks differ in whom they can reach."));

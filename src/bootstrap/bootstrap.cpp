@@ -145,8 +145,9 @@ class Bootstrap {
     runtime_->scheduler().submit(std::move(submission))->wait();
   }
 
-  // Only each host's first rank measures, so that the records of one host keep one time. It
-  // compares with its parent in a binomial tree, to which the all-reduce has connected it already.
+  // Only each host's first rank measures, so that all records of one host have the same offset. It
+  // compares its clock with its parent's in a binomial tree, to which the all-reduce has connected
+  // it already.
   void compare_clocks() const {
     const auto parent_of = [](unsigned host) { return host - std::bit_floor(host); };
     const Topology& topology = group().topology();

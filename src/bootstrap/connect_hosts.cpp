@@ -124,7 +124,8 @@ class HostConnector {
   }
 
   // UCX connects on first use, so a wrong interface would show only later, and look like a death.
-  // Each host has a rank with a neighbour on another, so the ring of the ranks tries every host.
+  // So each rank waits to hear from its two neighbours in the ring of all ranks. That tries every
+  // host, since each has a rank whose neighbour is on another.
   std::optional<Obstacle> greet_neighbours() {
     const std::array<int, 2> neighbours = network_->first_neighbours();
     std::vector<int> silent(neighbours.begin(), neighbours.end());

@@ -17,8 +17,8 @@ constexpr std::size_t kAlways = 0;  // A threshold that every size reaches.
 // Staging is kept unless the other way is clearly faster.
 constexpr double kMargin = 1.05;
 
-// It counts only the time in its own steps. The time that it waits for peers says more about what
-// else the host is doing while a job starts.
+// Times only its own steps. The time spent waiting for peers is left out, because it mostly shows
+// what else the host is doing while a job starts.
 class TimedCollective final : public Collective {
  public:
   using Collective::Collective;
@@ -42,7 +42,7 @@ class Measurement {
         channel_(transport.channel_of(nullptr)),
         tuning_(transport.tuning_in_set_up()),
         site_(site_of_set_up(runtime_)),
-        // A larger L2 is shared by several cores.
+        // An L2 of more than 2 MiB is shared by several cores.
         l2_(std::min(tuning_.l2, 2 * kMiB)),
         input_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)),
         output_(std::make_unique_for_overwrite<std::byte[]>(4 * l2_)) {}
@@ -79,7 +79,8 @@ class Measurement {
     return channel_.cross_memory_has_failed ? Crossovers::kNever : bytes;
   }
 
-  // The least of three sizes from which this way is always faster.
+  // Tries three sizes, from the largest down, and returns the last before staging wins. That is
+  // kNever if staging wins at once.
   std::size_t crossover_of(Way way) {
     std::size_t crossover = Crossovers::kNever;
     for (std::size_t bytes = 4 * l2_; bytes >= l2_ / 4 && beats_staging(way, bytes); bytes /= 4) {

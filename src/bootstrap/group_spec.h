@@ -28,7 +28,7 @@ struct GroupSpec {
   // False if the group has an engine of its own, which only STRETTO_NETWORK=ucx overrides.
   bool prefers_ucx = true;
   std::string bundled_ucx = {};  // The file of a UCX to load if the system has none.
-  bool takes_cuda = false;       // See Communicator::all_ranks_take_cuda.
+  bool takes_cuda = false;       // Whether this rank can take the group's calls on a GPU.
   // Tests give each rank a runtime of its own. The default is the process's.
   std::function<Runtime&()> runtime = {};
   // Tests shrink the thresholds, alike on all ranks. The set-up then measures none. Subgroups

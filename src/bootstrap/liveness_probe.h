@@ -40,8 +40,7 @@ class ProbeWatcher {
  public:
   enum class State : std::uint8_t {
     kOpen,
-    kReset,   // It ended before the greeting. That is a death if the endpoint is known to be
-              // current.
+    kReset,   // It ended before the greeting. That is a death if the endpoint is current.
     kClosed,  // It ended with a goodbye, or could not be made, which proves nothing.
     kDied,
   };

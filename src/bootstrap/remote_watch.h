@@ -28,8 +28,8 @@ class RemoteWatch {
   // The last result of `own_address`.
   const std::string& own_interface() const { return own_interface_; }
 
-  // Also watches this rank, at this address. Returns false if that address has no use, so
-  // that it is worth reading again.
+  // Starts to watch this rank at this address, unless it does already. Returns false if no probe is
+  // open there, in which case the address is worth reading from the store again.
   bool watch(int rank, const PeerAddress& address);
 
   // `is_current` says that the address which is being watched is known to be of this set-up.

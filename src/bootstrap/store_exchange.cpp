@@ -174,7 +174,8 @@ void StoreExchange::read_address(Runtime& runtime, ShmPeers& local, int rank) {
   peer.is_remote = true;  // It is alive, on a clone of this machine.
 }
 
-// An address that is of no use may be an earlier run's. Only a live rank answers through the store.
+// An address that conflicts or cannot be reached may be left over from an earlier run. To find out,
+// each of the two ranks writes a key with both nonces, which only a live peer can do.
 bool StoreExchange::peer_is_also_stuck(std::uint64_t peer_nonce) {
   store_.set(cat("stretto/stranded/", own_.block.nonce, "/", peer_nonce), "1");
   return store_.get(cat("stretto/stranded/", peer_nonce, "/", own_.block.nonce)).has_value();
@@ -238,7 +239,8 @@ void StoreExchange::tell(int rank, const Failure& failure) {
   store_.set(failure_key(address->block.nonce), cat(failure_id_, " ", failure.encode()));
 }
 
-// A rank that has been told says nothing, because the others may already be trying again.
+// A rank that has read the failure from the store does not pass it on, because the others may
+// already be trying again.
 void StoreExchange::announce_failure(const Failure& failure) try {
   count_failed_attempts(address_key(group_.rank()), 1);
   if (was_told_ || failure_of(group_.rank())) return;

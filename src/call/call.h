@@ -50,7 +50,8 @@ constexpr bool output_is_per_peer(Op op) {
   return op == Op::kGather || op == Op::kAllGather || op == Op::kAllToAll;
 }
 
-// Whether no rank knows the sizes of all segments, so that their longest need not be the same.
+// Whether the ranks' counts may differ. A count is a rank's longest segment, and in these
+// operations a rank may see only some of the segments.
 constexpr bool counts_vary(Op op) {
   return op == Op::kAllToAll || op == Op::kGather || op == Op::kScatter;
 }
@@ -117,7 +118,8 @@ class STRETTO_API BufferGuard {
 // have stays empty.
 struct Call {
   Call() = default;
-  // As an aggregate it would be zeroed first, with an instruction that is slow to start.
+  // Without this constructor, the compiler would first zero the whole struct, with an instruction
+  // that is slow to start.
   explicit Call(Signature signature, const BufferList& in = {}, const BufferList& out = {})
       : signature(signature), in(in), out(out) {}
 
@@ -138,7 +140,7 @@ struct Call {
   const BufferGuard* guard = nullptr;
   double factor = 1;
   int tag = 0;
-  mutable Site site;                // The entrance that the call comes through sets it.
+  mutable Site site;                // The C++ API or the adapter sets it.
   bool queued = false;              // The call may start well after it was issued.
   mutable std::uint64_t entry = 0;  // The call's position in the record's file, plus one.
   Duration timeout = {};            // Zero means the group's.

@@ -7,7 +7,8 @@ namespace {
 
 Site intern_location(const std::source_location& location) {
   const SourceLine line = {location.file_name(), static_cast<int>(location.line())};
-  // The expression `Launch()` names the implicit constructor, and not its own place.
+  // For the expression `Launch()`, the compiler gives the location of the implicit constructor, and
+  // not the caller's.
   if (line.file.empty() || line.file.ends_with("stretto/work.h")) return {};
   return intern_site({line.base_name(), line.line}, {}, name_of_this_thread(), Issuer::kProgram);
 }
@@ -17,7 +18,8 @@ Site intern_location(const std::source_location& location) {
 [[gnu::tls_model("initial-exec")]] constinit thread_local CppSites* CppSites::of_this_thread_ =
     nullptr;
 
-// Unlike a thread_local with a destructor, this stays usable in the main thread's exit handlers.
+// A pthread key frees the cache. Unlike the destructor of a thread_local, that leaves it usable in
+// the main thread's exit handlers.
 CppSites& CppSites::make_for_this_thread() {
   static const pthread_key_t key = [] {
     pthread_key_t made{};

@@ -41,10 +41,12 @@ class CppSites {
   static Site look_up(std::source_location location);
 
   std::array<Recent, 256> recent_;
-  std::map<Key, Site> all_;  // It keeps two lines that share a slot from locking the table in turn.
+  // Every site that this thread has used. Without it, two lines that share a slot of `recent_`
+  // would lock the process's table at every call.
+  std::map<Key, Site> all_;
 
-  // The cache is on the heap, because a library that is loaded at run time has little of the quick
-  // kind of thread-local memory.
+  // The cache is on the heap, because a library that is loaded at run time gets only a little
+  // initial-exec TLS.
   [[gnu::tls_model("initial-exec")]] static constinit thread_local CppSites* of_this_thread_;
 };
 

@@ -9,16 +9,17 @@
 
 namespace stretto::detail {
 
-// A rank's term of the sum that identifies which ranks made a call from which lines.
+// A hash of a rank and its Site::line. The sum of these over all ranks identifies which ranks made
+// a call from which lines.
 constexpr std::uint32_t line_term(int rank, std::uint16_t line) {
   return static_cast<std::uint32_t>(mix64(static_cast<std::uint64_t>(rank) << 16 | line));
 }
 
 // Ranks part at a collective that they make from different lines, after one that they made from the
-// same line. That is legal, but it is also how a surplus call shows when the next one looks alike.
-// This class chooses the partings of a channel that are worth remembering. A program may part in
-// the same way in every step, so only the first time counts. All ranks see the same calls, and so
-// make the same choice.
+// same line. That is legal. But it is also the only sign that one rank has made an extra call, if
+// that call looks like the others' next one. This class chooses the partings of a channel that are
+// worth remembering. A program may part in the same way in every step, so only the first time
+// counts. All ranks see the same calls, and so make the same choice.
 class PartingFilter {
  public:
   // Call it for each call whose ranks differ in their lines, with the sum of their line_terms.

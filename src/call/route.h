@@ -31,4 +31,8 @@ inline std::size_t longest_segment(const Call& call) {
   return std::max(call.in.count, call.out.count);
 }
 
+inline std::size_t longest_segment_bytes(const Call& call) {
+  return longest_segment(call) * size_of(call.signature.dtype);
+}
+
 }  // namespace stretto::detail

@@ -14,10 +14,11 @@ namespace stretto::detail {
 // The part of PyTorch that makes a call on the program's behalf, if any.
 enum class Issuer : std::uint8_t { kProgram, kDdp, kDdpConstructor, kFsdp };
 
-// Whose code a function of PyTorch is. `file` is relative to the folder of the package.
+// Whether a function of PyTorch belongs to DDP or FSDP. `file` is relative to the folder of the
+// package.
 STRETTO_API Issuer issuer_in_pytorch(std::string_view file, std::string_view function);
 
-// A call site in words. They are the user's text, so they are cleaned, and cut to fit.
+// A call site as text. The names come from the user's program, so they are cleaned, and cut to fit.
 struct SiteText {
   bool is_known() const { return !place.view().empty(); }
   // `train.py:88 in step, through DDP, on thread "saver"`.

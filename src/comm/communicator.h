@@ -53,11 +53,12 @@ class STRETTO_API Communicator final : public ExitHook {
   std::uint64_t id() const;
   // The options that the group was made with.
   const GroupOptions& options() const;
-  // Its name in messages, and `group "dp"`.
+  // The group's name in messages, such as `dp`, and its label, such as `group "dp"`.
   const std::string& name() const;
   std::string label() const;
   bool spans_hosts() const { return spans_hosts_; }
-  // Whether every rank said so when it joined. Ranks may differ in whether they see a GPU.
+  // Whether every rank joined with GroupSpec::takes_cuda. Ranks may differ in whether they see a
+  // GPU.
   bool all_ranks_take_cuda() const;
   Runtime& runtime() const { return runtime_; }
   // Whether STRETTO_TRACE is on, so that its calls' Annotations are read.
@@ -65,7 +66,8 @@ class STRETTO_API Communicator final : public ExitHook {
   GroupState& state() const;
   // The processes of this group, or of the one that it descends from.
   const Job& job() const { return *job_; }
-  // That of the calling thread's stream. Only for benchmarks and tests, and while no call runs.
+  // The channel of the calling thread's stream. Only for benchmarks and tests, and while no call
+  // runs.
   const Channel& current_channel() { return channel_of(current_stream()); }
 
   // Validates the call and blocks until it is done. Returns the sender of a receive.
@@ -77,7 +79,8 @@ class STRETTO_API Communicator final : public ExitHook {
   // group are left out, and `text` is the whole message.
   void abort();
   void fail(ErrorKind kind, const std::vector<int>& at_fault, const std::string& text);
-  // Tells the peers, should they come to wait for this rank, that a call of its has been refused.
+  // Publishes why a call has been refused, so that a peer which waits for this rank in vain can
+  // quote the reason.
   void note_refusal(const std::string& reason) const;
   // Why the group refuses calls, if it does.
   std::optional<Failure> failure() const;

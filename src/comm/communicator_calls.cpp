@@ -14,7 +14,8 @@
 namespace stretto::detail {
 namespace {
 
-// A poll of UCX over TCP is one system call.
+// How often a blocking call across hosts polls in vain before it becomes a task. Under UCX over
+// TCP, each poll is one system call.
 constexpr int kPollsBeforeTask = 64;
 
 // The sequence of a blocking call, whose caller keeps the Call alive.

@@ -31,15 +31,15 @@ STRETTO_API void note_exception(std::string_view text);
 // See Record::add_span. It does nothing in a process that has had no group.
 void record_span(std::string_view label, Duration begin);
 
-// Tells the ranks on this host that they would wait for this process in vain.
+// Tells the ranks on this host that this process has entered MPI_Finalize, and makes no more calls.
 STRETTO_API void announce_mpi_finalize();
 
 // From now on the process exits with the status 1 in place of 0, and prints `reason` as it does.
 STRETTO_API void forbid_success(std::string reason);
-// Takes that back.
+// Undoes forbid_success.
 inline void allow_success() { forbid_success(""); }
-// The status with which to exit in place of `status`. If that differs, it prints the reason. exit()
-// asks it too.
+// The status with which to exit in place of `status`. If that differs, it prints the reason. An
+// exit handler calls it too.
 STRETTO_API int final_exit_status(int status);
 
 // Exits with the status 1. The program's threads are stuck, so nothing of the program's runs.

@@ -4,14 +4,15 @@
 // built-in of CUDA's.
 //
 // Block b of each rank works only with block b of the others, in rounds that are numbered by an
-// epoch in device memory. In a round its threads copy their input into the lane's half for that
-// epoch's parity, and meet at the block's barrier. Then one thread for each peer stores the round's
-// number into that peer's flag with release, and loads its own flag with acquire until it is at
-// least that; a second barrier passes this on to all threads, which may now read every peer's half.
-// A half is written again two rounds later, and by then every peer has signalled the round between,
-// which it does only after all its threads have finished reading this one. So there is no barrier
-// at the end. In two-shot each rank sums one shard into its own half, where no peer reads input,
-// and a second signal releases those sums.
+// epoch in device memory. Each block has a staging buffer, its lane, with one half for even epochs
+// and one for odd ones. In a round its threads copy their input into that epoch's half, and meet at
+// the block's barrier. Then one thread for each peer stores the round's number into that peer's
+// flag with release, and loads its own flag with acquire until it is at least that; a second
+// barrier passes this on to all threads, which may now read every peer's half. A half is written
+// again two rounds later, and by then every peer has signalled the round between, which it does
+// only after all its threads have finished reading this one. So there is no barrier at the end. In
+// two-shot each rank sums one shard into its own half, where no peer reads input, and a second
+// signal releases those sums.
 
 #include "cuda/formats.h"
 #include "cuda/region.h"
@@ -96,7 +97,8 @@ class AllReduceBlock {
            (std::uint64_t{2} * block_ + epoch_ % 2) * args_.lane_vectors;
   }
 
-  // In rank order, rounded once. All loads are issued before the first is used.
+  // Sums one vector over the ranks, in rank order, and rounds once. All loads are issued before the
+  // first is used.
   STRETTO_KERNEL Vector sum(std::uint32_t index) const {
     Vector parts[kMaxPeers] = {};  // NOLINT(modernize-avoid-c-arrays)
     STRETTO_UNROLL
@@ -148,7 +150,8 @@ class AllReduceBlock {
     return true;
   }
 
-  // The same answer in all threads of the block.
+  // Signals all peers and waits for their signals. It returns false, in all threads of the block,
+  // if the launch has been aborted, has timed out or differs from a peer's.
   STRETTO_KERNEL bool meet(int phase) {
     machine_.sync_any(false);
     const int peer = static_cast<int>(machine_.thread());

@@ -10,7 +10,8 @@
 namespace stretto::detail::cuda {
 namespace {
 
-// It is on a stream of its own, so that it needs no place among the program's calls on the CPU.
+// It is on a stream of its own, so that the ranks need not order it alike among the program's calls
+// on the CPU.
 template <class T>
 std::vector<T> all_gather_in_set_up(Communicator& group, const T& own) {
   const Annotated hidden({.hidden = true});

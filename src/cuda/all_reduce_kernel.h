@@ -35,14 +35,15 @@ class STRETTO_API AllReduceKernel {
   AllReduceKernel(Communicator& group, const std::function<std::shared_ptr<Device>()>& open_device,
                   const KernelLimits& limits = {});
 
-  // Why the kernel cannot serve this group, or nothing. It is the same on every rank. The other
-  // methods need that there is none.
+  // Why the kernel cannot serve this group, or nothing. It is the same on every rank. The methods
+  // below may be called only if there is no obstacle.
   const std::string& obstacle() const { return obstacle_; }
   Device& device() const { return *device_; }
 
   void launch(const Call& call, Buffers buffers, StreamHandle stream) const;
-  // Any thread may call these two. After either, this and later launches write NaNs and return.
-  // What has made a launch give up, with this rank as its subject.
+  // Any thread may call these two. `error` says why a launch has given up, in words that go after
+  // this rank's name. After an error or an abort, a launch that has to wait for a peer writes NaNs
+  // and returns.
   std::optional<Error> error() const;
   void abort() const;
 

@@ -21,7 +21,7 @@ class STRETTO_API Device {
   struct Handle {
     std::array<char, 64> opaque{};
     std::array<char, 16> bus_id{};  // The GPU's address on the PCI bus.
-    std::uint64_t process = 0;      // Within one process, the address serves.
+    std::uint64_t process = 0;      // Ranks in the same process use `address` directly.
     void* address = nullptr;
   };
 
@@ -29,10 +29,11 @@ class STRETTO_API Device {
 
   // Tells the captures of graphs apart. Zero if the stream is in none.
   virtual std::uint64_t capture_of(StreamHandle stream) = 0;
-  // Zeros, which are never freed: a peer may still have them mapped.
+  // Allocates zeroed device memory. It is never freed, because a peer may still have it mapped.
   virtual Handle share(std::size_t bytes) = 0;
   virtual std::shared_ptr<void> open(const Handle& handle) = 0;
-  // A zero in host memory, which kernels see at the same address. It is never freed either.
+  // Allocates a zeroed word in host memory, which kernels see at the same address. It is never
+  // freed either.
   virtual std::uint64_t* new_status_word() = 0;
   virtual void launch(const AllReduceArgs& args, int blocks, StreamHandle stream) = 0;
 };

@@ -31,7 +31,7 @@ STRETTO_KERNEL bool is_nan(float value) {
   return (same_bits<std::uint32_t>(value) << 1) > 0xff000000;
 }
 
-// `narrow` gives one NaN for all.
+// In each format, `narrow` turns every NaN into the same one.
 struct Float32 {
   using Bits = std::uint32_t;
   static STRETTO_KERNEL float widen(std::uint32_t bits) { return same_bits<float>(bits); }

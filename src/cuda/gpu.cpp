@@ -29,7 +29,8 @@ void check_driver(int result, const char* action) {
               cat("CUDA could not ", action, ": ", text != nullptr ? text : "unknown error"));
 }
 
-// Also lets this thread ask about other work while some thread captures a graph.
+// Makes a context current while it lives. It also sets the relaxed capture mode, so that this
+// thread may call the driver while some thread captures a graph.
 class Current {
  public:
   explicit Current(void* context) : pushed_(driver().push_context(context) == 0) {
@@ -69,7 +70,8 @@ class Gpu final : public Device {
 
   Handle share(std::size_t bytes) override {
     const Current current(context_);
-    // Loading the kernel at its first launch could wait for a peer's, which spins.
+    // The kernel is loaded now. At its first launch, loading it could wait for a peer's launch,
+    // which spins until this rank's has started.
     std::call_once(loaded_, [&] { load_kernel(); });
     Handle handle = {.process = this_process()};
     check_driver(driver().get_bus_id(handle.bus_id.data(), handle.bus_id.size(), device_),

@@ -16,8 +16,8 @@ struct alignas(16) Vector {
   std::uint32_t words[4];
 };
 
-// A rank's device memory for one stream, which its peers map. It starts as zeros. Each block has a
-// lane of two halves, and those follow it.
+// A rank's device memory for one of AllReduceKernel::Buffers, which its peers map. It starts as
+// zeros. The blocks' staging buffers, or lanes, follow this struct.
 struct alignas(256) Region {
   static constexpr std::uint64_t kDead = ~std::uint64_t{0};
 
@@ -25,8 +25,8 @@ struct alignas(256) Region {
     return sizeof(Region) + std::size_t{2} * kMaxBlocks * lane_vectors * sizeof(Vector);
   }
 
-  std::uint64_t flags[kMaxBlocks][kMaxPeers];      // Written by that peer.
-  std::uint64_t claims[2][kMaxBlocks][kMaxPeers];  // Likewise.
+  std::uint64_t flags[kMaxBlocks][kMaxPeers];      // Each peer writes its latest signal here.
+  std::uint64_t claims[2][kMaxBlocks][kMaxPeers];  // Each peer writes its count and dtype here.
   std::uint64_t epochs[kMaxBlocks];
 };
 
@@ -35,8 +35,7 @@ enum class Status : std::uint8_t { kFine, kAborted, kTimedOut, kMismatch };
 
 enum class Element : std::uint8_t { kFloat32, kFloat16, kBFloat16 };
 
-// Nothing in it changes from call to call but with the call's own arguments, so graphs can replay
-// it.
+// It depends only on the call's own arguments, and holds no round number, so a graph can replay it.
 struct AllReduceArgs {
   Region* regions[kMaxPeers];
   const std::byte* in;

@@ -14,7 +14,8 @@ namespace stretto::detail {
 
 // All that a blocked call, or a step of a group's set-up, tells the Supervisor.
 struct Awaiting {
-  // Which ranks take part, and what follows for those that are not awaited just now.
+  // Which ranks take part. That decides whether the loss of a rank that is not in `ranks` fails the
+  // call.
   enum class Participants : std::uint8_t {
     kAwaitedOnly,  // A send or a receive.
     kLockstep,     // A round on one host: all take part, and none can have finished.
@@ -27,7 +28,8 @@ struct Awaiting {
   std::string call = {};   // `barrier()`. It is empty for kSetUp.
   // By group rank: this rank's site, and those of others on this host that are known to be there.
   std::map<int, Site> sites = {};
-  // The process's, for what it remembers of earlier calls. It may be null.
+  // This process's status, from which a message gets earlier partings and any suspected deadlock.
+  // It may be null.
   ProcessStatus* status = nullptr;
 
   std::vector<int> ranks = {};  // The group ranks without which it cannot take its next step.

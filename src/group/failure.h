@@ -15,8 +15,8 @@ struct STRETTO_API Failure {
   std::vector<int> ranks = {};  // The group ranks at fault.
   std::string call = {};        // `group "dp", call 412`, or empty if no call was involved.
   std::string text = {};        // The whole message.
-  bool is_death =
-      false;  // The ranks at fault are lost to all groups, and have not just left this one.
+  // The ranks at fault are lost to all groups, and have not just left this one.
+  bool is_death = false;
   // The same ranks as in `ranks`. The GroupState fills them in, and they are not encoded.
   std::vector<int> global_ranks = {};
 

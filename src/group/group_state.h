@@ -105,7 +105,8 @@ class GroupState {
   void set_topology(Topology topology) { topology_ = std::move(topology); }
   void add_monitor(PeerMonitor& monitor) { monitors_.push_back(&monitor); }
   void remove_monitor(PeerMonitor& monitor) { std::erase(monitors_, &monitor); }
-  // Moves the error flag to where this host's ranks can set it, to their own rank plus one.
+  // Moves the error flag into shared memory. A rank on this host sets it to its own rank plus one,
+  // which tells whose failure to read.
   void share_error_flag(std::atomic<int>& flag) { error_flag_ = &flag; }
   void finish_set_up(std::uint64_t id, bool loose_dtypes);
 

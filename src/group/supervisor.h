@@ -49,7 +49,7 @@ class Supervisor {
   struct Standstill {
     std::uint64_t progress = 0;
     std::optional<Stopwatch> waited = {};
-    std::optional<Stopwatch> since_death = {};  // The dead rank is not an awaited one.
+    std::optional<Stopwatch> since_death = {};  // Of a rank that the call does not await.
     std::optional<Stopwatch> since_loss = {};
     std::unique_ptr<AbsenceInquiry> inquiry = {};
   };

@@ -52,7 +52,7 @@ struct Vote {
 
   // These five are about `round`.
   bool has_joined = false;
-  bool has_set_up = false;   // It holds a new group of this round's voters.
+  bool has_set_up = false;   // It has just set up a new group of this round's voters.
   std::uint32_t ballot = 0;  // It accepts no proposal with a lower one.
   std::optional<Proposal> accepted = {};
   Withdrawal withdrawal = {};

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-// Copies whole vectors, using the reduction kernel with one source. Returns the bytes copied.
+// Copies whole cache lines, using the reduction kernel with one source. Returns the bytes copied.
 inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t bytes) {
   const std::size_t looped = round_down(bytes, kCacheLineBytes);
   reduce_kernel(DType::kUInt8, ReduceOp::kBitOr)({.out = to, .sources = &from, .source_count = 1},
@@ -20,15 +20,16 @@ inline std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t 
 // From this size on, memcpy may use x86's string instruction, `rep movsb`.
 constexpr std::size_t kStringBytes = 2 * kKiB;
 
-// memcpy that accepts null with zero bytes, and spares tiny copies the call.
+// memcpy that accepts null with zero bytes, and copies up to 32 bytes inline.
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
   const auto both_ends = [&]<std::size_t kBytes>() {
     std::memcpy(to, from, kBytes);
     std::memcpy(to + bytes - kBytes, from + bytes - kBytes, kBytes);
   };
   if (bytes > 32) {
-    // On Zen 3 that instruction is 20 times slower when the target is a few bytes further into its
-    // page than the source, as malloc's large blocks are beside a buffer of ours.
+    // On Zen 3, `rep movsb` is 20 times slower when the target is a few bytes further into its page
+    // than the source. That is so when a page-aligned buffer is copied to a large block from
+    // malloc.
     const std::uintptr_t lead =
         (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
     const bool crawls = bytes >= kStringBytes && lead > 0 && lead < 32;
@@ -47,8 +48,8 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) 
   }
 }
 
-// The string instruction overwrites lines without reading them. Where they are cached already, the
-// loop is faster.
+// For a target that is likely to be in the cache. `rep movsb` gains by overwriting cache lines
+// without reading them, but where they are cached already, the vector loop is faster.
 inline void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
   const std::size_t looped = bytes < kStringBytes ? 0 : copy_lines(to, from, bytes);
   copy_bytes(to + looped, from + looped, bytes - looped);

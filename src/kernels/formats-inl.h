@@ -20,7 +20,8 @@ namespace stretto::detail::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Which of several NaNs an instruction keeps differs between CPUs, so results hold only one.
+// CPUs differ in which NaN's payload an instruction keeps, so every NaN in a result is replaced by
+// the default quiet NaN.
 template <class D>
 HWY_INLINE hn::Vec<D> one_nan(D d, hn::Vec<D> v) {
   using T = hn::TFromD<D>;
@@ -132,8 +133,9 @@ HWY_INLINE bool store_alternating_natively(float32x4_t even, float32x4_t odd, st
 }
 #endif
 
-// Two vectors' worth of bfloat16 are widened where they lie, as the even and the odd elements of
-// one vector of 32-bit words. That needs none of the shuffles of `load` and `store`.
+// The extra methods convert between one vector of bfloat16 and two of float32, which hold its even
+// and its odd elements. Each element stays in its 32-bit word, so a shift or a mask widens it, with
+// none of the shuffles that `load` and `store` need.
 struct BFloat16 : Half<BFloat16Bits> {
 #if HWY_TARGET != HWY_SCALAR
   template <class D>

@@ -19,8 +19,8 @@ class ParallelKernels {
   ParallelKernels(Parallel parallel, int cores, std::size_t grain_bytes)
       : parallel_(std::move(parallel)), cores_(cores), grain_bytes_(grain_bytes) {}
 
-  // While it lives, the calling thread borrows no threads. On a thread of Stretto's that would
-  // start a second team of threads, which would fight the program's own.
+  // While it lives, the calling thread borrows no threads. If one of Stretto's own threads borrowed
+  // some, OpenMP would start a second team, which would compete with the program's for the cores.
   class SingleThreaded {
    public:
     SingleThreaded();
@@ -38,7 +38,8 @@ class ParallelKernels {
   // `cached` says that the target is likely to be in this core's cache.
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool cached = false) const {
     const int parts = bytes < 2 * grain_bytes_ ? 1 : parts_for(bytes);
-    if (parts == 1) return cached ? copy_into_cache(to, from, bytes) : copy_bytes(to, from, bytes);
+    if (parts == 1 && cached) return copy_into_cache(to, from, bytes);
+    if (parts == 1) return copy_bytes(to, from, bytes);
     split(parts, bytes, [&](std::size_t begin, std::size_t end) {
       copy_bytes(to + begin, from + begin, end - begin);
     });

@@ -16,8 +16,8 @@
 namespace stretto::detail {
 namespace {
 
-// MPI advances only while it is asked, so one thread polls: eagerly after anything has happened,
-// and ever more rarely after that.
+// MPI makes progress only inside its calls, so one thread polls it. That thread spins just after
+// anything has happened, and sleeps for longer and longer while nothing does.
 class MpiEngine final : public TwoSided {
  public:
   explicit MpiEngine(MPI_Comm original) {
@@ -95,11 +95,11 @@ class MpiEngine final : public TwoSided {
       std::vector<Posted> finished;
       bool is_sending = false;
       for (auto& [direction, queue] : queues_) {
-        for (int done = 1; done != 0 && !queue.empty();) {
+        while (!queue.empty()) {
           Posted& first = queue.front();
+          int done = 0;
           first.ok = first.ok && MPI_Test(&first.request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS;
           if (first.ok && done == 0) break;
-          done = 1;
           finished.push_back(std::move(first));
           queue.pop_front();
         }
@@ -117,7 +117,8 @@ class MpiEngine final : public TwoSided {
   }
 
   // MPI may go on using the memory of a request that it has not cancelled, so that is never freed.
-  // Nor is the communicator: one that reused its context would get the frames of later ranks.
+  // Nor is the communicator, because a new one that reused its context id could receive the frames
+  // that slower ranks are still sending.
   void shut_down() {
     if (before_finalize_) before_finalize_();
     stopping_.store(true);

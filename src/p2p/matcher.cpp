@@ -54,7 +54,7 @@ void Matcher::log_start(const Call& call, std::uint64_t number) {
 
 bool Matcher::try_at_once(const Call& call) {
   const int rank = call.signature.root;
-  const std::size_t bytes = longest_segment(call) * size_of(call.signature.dtype);
+  const std::size_t bytes = longest_segment_bytes(call);
   if (rank == kAnySource || bytes > std::min(tuning_.eager, tuning_.smallest_step)) return false;
   const std::scoped_lock lock(mutex_);
   Peer* const peer = peers_[rank].get();

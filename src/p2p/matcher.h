@@ -104,7 +104,8 @@ class Matcher {
     std::size_t credits = 0;       // What this rank may still send eagerly.
     std::size_t credits_owed = 0;  // What it has received and not yet returned.
 
-    // Sends, in the order of their stages. An eager one stays in the first until its last fragment.
+    // A send goes through these four in order, and skips those that it does not need. An eager one
+    // stays in `unannounced` until its last fragment has been sent.
     std::deque<P2pRequest*> unannounced;
     std::map<std::uint64_t, P2pRequest*> awaiting_reply;  // By number.
     std::deque<P2pRequest*> cleared_to_send;
@@ -122,7 +123,8 @@ class Matcher {
 
   using TagAndPeer = std::pair<int, int>;
 
-  // The credits that an eager message costs. The constant stands for its Announcement.
+  // The credits that an eager message costs. The constant is for the Announcement that the receiver
+  // may have to keep.
   static constexpr std::size_t eager_cost(std::size_t bytes) { return bytes + 128; }
 
   // matcher.cpp

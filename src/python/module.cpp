@@ -63,7 +63,7 @@ PYBIND11_MODULE(_core, module) {
     return names;
   });
   module.def("has_cuda_kernels", [] { return !cuda::kernel_image().empty(); });
-  // The engine that STRETTO_NETWORK insists on, if any.
+  // The engine that STRETTO_NETWORK asks for, or "" if it leaves the choice open.
   module.def("network_choice", [] {
     return std::array{"", "ucx", "gloo"}.at(static_cast<std::size_t>(Settings::read().network));
   });

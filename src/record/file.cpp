@@ -33,7 +33,7 @@ int reserve_blocks(const Descriptor& file, std::size_t bytes) {
   rlimit limit{};  // Growing the file beyond this limit would raise SIGXFSZ.
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) return EFBIG;
   if (int flags = 0; ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0) {
-    flags |= FS_NOCOW_FL;  // Otherwise Btrfs would need new blocks for every lap.
+    flags |= FS_NOCOW_FL;  // Otherwise Btrfs would need new blocks whenever the ring wraps.
     ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
   }
   return posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));

@@ -1,6 +1,6 @@
 #pragma once
 
-// The layout of the call record, in the arena and on disk. docs/traces.md describes it. Files of
+// The layout of the call record, in the arena and on disk. docs/formats.md describes it. Files of
 // every earlier version must stay readable: give any change a new version. Version 2 uses only bits
 // and entries that are zero or absent in version 1, so one reader serves both.
 
@@ -76,8 +76,8 @@ struct Issue {
     kNoEnd = 4,     // Nothing tells when the call ends, so its kEnd slot is written at its issue.
   };
 
-  // The same as a bit_cast, but built in registers. In memory, narrow stores would hold up the wide
-  // loads.
+  // The same as a bit_cast, but built in registers. Writing the narrow fields to memory and reading
+  // them back as whole words would stall the CPU's store forwarding.
   Words words() const {
     return {static_cast<std::uint64_t>(time),
             signature.word(),
@@ -99,7 +99,9 @@ struct Issue {
   std::uint8_t label_bytes;
   std::uint8_t flags;
   std::uint16_t site;  // Its index in the process's table. Zero means unknown.
-  std::uint32_t part;  // Above zero, it continues the channel's running call.
+  // The index of this Call in its CallSequence. Above zero, it continues the channel's running
+  // call.
+  std::uint32_t part;
 };
 
 // kBegin, kEnd and kWait.

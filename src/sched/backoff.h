@@ -16,7 +16,8 @@ enum class Oversubscription : std::uint8_t {
   kQuota,  // More ranks than the CPU quota: spinning uses the quota up.
 };
 
-// Polling pauses until `spin` has passed, then yields until `sleep`.
+// A poller spins until `spin` has passed, then yields its CPU until `sleep` has passed, and then
+// sleeps.
 struct SpinPolicy {
   Duration spin;
   Duration sleep;
@@ -31,7 +32,8 @@ struct SpinPolicy {
     return {oversubscription == Oversubscription::kNone ? 20us : 0us, 2000us};
   }
 
-  // The progress thread spins on a core that the program wants, for about one chunk's time.
+  // The progress thread takes a core from the program, so it spins only for about as long as one
+  // chunk takes.
   static constexpr SpinPolicy of_progress(Oversubscription oversubscription) {
     using namespace std::chrono_literals;
     return oversubscription == Oversubscription::kNone ? SpinPolicy{40us, 40us}

@@ -14,6 +14,7 @@ constexpr Duration kSuspiciousAfter = std::chrono::milliseconds(300);
 // A long wait is usually for a slow rank, so its polls are rare, and take 2% of a core at most.
 // They come every tick while there is news, or while a cycle is being confirmed.
 constexpr Duration kPollInterval = std::chrono::milliseconds(150);
+// After a poll, the search rests for this many times the CPU time that the poll took.
 constexpr int kRestPerWork = 50;
 constexpr int kRestPerUrgentWork = 4;
 // Time for the others in a cycle to hear of it, before this process raises and perhaps exits.

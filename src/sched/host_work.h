@@ -8,9 +8,10 @@
 
 namespace stretto::detail {
 
-// What a named stream can hold besides calls. When one of these fails, what was issued on its
-// stream before a wait reported the error fails with it, and so do the groups of those calls. A
-// failed call fails only the host work and events that follow it, so that other groups go on.
+// Besides calls, a named stream can hold host work and events. If one of those fails, so does
+// everything that is issued behind it until a wait has reported the error, and each such call fails
+// its group. If a call fails, only the host work and events behind it fail, so that other groups go
+// on.
 
 // Runs `work` on the pool in its turn. It may block, but not for a later task of the same stream.
 std::shared_ptr<Task> run_on_host(Runtime& runtime, StreamId stream, std::function<void()> work);

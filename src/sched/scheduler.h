@@ -24,6 +24,11 @@ class Runtime;
 // Orders tasks in their queues and steps those whose turn has come. It has no thread of its own:
 // the progress thread drives it, and so does every caller that waits.
 //
+// A thread claims a task for each step, by exchanging Task::claimed_ with acquire, and clears that
+// flag with release afterwards. So the steps of one task never overlap, and each sees all that the
+// last one wrote. A finished task stays claimed, so a driver whose View is out of date never
+// touches its state machine, which may be gone.
+//
 // No wake-up is lost. The last thread to stop driving makes one more pass, in which each task
 // registers to wake a thread when it can advance. If that pass advanced a task, it wakes the
 // progress thread. A thread sleeps without this pass only if another caller is still driving, and
@@ -49,7 +54,7 @@ class Scheduler {
   std::shared_ptr<Task> adopt(StateMachine& state_machine, std::shared_ptr<TaskQueue> queue,
                               const void* owner, bool needs_engine_threads);
 
-  // Ends what TaskQueue::try_enter began.
+  // Frees a queue that a blocking call took with TaskQueue::try_enter, and starts its next task.
   void leave(TaskQueue& queue) {
     queue.busy_.store(false);
     if (queue.slow_path_count_.load() != 0) resume(queue);
@@ -69,14 +74,15 @@ class Scheduler {
   // Whether no thread runs a callback or host work, or destroys call sequences.
   bool is_quiet();
 
-  // Steps every running task once, and says whether any moved.
+  // Steps every running task once, and says whether any moved. Each task first asks that
+  // `then_wake` be woken when it can advance.
   bool pass(View& view, Sleepers then_wake);
   // Inspects every running task, and now and then the parked ones. It cancels the queued and parked
   // tasks of groups that have failed.
   bool inspect(View& view);
   // Steps every running task, and returns the calls that keep this process from moving. Those that
-  // a thread waits for come first. There are none unless a task has a waiter or a callback, or if
-  // one is computing. There is no answer if a task has moved, or another thread has claimed one.
+  // a thread waits for come first. The list is empty if no task has a waiter or a callback, or if
+  // one is computing. There is no list if a task has moved, or another thread has claimed one.
   std::optional<std::vector<CallAndPeers>> blocked_calls(View& view);
   // What this task, or else the one that it is queued behind, is blocked on.
   BlockedOn blocked_on(Task& task);
@@ -87,7 +93,7 @@ class Scheduler {
   // Sleeps unless a task moves or `awaited` is done. Only a caller that is driving may call it.
   void sleep(View& view, const Task& awaited, Duration limit);
   bool has_driver() const { return drivers_.load() > 0; }
-  // Gets somebody to make a pass.
+  // Makes sure that a pass follows, by waking the progress thread unless a caller is driving.
   void kick();
 
   // Has the task fail at its next step.
@@ -100,8 +106,7 @@ class Scheduler {
   void on_failure();
   // The unfinished tasks of `owner`, or of all owners if that is null.
   std::vector<std::shared_ptr<Task>> unfinished(const void* owner);
-  // Returns when `owner` has none of its present tasks left, or none has moved for
-  // `grace`.
+  // Returns when `owner` has none of its present tasks left, or none has moved for `grace`.
   void drain(const void* owner, Duration grace);
 
   // Waits for the collectives of `owner`, and ignores their errors.
@@ -138,7 +143,7 @@ class Scheduler {
   class CallbackTurn;
   struct CallbackSlot;
   enum class StepMode : std::uint8_t {
-    kStart,  // Like kAdvance, but it leaves the requests to be woken as they are.
+    kStart,  // Like kAdvance, but without calling StateMachine::wake_on_change.
     kAdvance,
     kInspect
   };

@@ -1,11 +1,11 @@
 // Callbacks of tasks, and the place in line of the calls that they issue.
 //
 // A callback that is attached to a finished task runs at once, so its calls come before whatever
-// the program issues next. One attached in time runs on the pool, where its calls would race with
-// the program's and could pair up differently on each rank; DDP's PowerSGD hook does just this. So
-// attaching can put a CallbackTurn at the end of the task's queue. The callback's calls pass
-// through a queue of their own, which runs when the CallbackTurn is at the front. The order is then
-// the same either way.
+// the program issues next. One that is attached earlier runs on the pool, where its calls would
+// race with the program's and could pair up differently on each rank; DDP's PowerSGD hook does just
+// this. So attaching can put a CallbackTurn at the end of the task's queue. The callback's calls
+// pass through a queue of their own, which runs when the CallbackTurn is at the front. The order is
+// then the same either way.
 #include <pthread.h>
 
 #include <ctime>

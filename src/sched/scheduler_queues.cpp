@@ -26,7 +26,8 @@ std::shared_ptr<Task> Scheduler::submit(Submission submission) {
   std::unique_lock lock(mutex_);
   const std::uint64_t activations = activations_.load();
   enqueue(task);
-  // Claimed from the start, so that sends and receives begin in the order of their submission.
+  // The task is claimed before the mutex is released, so that sends and receives begin in the order
+  // of their submission.
   const bool started = !task->queued_;
   task->claimed_.store(started);
   note_use_and_unlock(lock);
@@ -281,7 +282,8 @@ void Scheduler::pass_on_error(Task& task) {
 
 void Scheduler::mark_reported(Task& task) {
   const std::scoped_lock lock(mutex_);
-  // Only once for each task, so that waiting again cannot hide a later error.
+  // The queue is moved out, so this happens only once for each task. Otherwise waiting again could
+  // hide a later error.
   if (const std::shared_ptr<TaskQueue> queue = std::move(task.parts_.queue)) {
     queue->reported_at_ = std::min(queue->reported_at_, queue->issued_);
   }

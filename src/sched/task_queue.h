@@ -16,10 +16,9 @@ class Task;
 // without one.
 //
 // A blocking call on an idle queue takes it with one exchange and never meets the scheduler's
-// mutex. Whoever queues a task raises `slow_path_count_` and then tries to take the queue for the
-// first in the queue; whoever leaves frees the queue and then looks at that count. All four
-// accesses are seq_cst, so at least one of the two starts the task, and the mutex lets only one do
-// so.
+// mutex. Whoever queues a task raises `slow_path_count_` and then tries to start the first waiting
+// task; whoever leaves frees the queue and then looks at that count. All four accesses are seq_cst,
+// so at least one of the two starts that task, and the mutex lets only one do so.
 class TaskQueue {
  public:
   // Whether nothing is running or queued, and no error is waiting to be passed on.

@@ -9,8 +9,8 @@ namespace stretto::detail {
 
 class Runtime;
 
-// Has the program's threads examined again and again, for an owner that must not block. The work is
-// done on the pool, since it may have to wait for Python's GIL.
+// Runs LanguageHooks::examine_threads at intervals, on behalf of a thread that must not block. The
+// work is done on the pool, since it may have to wait for Python's GIL.
 //
 // A thread that has just been woken still looks blocked, and threads that hand work to each other
 // may always be caught like that. So kBlocked counts only when two examinations in a row, some time

@@ -21,11 +21,12 @@ class WaitPredictor {
 
   bool expects_wait(Site site) const { return streaks_[slot_of(site)] == kSure; }
 
-  // The thread makes a call. If it has not waited for its last one, that one overlaps with this.
+  // Call it when the thread makes a call. If it has not waited for its last one by now, it did not
+  // wait at once.
   void note_next_call() {
     if (last_task_ != nullptr) learn(false);
   }
-  // The thread returns from making a call that it could not finish as a small one.
+  // Call it when the thread returns from making a call that a short spin did not finish.
   void note_return(const Task& task, Site site) {
     last_task_ = &task;
     last_slot_ = slot_of(site);

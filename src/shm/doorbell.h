@@ -7,7 +7,7 @@
 
 namespace stretto::detail {
 
-// Sets of a process's sleeping threads.
+// A bit mask of a process's sleeping threads: the progress thread, and the callers inside a wait.
 enum Sleepers : std::uint8_t { kNobody = 0, kProgress = 1, kCallers = 2, kEverybody = 3 };
 
 // The one futex that all of a process's waiting threads sleep on.

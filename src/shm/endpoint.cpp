@@ -31,8 +31,8 @@ bool Process::stopped() const {
   return state < line.size() && (line[state] == 'T' || line[state] == 't');
 }
 
-// The same system call also reads the arena's random id, which shows that the pid still names that
-// process, and means the same here.
+// The same system call also reads the arena's random id. A match shows that the pid names the right
+// process, which it might not after a reuse of the pid, or in another pid namespace.
 bool Process::read(std::byte* to, const std::byte* from, std::size_t bytes) const {
   std::uint64_t id = 0;
   const std::array<iovec, 2> local = {{{&id, sizeof id}, {to, bytes}}};

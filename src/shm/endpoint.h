@@ -71,8 +71,8 @@ class ProcessTable {
   std::map<std::uint64_t, std::weak_ptr<Process>> processes_;
 };
 
-// This process's presence on the host: its arena, and the thread that hands the arena to peers,
-// answers their questions, and whose life stands for the process's.
+// What this process offers to the others on its host: its arena, and a thread that hands the arena
+// to them and answers their questions. That thread also holds the robust mutex of Liveness.
 class ShmEndpoint {
  public:
   explicit ShmEndpoint(std::shared_ptr<ProcessTable> process_table);

@@ -19,8 +19,8 @@ struct ShmAddress {
 
 // Turns a question into its answer.
 using Answerer = std::function<std::string(std::string_view question)>;
-// Returns the answer to a question once that has come, and must then not be called again. An empty
-// answer means that there will be none. It never waits.
+// Polls for the answer to a question. Once it has returned a value, it must not be called again. An
+// empty answer means that there will be none. It never waits.
 using PendingAnswer = std::function<std::optional<std::string>()>;
 
 // Serves every process of the same user that knows the secret. One that sends only the secret gets

@@ -68,8 +68,9 @@ void DeadlockDetector::hear_from(const PeerProcess& peer) {
   merge(std::move(*news));
 }
 
-// On the way, it reads the processes on this host for itself, which is quicker than hearing of
-// them.
+// Forgets the processes that this one does not wait for, directly or through others. During the
+// walk it reads the waits of this host's processes from their status pages, which is quicker than
+// having them passed on.
 void DeadlockDetector::keep_only_reachable() {
   std::set<NodeId> reached = {known_.own_id};
   for (std::deque<NodeId> queue = {known_.own_id}; !queue.empty(); queue.pop_front()) {
@@ -121,7 +122,8 @@ WaitGraph DeadlockDetector::stuck_graph(ThreadState least, bool confirmed_only) 
 
 DeadlockDetector::Outcome DeadlockDetector::judge() {
   ProcessWaits& own = known_.own();
-  // A process that has found the cycle has left it, so the others take its word.
+  // A process that has found the cycle raises an error and so leaves it, perhaps before the others
+  // have seen all of it. They therefore accept its finding, if that names their present episode.
   for (const auto& [id, waits] : known_.processes) {
     const auto named = waits.deadlock_episodes.find(known_.own_id);
     if (named == waits.deadlock_episodes.end() || named->second != own.episode) continue;

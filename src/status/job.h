@@ -10,7 +10,7 @@
 
 namespace stretto::detail {
 
-// The processes of a group that was not made from another, by global rank.
+// The processes of a world, which is a group that was not made from another, by global rank.
 struct Job {
   int own_rank = 0;
   std::map<int, PeerProcess> processes = {};

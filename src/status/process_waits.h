@@ -24,7 +24,7 @@ struct ProcessWaits {
   Duration duration = {};     // For how long nothing has moved.
   ThreadState threads = ThreadState::kRunning;
   std::vector<BlockedCall> calls = {};
-  // The episode of each awaited process that has certainly left nothing for this one to do.
+  // The awaited processes that this one has confirmed, each with the episode that it was in.
   std::map<NodeId, std::uint64_t> confirmed = {};
 
   // The last deadlock that this process was part of, and the episode of each of its nodes.

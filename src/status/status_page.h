@@ -79,11 +79,11 @@ class ProcessStatus {
     }
   }
 
-  // An error that has failed a group.
+  // Notes an error that has failed a group.
   void note_failure(const std::string& message);
-  // An error that has left the group usable, but may explain why this rank is absent.
+  // Notes an error that has left the group usable, but may explain why this rank is absent.
   void note_refusal(const std::string& message);
-  // An exception that is ending the program, or one of its threads.
+  // Notes an exception that is ending the program, or one of its threads.
   void note_exception(std::string_view text);
   std::string exception() const { return read_exception(*endpoint_.self()); }
 
@@ -101,7 +101,7 @@ class ProcessStatus {
   // For the watcher's judge: the waits of all ranks in watched calls, and any cycle among them.
   void set_watched_waits(std::vector<ProcessReport::Wait> waits, Cycle cycle);
 
-  // Topic::kJob is about the largest of these that still exists.
+  // Topic::kJob is answered for the largest job that has been added and still exists.
   void add_job(const std::shared_ptr<const Job>& job);
 
   // An answerer runs on a thread that serves the network or the arena. Except for Topic::kJob, it

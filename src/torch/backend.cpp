@@ -19,7 +19,8 @@
 namespace stretto::adapter {
 namespace {
 
-// PyTorch's own intra-op threads. Its C entrance needs no OpenMP on our side.
+// PyTorch's own intra-op threads. They are reached through its C API, so that the adapter need not
+// be compiled with OpenMP.
 Parallel intra_op_threads() {
   using Body = const std::function<void(int)>;
   const auto run = [](int count, Body& body) {
@@ -83,7 +84,8 @@ std::shared_ptr<detail::Communicator> Backend::join(const Request& request) {
                  .name = request.name,
                  .timeout = request.timeout});
   }
-  // Only the world is sure to be alive on every rank, so that all of them do without the store.
+  // A subgroup is set up through the world, without the store. All ranks must choose the same
+  // parent, and only the world is sure to exist on each of them.
   if (request.world) {
     request.world->check_connected();
     return request.world->communicator_->subgroup(request.global_ranks, options, takes_cuda);
@@ -208,8 +210,8 @@ void Backend::registerOnCompletionHook(
   device_side->registerOnCompletionHook(std::move(hook));
 }
 
-// PyTorch gives only the device's index, and the CPU has none. Nor has a plain "cuda", which gets
-// ordinary memory.
+// PyTorch gives only the device's index, which is negative for the CPU. It is also negative for a
+// plain "cuda", to which allocateTensor gives ordinary memory.
 bool Backend::supportsTensorAlloc(c10::DeviceIndex index) {
   Forwarder* const device_side = device_side_.load();
   return index < 0 || (device_side != nullptr && device_side->supportsTensorAlloc(index));

@@ -19,7 +19,8 @@ class Forwarder;
 
 // A group's backend for tensors on the CPU.
 //
-// Where PyTorch has an old and a new name for a method, the old one works in every release.
+// Where PyTorch has an old and a new name for a method, this class overrides the old one, which
+// works in every release.
 class Backend final : public BackendOfRelease {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;
@@ -30,7 +31,7 @@ class Backend final : public BackendOfRelease {
   struct Traits {
     std::string asked_as;  // "gloo" under STRETTO_REPLACE_GLOO.
     std::string bundled_ucx;
-    bool takes_cuda = false;  // It counts only if all ranks say so.
+    bool takes_cuda = false;  // See GroupSpec::takes_cuda.
   };
 
   struct Request {
@@ -45,7 +46,7 @@ class Backend final : public BackendOfRelease {
     // Live groups, through which some ranks may have met already.
     std::vector<c10::intrusive_ptr<Backend>> others = {};
     Traits traits = {};
-    bool awaits_reconfigure = false;  // It meets no other rank until then.
+    bool awaits_reconfigure = false;  // It meets no other rank until its first `reconfigure`.
     // Where `stretto run --survive` writes the exit status of each rank that has ended, if
     // anywhere.
     std::string statuses_folder = {};

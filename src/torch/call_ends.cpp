@@ -33,7 +33,8 @@ void CallEnds::observe(const Call& call, const c10::intrusive_ptr<c10d::Work>& w
         call.handle, {backend.is_stream_ordered ? CallState::kUnobserved : CallState::kFinished,
                       nullptr, call.timeout});
   }
-  // The ordinary future is the cheaper one, but on a stream it is complete from the issue on.
+  // getFuture is cheaper than getFutureResult. But a backend with streams completes that future as
+  // soon as the call is enqueued, so there it does not show the end.
   const std::size_t kind = call.is_transfer ? 1 : 0;
   FuturePointer future;
   if (!backend.is_stream_ordered) {

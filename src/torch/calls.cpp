@@ -73,8 +73,11 @@ void add_transfer(Plan& plan, std::vector<at::Tensor>& tensors, int peer, int ta
   detail::Call& call = plan.add(tensor);
   call.signature.root = peer;
   call.tag = tag;
-  const bool sends = plan.op() == Op::kSend;
-  (sends ? call.in : call.out) = plan.single(tensor, sends ? kRead : kWrite);
+  if (plan.op() == Op::kSend) {
+    call.in = plan.single(tensor, kRead);
+  } else {
+    call.out = plan.single(tensor, kWrite);
+  }
 }
 
 void check_like_x(const at::Tensor& x, const char* name, const at::Tensor& tensor) {
@@ -114,8 +117,10 @@ Backend::Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOption
 Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() == 1 && tensors[0].is_sparse()) {
     return guarded([&] {
-      auto call_sequence = sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op,
-                                             global_ranks_, std::max(options.timeout, {}));
+      const auto timeout =
+          options.timeout.count() > 0 ? detail::limit_from(options.timeout) : detail::Duration();
+      auto call_sequence =
+          sparse_all_reduce(tensors[0], reduction_of(options.reduceOp).op, global_ranks_, timeout);
       constexpr OpType kType = OpType::_ALLREDUCE_SPARSE;
       const auto start = [&] {
         return submit(detail::TaskKind::kCollective, std::move(call_sequence), tensors, kType,
@@ -299,7 +304,8 @@ Backend::Handle Backend::barrier_on_host(const c10d::BarrierOptions& options) {
   return run_barrier(options, gloo_on_barrier);
 }
 
-// Every timeout names all the ranks that are missing, on every rank that is there.
+// Every timeout of Stretto's names all missing ranks, on every rank that is there. So
+// `wait_all_ranks` changes only the line in Gloo's words.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
   c10d::BarrierOptions blocking = options;
   blocking.asyncOp = false;

@@ -37,7 +37,7 @@ AllDeviceWatches& all_device_watches() {
 }
 
 // Work::wait does not block the host, so a program can reach its end while its peers still need
-// its device. It may also have a receive there that nobody sends, hence the limit.
+// its device. The device may also hold a receive whose send never comes, hence the limit.
 void let_devices_finish(const std::vector<ForwardedGroup::Parts>& groups) {
   constexpr detail::Duration kLimit = std::chrono::seconds(10);
   detail::Stopwatch waited;
@@ -81,9 +81,7 @@ class DeviceWatch::Groups {
     for (ForwardedGroup* group : groups_) {
       const auto failure = group->notice_failure();
       if (!failure || failure->kind == ErrorKind::kAborted || !group->parts().observer) continue;
-      std::vector<int> at_fault = failure->ranks;
-      for (int& rank : at_fault) rank = group->communicator().global_ranks()[rank];
-      return fail_all_locked(failure->kind, at_fault, failure->text);
+      return fail_all_locked(failure->kind, failure->global_ranks, failure->text);
     }
   }
 
@@ -205,7 +203,8 @@ std::function<void()> DeviceWatch::compare_calls(const std::shared_ptr<Forwarded
       [group, watcher = std::weak_ptr(watcher()),
        wait_for_sum = start_sum(group->communicator(), "checksum", ends_->log().checksum(ranks))] {
         const std::uint64_t sum = wait_for_sum();
-        // A difference stays in all later sums, and is worth only one verdict.
+        // A difference stays in all later sums, so the watcher is awaited only when the sum
+        // changes.
         if (sum != group->last_checksum.exchange(sum) && sum != 0) {
           if (const auto running = watcher.lock()) running->await_verdict();
         }

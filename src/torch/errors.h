@@ -11,7 +11,7 @@ std::exception_ptr to_torch(const Error& error);
 
 [[noreturn]] void throw_to_torch(const Error& error);
 
-// Every entrance from PyTorch goes through here.
+// Runs `body`, and rethrows an Error as PyTorch's kind. Every call from PyTorch needs this.
 template <class Body>
 decltype(auto) guarded(Body body) {
   try {
@@ -24,8 +24,9 @@ decltype(auto) guarded(Body body) {
 // Whether the failure of a group has been thrown to the program since this was last called.
 bool take_whether_failure_was_raised();
 
-// From now on only the calling thread gets errors. Python kills any other that returns to it during
-// its shutdown, which aborts the process from inside PyTorch's bindings; so they block for good.
+// From now on only the calling thread gets errors. Any other thread blocks for good instead. Python
+// would kill it if it returned during the shutdown, and inside PyTorch's bindings that aborts the
+// process.
 void silence_other_threads();
 
 }  // namespace stretto::adapter

@@ -13,7 +13,7 @@
 namespace stretto::adapter {
 namespace {
 
-// An error on the device says less than the watcher can, which needs about this long.
+// After an error on the device, the watcher gets this long to find a more telling cause.
 constexpr detail::Duration kTimeToExplain = std::chrono::seconds(2);
 constexpr detail::Duration kTimeToAbort = std::chrono::seconds(60);
 constexpr detail::Duration kTimeToReturn = std::chrono::seconds(5);
@@ -76,7 +76,7 @@ void ForwardedGroup::add(const Parts& parts) {
 std::optional<detail::Failure> ForwardedGroup::notice_failure() {
   const std::scoped_lock lock(mutex_);
   if (failure_) return failure_;
-  // `close` comes before the communicator ends, so it must be read afterwards.
+  // `is_closed_` is set before the communicator is closed, so it must be read after the failure.
   std::optional<detail::Failure> failure = communicator_->failure();
   if (!failure || is_closed_.load()) return std::nullopt;
   failure_ = std::move(failure);
@@ -155,7 +155,8 @@ void ForwardedGroup::poll() {
   const std::optional<Error> error = error_on_device();
   if (!error) return since_error_.reset();
   if (!since_error_) since_error_.emplace();
-  // A thread that has caught the error has more words for it, and goes first.
+  // This waits longer than fail_unless_explained, because a thread that has caught the backend's
+  // exception has a better message.
   if (since_error_->elapsed() < kTimeToExplain + detail::kClosingGrace) return;
   fail(*error);
   if (const auto found = notice_failure()) detail::warn(found->text);

@@ -69,7 +69,8 @@ class ForwardedGroup {
 
   // Waits a while for the abort that a failure has started.
   void wait_until_aborted();
-  // What happens to the communicator afterwards is no failure, and neither is an unfinished call.
+  // Marks the group as ended on purpose. From then on, neither a failure of the communicator nor an
+  // unfinished call counts as a failure on the device.
   void close();
 
   // See DeviceWatch::compare_calls.
@@ -96,7 +97,8 @@ class ForwardedGroup {
 };
 
 // Starts a sum over the group's ranks on the host, and returns a function that waits for it. It is
-// on the named stream, so that it needs no place among the program's calls on the CPU.
+// on the named stream, so that the ranks need not order it alike among the program's calls on the
+// CPU.
 std::function<std::uint64_t()> start_sum(detail::Communicator& group, const std::string& stream,
                                          std::uint64_t own);
 

@@ -15,7 +15,8 @@ namespace {
 
 using detail::cuda::AllReduceKernel;
 
-// The watcher must time out first. It names the absent rank, and NCCL's watchdog ends the process.
+// The watcher must time out first. It names the absent rank, whereas NCCL's watchdog just ends the
+// process.
 std::chrono::milliseconds timeout_for_inner(const detail::Communicator& group) {
   return std::chrono::duration_cast<std::chrono::milliseconds>(group.timeout()) +
          std::chrono::seconds(10);
@@ -113,7 +114,7 @@ std::shared_ptr<Observer> Forwarder::observer_on(c10::Device device) {
   return group_->parts().observer;
 }
 
-// Where the stream cannot tell, the driver can.
+// In a release whose streams cannot tell whether they are capturing, the CUDA driver is asked.
 bool Forwarder::is_capturing(c10::Stream stream) {
   if (const std::optional<bool> known = says_it_is_capturing(stream)) return *known;
   std::call_once(driver_opened_, [&] {

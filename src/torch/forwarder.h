@@ -24,7 +24,8 @@ namespace stretto::adapter {
 // to PyTorch's own backend for that device, the inner one. Only a small sum may go to Stretto's
 // kernel instead. It shares its Communicator, and so its failure, with the host's Backend.
 //
-// Where PyTorch has an old and a new name for a method, the old one works in every release.
+// Where PyTorch has an old and a new name for a method, this class overrides the old one, which
+// works in every release.
 class Forwarder final : public ForwarderBase<> {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;

@@ -251,7 +251,8 @@ Forwarder::Handle Forwarder::barrier_of_group(const c10d::BarrierOptions& option
     return barrier(on_device);
   }
   const ForwardedGroup::Parts parts = group_->parts();
-  // The watcher must see it if another rank has launched the kernel in its place.
+  // The barrier is announced, so that the watcher sees a mismatch if another rank has launched the
+  // kernel instead.
   if (parts.kernel) {
     Outgoing call = outgoing_barrier(options, parts.kernel->device());
     call.bypasses_inner = true;

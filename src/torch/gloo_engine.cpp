@@ -18,7 +18,8 @@
 namespace stretto::adapter {
 namespace {
 
-constexpr int kSentinelTag = 2;  // Nothing is ever sent with it. Those below are TwoSided::Tag.
+// Nothing is ever sent with this tag. The lower ones are the values of TwoSided::Tag.
+constexpr int kSentinelTag = 2;
 constexpr auto kSentinelInterval = std::chrono::milliseconds(100);
 // How many such intervals a peer's second connection may stay silent once its first is lost.
 constexpr int kSilentLooks = 20;
@@ -58,7 +59,7 @@ class GlooEngine final : public detail::TwoSided {
         queue->sentinel = start_transfer(false, rank, tag, {&sentinel_byte_, 1});
       }
     }
-    watcher_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
+    sentinel_thread_ = detail::start_thread("stretto-gloo", [this] { watch_sentinels(); });
   }
 
   void send(int peer, Tag tag, std::span<const std::byte> bytes, Completion completion,
@@ -89,7 +90,7 @@ class GlooEngine final : public detail::TwoSided {
       if (stopping_.exchange(true)) return;
     }
     stop_requested_.notify_one();
-    if (watcher_.joinable()) watcher_.join();
+    if (sentinel_thread_.joinable()) sentinel_thread_.join();
     for (Peer& peer : peers_) {
       for (Queue* queue : peer.queues()) {
         abort_wait(*queue);
@@ -119,8 +120,8 @@ class GlooEngine final : public detail::TwoSided {
     std::condition_variable changed;
     std::deque<Posted> posted;
     std::atomic<std::uint64_t> waits = 0;  // Odd while the thread is inside a wait of Gloo's.
-    std::uint64_t waits_at_last_look = 0;  // The watcher's own.
-    Work sentinel;                         // The watcher's own.
+    std::uint64_t waits_at_last_look = 0;  // Only look_at uses it.
+    Work sentinel;                         // After `start`, only look_at uses it.
     // Its sentinel has failed, or Gloo has refused a transfer. No later one is given to Gloo, which
     // would match it in the place of the missing one.
     std::atomic<bool> is_broken = false;
@@ -134,7 +135,7 @@ class GlooEngine final : public detail::TwoSided {
     Queue frame_receives;
     Queue payload_receives;
     std::atomic<bool> is_disconnected = false;
-    int silent_looks = 0;  // The watcher's own.
+    int silent_looks = 0;  // Only look_at uses it.
   };
 
   // ProcessGroupGloo takes a tag modulo the number of its devices to choose the connection.
@@ -254,7 +255,7 @@ class GlooEngine final : public detail::TwoSided {
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   std::vector<Peer> peers_;
-  std::thread watcher_;
+  std::thread sentinel_thread_;
 };
 
 }  // namespace

@@ -44,7 +44,8 @@ c10::intrusive_ptr<c10::ivalue::Future> KernelWork::getFuture() {
   return future_after(stream_, outputs_);
 }
 
-// Programs take their streams from PyTorch's pool of normal priority, which this one is not in.
+// The group's stream has high priority, so that it is none of those that programs take from
+// PyTorch's pool of normal priority.
 KernelCalls::KernelCalls(std::shared_ptr<const detail::cuda::AllReduceKernel> kernel, int rank,
                          c10::Device device)
     : kernel_(std::move(kernel)),
@@ -101,7 +102,8 @@ bool KernelCalls::launch(const at::Tensor& in, const at::Tensor& residual, const
   return capture != 0;
 }
 
-// Nothing tells on which streams graphs have been replayed.
+// Nothing tells on which streams graphs have been replayed, so after a capture this waits for the
+// whole device.
 void KernelCalls::synchronize() {
   const std::scoped_lock lock(mutex_);
   const auto& [eager, captured] = last_;

@@ -56,7 +56,7 @@ ReduceOp reduce_op_of(const c10d::ReduceOp& op) {
   return static_cast<ReduceOp>(op.op_);
 }
 
-// As integers where possible, since not every dtype can be copied.
+// It copies the elements as integers where possible, since `copy_` does not take every dtype.
 void copy_values(const at::Tensor& to, const at::Tensor& from) {
   const bool is_lazy = to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg();
   for (const auto integer : {at::kByte, at::kShort, at::kInt, at::kLong}) {
@@ -123,7 +123,11 @@ void Plan::Packing::copy(bool into_temporary) const {
   const at::Tensor strided = at::from_blob(data, temporary.sizes(), strides, temporary.options());
   strided._set_conj(conjugate);
   strided._set_neg(negative);
-  copy_values(into_temporary ? temporary : strided, into_temporary ? strided : temporary);
+  if (into_temporary) {
+    copy_values(temporary, strided);
+  } else {
+    copy_values(strided, temporary);
+  }
 }
 
 Call& Plan::add(const at::Tensor& like) {

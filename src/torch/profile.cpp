@@ -10,7 +10,7 @@
 namespace stretto::adapter {
 namespace {
 
-// Those that NCCL gives, and that tools for traces know.
+// The names are those of PyTorch's NCCL backend, which tools for traces know.
 std::string collective_name(const Parameters& parameters) {
   using enum c10d::OpType;
   const detail::Call& call = parameters.calls[0];
@@ -33,7 +33,7 @@ std::string collective_name(const Parameters& parameters) {
   // clang-format on
 }
 
-// In elements; none where they are equal by construction.
+// The elements for each rank. The list is empty for a buffer without a list of segments.
 std::vector<int64_t> splits_of(const detail::BufferList& side, std::size_t size) {
   std::vector<int64_t> splits(side.segments != nullptr ? size : 0);
   for (std::size_t rank = 0; rank < splits.size(); ++rank) {
@@ -47,7 +47,7 @@ int64_t elements_in(const std::vector<at::Tensor>& tensors) {
                                [](const at::Tensor& tensor) { return tensor.numel(); });
 }
 
-// As NCCL's: -1 if the ranks are not evenly spaced.
+// The distance between the ranks. As in the NCCL backend, it is -1 if they are not evenly spaced.
 int stride_of(const std::vector<int>& ranks) {
   const int stride = ranks.size() > 1 ? ranks[1] - ranks[0] : 0;
   const auto differs = [&](int a, int b) { return b - a != stride; };

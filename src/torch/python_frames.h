@@ -36,7 +36,7 @@ struct Code {
     kProgram,
     kPackage,   // An installed package other than PyTorch and Stretto.
     kPlumbing,  // The standard library, and code that PyTorch has generated.
-    kPyTorch,   // It stands for Stretto too.
+    kPyTorch,   // PyTorch or Stretto.
   };
 
   bool is_users() const { return origin <= Origin::kPackage; }

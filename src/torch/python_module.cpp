@@ -290,7 +290,10 @@ PYBIND11_MODULE(_stretto_adapter, module) {
     return known_groups.try_emplace(group, backend).second;
   });
   module.def("forget", [](std::uintptr_t group) { known_groups.extract(group); });
-  module.def("make_backend", &make_backend);
+  module.def("make_backend", &make_backend, py::arg("store"), py::kw_only(), py::arg("rank"),
+             py::arg("size"), py::arg("name"), py::arg("timeout"), py::arg("global_ranks"),
+             py::arg("world") = py::none(), py::arg("others") = py::list(), py::arg("traits"),
+             py::arg("awaits_reconfigure") = false, py::arg("statuses_folder") = "");
   module.def("empty", [](const std::vector<int64_t>& shape, at::ScalarType type) {
     return shared_empty(shape, type);
   });

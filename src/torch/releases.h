@@ -41,7 +41,7 @@ constexpr OpType coalesced_reduce_scatter_type() {
   }
 }
 
-// Before 2.16 a work cannot say that it has none, and getFutureResult throws instead.
+// Before 2.16 a work cannot say that it has no result future, and getFutureResult throws instead.
 template <class Work>
 bool may_have_future_result(const Work& work) {
   if constexpr (requires { work.hasFutureResult(); }) {
@@ -51,13 +51,14 @@ bool may_have_future_result(const Work& work) {
   }
 }
 
-// The second NCCL backend has an exception of its own, whose header needs CUDA's.
+// PyTorch's second NCCL backend has an exception of its own. It is recognised by name, because its
+// header needs CUDA's.
 inline bool is_failure_of_backend(const std::exception& error) {
   return dynamic_cast<const c10::DistError*>(&error) != nullptr ||
          std::string_view(typeid(error).name()).find("NCCLException") != std::string_view::npos;
 }
 
-// In 2.11 a stream cannot tell.
+// In 2.11 a stream cannot tell whether it is capturing, so there is no result.
 template <class Stream>
 std::optional<bool> says_it_is_capturing(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) {
@@ -67,7 +68,7 @@ std::optional<bool> says_it_is_capturing(const Stream& stream) {
   }
 }
 
-// A release without this call never makes it.
+// A release without gather_single never calls the Forwarder's, so null is never returned.
 template <class Inner>
 c10::intrusive_ptr<c10d::Work> gather_single_on(Inner& inner, at::Tensor& output, at::Tensor& input,
                                                 const c10d::GatherOptions& options) {
@@ -91,7 +92,8 @@ std::chrono::milliseconds timeout_of(const Work& work) {
 // Groups have hooks from 2.14.
 #ifdef C10D_BACKEND_HAS_HOOKS
 
-// There is none for a hook on the life of a group. From 2.15, each form of a call has its own name.
+// There is no Op for a hook that is about the group itself, and not about a call. From 2.15, each
+// form of a call has its own name.
 constexpr std::optional<detail::Op> op_of(c10d::HookOpName name) {
   using enum c10d::HookOpName;
   using detail::Op;
@@ -122,7 +124,7 @@ constexpr std::optional<detail::Op> op_of(c10d::HookOpName name) {
   // clang-format on
 }
 
-// The hook tells it from 2.16.
+// A hook's arguments have the barrier's device from 2.16 on.
 template <class Arguments>
 std::optional<c10::DeviceType> device_of_barrier(const Arguments& arguments) {
   if constexpr (requires { arguments.device; }) {
@@ -210,7 +212,8 @@ class ForwarderBase : public c10d::Backend {
   // Runs `change` on the inner backend, now or once that has been made.
   virtual void configure(std::function<void(Inner&)> change) = 0;
 
-  // Only the inner backend knows when such an extension ends, so the watcher keeps the latest.
+  // The last argument of addEphemeralTimeout. Only the inner backend knows when that extension
+  // ends, so the watcher goes on adding it to the timeout.
   std::atomic<std::chrono::milliseconds> extra_timeout_{};
 };
 

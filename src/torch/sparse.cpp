@@ -24,9 +24,10 @@ struct SparseShape {
 };
 
 // Three all-gathers: shapes, indices, values.
-class SparseJob final : public detail::CallSequence {
+class SparseAllReduceCalls final : public detail::CallSequence {
  public:
-  SparseJob(at::Tensor tensor, ReduceOp op, std::vector<int> global_ranks, detail::Duration timeout)
+  SparseAllReduceCalls(at::Tensor tensor, ReduceOp op, std::vector<int> global_ranks,
+                       detail::Duration timeout)
       : tensor_(std::move(tensor)),
         op_(op),
         global_ranks_(std::move(global_ranks)),
@@ -152,7 +153,7 @@ std::unique_ptr<detail::CallSequence> sparse_all_reduce(const at::Tensor& tensor
     detail::reject("all_reduce: a sparse tensor may have ", SparseShape::kMaxDimensions,
                    " dimensions, not ", tensor.dim());
   }
-  return std::make_unique<SparseJob>(tensor, op, std::move(global_ranks), timeout);
+  return std::make_unique<SparseAllReduceCalls>(tensor, op, std::move(global_ranks), timeout);
 }
 
 }  // namespace stretto::adapter

@@ -28,7 +28,8 @@ struct WatchedBackend {
   detail::watch::ChannelInfo info;
 };
 
-// None of these may be called with the GIL. The first returns at once, and ends any earlier watch.
+// None of these may be called with the GIL. start_watching ends any earlier watch, and does not
+// wait for the other ranks.
 void start_watching(WatchedWorld world);
 // These two call Watcher::leave. The first tells the peers that this rank has left. The second
 // does so for every DeviceWatch too, and the peers then learn how the process ends.

@@ -142,7 +142,17 @@ int TaskWork::sourceRank() const {
 
 bool TaskWork::wait(std::chrono::milliseconds timeout) {
   const auto wait_for_tasks = [&] {
-    for (const auto& task : tasks_) task->wait(detail::limit_from(timeout));
+    const detail::Duration limit = detail::limit_from(timeout);
+    if (limit == detail::kForever || tasks_.size() == 1) {
+      for (const auto& task : tasks_) task->wait(limit);
+      return;
+    }
+    // The tasks share the limit.
+    const auto end = detail::Clock::now() + limit;
+    for (const auto& task : tasks_) {
+      task->wait(
+          std::max<detail::Duration>(end - detail::Clock::now(), std::chrono::milliseconds(1)));
+    }
   };
   guarded([&] {
     if (!profile_) return wait_for_tasks();

@@ -64,8 +64,9 @@ Tuning Tuning::derive(std::span<const RankResources> ranks) {
   table.long_step = 4 * kMiB;
   table.smallest_step = enough_cpus ? 32 * kKiB : table.chunk;
 
-  // Two-shot pays one more round to read about 2 messages in place of size - 1. Two ranks read as
-  // much either way, but each sums only half, which pays once a message takes several rounds.
+  // With two-shot a rank reads about twice the message, and with one-shot size - 1 times the
+  // message, but two-shot takes one more round. Two ranks read as much either way. With two-shot
+  // each sums only half, which pays once a message takes several rounds.
   const std::size_t round_cost = enough_cpus ? 8 * kKiB : 32 * kKiB;
   table.one_shot = size <= 2 ? table.chunk : round_cost / (size - 2);
   // Zero-copy saves a copy, but costs a round.

@@ -27,8 +27,11 @@ struct Tuning {
   std::size_t chunk = 0;          // What a rank stages in one round.
   std::size_t smallest_cell = 0;  // The least that it stages for a peer, if the buffer has room.
   std::size_t buffer = 0;         // The size of each of a channel's two staging buffers.
-  std::size_t smallest_step = 0;  // A one-way message is cut into steps, so that both ends work.
-  std::size_t long_step = 0;  // The step when nothing is staged. It bounds how long others wait.
+  // A message with one sender or one receiver is cut into steps of at least this size, so that both
+  // ends copy at the same time.
+  std::size_t smallest_step = 0;
+  // What a round moves when nothing is staged. It bounds the time that one round takes.
+  std::size_t long_step = 0;
   std::size_t one_shot = 0;   // The largest all-reduce in which every rank sums everything.
   std::size_t zero_copy = 0;  // The smallest segment that peers read from the user's buffer.
   // The smallest segment that peers read from there through the kernel.
@@ -44,7 +47,7 @@ struct Tuning {
   std::size_t unexpected = 16 * kMiB;  // What all peers together may send before it is received.
 
   // Between hosts. These are constants, since hosts may differ.
-  std::size_t summary = 16 * kKiB;  // All ranks' inputs travel with the check if they fit in this.
+  std::size_t summary = 16 * kKiB;  // The handshake carries all ranks' inputs if they fit in this.
   std::size_t pair_summary = 136 * kKiB;  // The same for two ranks, who need not gather on a host.
   std::size_t bundled = 4 * kKiB;         // The largest segment that shares a message with others.
   // The smallest chunk between two hosts. With more hosts, a chunk may be down to 1/16 of it.
@@ -53,7 +56,7 @@ struct Tuning {
   std::size_t in_flight = 16 * kMiB;   // With many hosts, chunks shrink to keep within this.
   // What a call or a link may have queued in the engine. A failed call must wait until it has left.
   std::size_t unsent = 4 * kMiB;
-  std::size_t early = 128 * kKiB;  // What a call may copy, to send it before its check.
+  std::size_t early = 128 * kKiB;  // What a call may copy, to send it before its handshake.
   std::size_t fused = 4 * kMiB;    // The most that coalesced calls pack into one.
   int direct_hosts = 8;  // Up to this many hosts, an all-reduce sends from each to every other.
 
@@ -63,7 +66,7 @@ struct Tuning {
 
   void apply(const Crossovers& measured, std::size_t size);
 
-  // A peer's share of a round in which a rank stages `cells` of them.
+  // The size of a cell (see Channel) when a rank stages this many in each round.
   std::size_t cell(std::size_t cells) const;
   // How much of a one-way message to move at a time, at most `limit`.
   std::size_t step(std::size_t message_bytes, std::size_t limit) const {

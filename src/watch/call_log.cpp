@@ -61,7 +61,8 @@ CallLog::GroupHandle CallLog::add_group(const std::string& id, ChannelInfo info)
   return group;
 }
 
-// Its counts stay for a while, or this rank would look absent from the calls that it has made.
+// The group's counts stay for a while, or this rank would look absent from the calls that it has
+// made.
 void CallLog::retire_group(const GroupHandle& group) {
   const std::scoped_lock lock(mutex_);
   if (std::exchange(group->is_retired, true)) return;
@@ -154,7 +155,7 @@ void CallLog::note_issued(const CallHandle& call, const Issued& issued) {
   call->view.timeout = timeout;
   ++version_;
   std::erase(announced_, call);
-  // It may have been taken for one that its thread had left by an exception.
+  // settle_announced may have mistaken this call for one that has thrown.
   failed_.erase(call->view.order);
   if (call->group->first_failed.order == call->view.order) call->group->first_failed = {};
   call->is_end_unknown = state == CallState::kUnobserved;

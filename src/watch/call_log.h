@@ -49,7 +49,7 @@ class STRETTO_API CallLog {
   CallHandle announce(const GroupHandle& group, Announcement announcement);
   struct Issued {
     CallState state;
-    const void* work = nullptr;  // It stands for the call's handle.
+    const void* work = nullptr;  // The address of the call's Work, by which `find` knows it.
     Duration timeout = {};       // Zero means the group's.
   };
   void note_issued(const CallHandle& call, const Issued& issued);
@@ -67,14 +67,14 @@ class STRETTO_API CallLog {
   // That wait has returned, or has thrown.
   void note_wait_over(const CallHandle& call, bool succeeded);
   void note_end(const CallHandle& call, bool succeeded);
-  // Its end will not be seen after all.
+  // Marks a running call as one whose end will not be seen after all.
   void stop_observing(const CallHandle& call);
   // `group "dp", call 3: barrier()`, or nothing if none of the group's calls has failed.
   std::string first_failed_call(const GroupHandle& group);
 
   // Call it once the record's file exists, or is known not to. It gets the earlier calls too.
   void start_recording(bool has_file, std::uint64_t world_id);
-  // The hooks need not bother any more.
+  // Tells the hooks to stop logging calls.
   void close() { is_closed_.store(true); }
   // The same after a failure of the watcher, which is printed. The rank then answers no questions.
   void give_up(const std::string& cause);

@@ -77,8 +77,8 @@ std::optional<CallRange> Comparison::next_range(ChannelKey key, const ChannelInf
                                                 const ProgressByRank& progress,
                                                 const std::vector<int>& active) {
   State& state = states_[key];
-  std::vector<std::pair<std::uint64_t, std::uint64_t>>
-      ranks;  // The calls issued, and those compared.
+  // For each rank, how many calls it has issued, and how many of those have been compared.
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranks;
   std::uint64_t compared_on_all = UINT64_MAX;
   for (const int rank : info.ranks) {
     if (!std::ranges::binary_search(active, rank)) continue;

@@ -30,13 +30,14 @@ class Judge {
 
   // Takes what an earlier judge knew of the ranks that have left.
   void take_over(ProgressByRank departed);
-  // Passes that on to the next judge, with this rank's own last progress.
+  // Gives the next judge the last progress of the ranks that are leaving or have left, this one
+  // included.
   void hand_over();
 
  private:
   using Calls = std::vector<const OpenCall*>;
 
-  // They are sorted.
+  // The ranks that are still there, in ascending order.
   std::vector<int> active_ranks() const;
   PeerState state_of(int rank) const { return group_.state_of(in_group_.at(rank)); }
   void learn_channels(const ProgressByRank& answers);
@@ -46,7 +47,8 @@ class Judge {
   void tell(const std::vector<int>& ranks, const Report& report);
   void deliver_reports();
 
-  // judge_findings.cpp. Each of `calls` is the same call of another rank.
+  // These are in judge_findings.cpp. `calls` has one entry for each rank that is in the same call.
+
   // Returns the cycle, if there is one.
   Cycle report_deadlock(const Standstill& standstill);
   std::vector<int> lost_in(const OpenCall& call) const;

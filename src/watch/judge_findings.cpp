@@ -41,7 +41,8 @@ Cycle Judge::report_deadlock(const Standstill& standstill) {
   if (cycle.empty()) return cycle;
   const char* const start =
       is_certain ? "deadlock: " : "deadlock, unless another thread makes the awaited call: ";
-  // A healthy job may come to the same doubtful place in every step.
+  // The subject has only the sites, so that a healthy job which comes to the same doubtful place in
+  // every step gets one report.
   const std::string subject = start + describe_sites(cycle.sites);
   tell(active_ranks(), {subject,
                         start + cycle.text + status_.explain(cycle.sites),
@@ -98,7 +99,7 @@ bool Judge::report_loss(const Calls& calls) {
     const std::vector<int> lost = lost_in(*call);
     if (lost.empty()) continue;
     const bool is_trusted = trust_in(call->view.channel, *call->channel, progress_) == Trust::kFull;
-    // What follows from the first loss is no news.
+    // All losses share one subject, since the later ones follow from the first.
     Report report = loss_report("loss", awaiting_in(*call), lost, sites_of(calls));
     report.is_fatal = is_trusted || call->has_failed();
     tell(active_ranks(), report);
@@ -107,7 +108,7 @@ bool Judge::report_loss(const Calls& calls) {
   return false;
 }
 
-// It is for deaths that no unfinished call has shown. If calls cannot be observed, one that the
+// Reports the deaths that no unfinished call has shown. If calls cannot be observed, one that the
 // dead rank had issued may still be waiting for it.
 void Judge::report_deaths() {
   if (reported_.contains("loss") || reported_.contains("death")) return;
@@ -175,7 +176,9 @@ bool Judge::report_absence(const Calls& calls) {
                            has_timed_out ? timeout : warning_time(timeout)));
   std::vector<int> waiting;
   for (const OpenCall* each : calls) waiting.push_back(each->rank);
-  // A slow call is the backend's to judge, and the group's timeout may have been raised since.
+  // A timeout is fatal only if the call has failed, or if a rank is absent and the limit is
+  // certain. The backend judges a call that is merely slow, and the program may have raised the
+  // group's timeout since the watcher learnt it.
   const bool knows_timeout =
       call.view.timeout != Duration(0) ||
       (call.channel->is_stream_ordered && call.view.state == CallState::kRunning);

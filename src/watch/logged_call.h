@@ -17,7 +17,7 @@ namespace stretto::detail::watch {
 struct LoggedCall;
 
 struct LoggedChannel {
-  // A call, and the sums up to and with it.
+  // A call, and the sums up to and including it.
   struct Past {
     CallView call;
     Sums sums;
@@ -28,8 +28,8 @@ struct LoggedChannel {
   ChannelInfo info = {};
   ChannelProgress progress = {};
   std::deque<Past> history = {};  // The latest calls, which the judge may not have compared yet.
-  std::deque<std::weak_ptr<LoggedCall>> running =
-      {};  // It is kept only if the calls are on a stream.
+  // It is kept only if the calls are on a stream.
+  std::deque<std::weak_ptr<LoggedCall>> running = {};
 };
 
 struct LoggedGroup {

@@ -129,7 +129,7 @@ struct CallList {
   std::vector<Counts> counts = {};  // Announcement::counts, if a single call was asked for.
 };
 
-// The calls of a channel whose numbers are above `after`, up to and with `last`.
+// The calls of a channel whose numbers are above `after`, up to and including `last`.
 struct CallRange {
   ChannelKey channel = 0;
   std::uint64_t after = 0;

@@ -17,7 +17,8 @@ CallId id_of(const OpenCall& call) { return {call.view.channel, call.view.number
 
 bool is_unobserved(const OpenCall& call) { return call.view.state == CallState::kUnobserved; }
 
-// Whether no rank can finish the call before all have begun it. Others may get by on buffering.
+// Whether no rank can finish the call before all have begun it. Any other call may finish early on
+// some rank, because the backend buffers its data.
 bool needs_all_ranks(const OpenCall& call) {
   const Op op = call.view.signature.op;
   return op == Op::kBarrier ||
@@ -84,8 +85,8 @@ bool Standstill::has_issued(int rank, const OpenCall& call) const {
          progress.on(call.view.channel).issued >= call.view.number;
 }
 
-// Plays the streams forward. A call can run once all its ranks have issued it, and none has it
-// behind a call that blocks its stream and cannot run.
+// Simulates the streams. A call can run once all its ranks have issued it, and none has it behind a
+// call that blocks its stream and cannot run.
 void Standstill::drop_unobserved_that_have_run() {
   struct Node {
     int obstacles = 0;
@@ -154,7 +155,8 @@ ThreadState Standstill::state_of(int rank, bool on_stream) const {
   const bool is_misleading =
       lists_.at(rank).progress.waits_only_on_stream && !(on_stream && is_stream_blocked);
   const ThreadState state = is_misleading ? ThreadState::kRunning : progress_.at(rank).threads;
-  // A thread that waits for a GPU looks like one that computes. But a receive may be posted early.
+  // A thread that waits for a GPU looks like one that computes, so any call on a device may have a
+  // waiter. The exception is a receive that is not awaited, which may have been posted early.
   const auto may_be_awaited_unseen = [](const OpenCall* call) {
     return call->view.is_on_device && call->channel->is_stream_ordered &&
            (call->view.is_awaited || call->view.signature.op != Op::kRecv);

@@ -44,8 +44,8 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     start_thread("stretto-watch", [self = shared_from_this()] { self->run(); }).detach();
   }
 
-  // A round that is under way may have missed the calls, and the one after it has made its reports
-  // only when a third begins.
+  // It waits for three of the judge's rounds. The first may have begun too early to see the calls,
+  // and the reports of the second are known to have come only when the third begins.
   void await_verdict() {
     std::unique_lock lock(mutex_);
     const std::uint64_t enough = rounds_ + 3;
@@ -172,7 +172,7 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
   void examine_threads() {
     std::unique_lock lock(mutex_);
     const bool is_wanted = Clock::now() < examine_until_ && !is_leaving_.load();
-    threads_ = is_wanted ? threads_ : ThreadState::kRunning;
+    if (!is_wanted) threads_ = ThreadState::kRunning;
     lock.unlock();
     const WaitingThreads waiting = is_wanted ? log_->waiting_threads() : WaitingThreads();
     if (!is_wanted || waiting.without_limit != last_waiting_) thread_check_.reset();
@@ -205,7 +205,8 @@ class Watcher::Worker : public std::enable_shared_from_this<Worker> {
     next_round_ = Clock::now() + kRoundInterval;
   }
 
-  // The judge has finished with what one round has told it when it begins the next.
+  // A leaving rank waits until it has been asked twice, because the judge has dealt with one
+  // round's answers only when it begins the next.
   bool may_leave() {
     if (!is_leaving_.load()) return false;
     const Duration waited = (since_leaving_ ? *since_leaving_ : since_leaving_.emplace()).elapsed();

@@ -45,8 +45,9 @@ class AllToAll {
   Coroutine run() {
     const std::size_t remote_ranks = group_.size() - local_ranks_.size();
     const Tuning& tuning = self_.tuning();
-    // A named stream's call runs beside others, which must not queue behind much of it.
-    // The credits need the same lag on all hosts, so it goes by the mean number of remote ranks.
+    // `lag` is how many rounds the sends run ahead of the receives. It is shorter on a named
+    // stream, so that calls on other streams do not queue behind much of this one's data. The
+    // credits need the same lag on all hosts, so it follows from the mean number of remote ranks.
     const std::size_t lag = divide_up(self_.is_on_named_stream() ? 1 : 8,
                                       group_.size() - group_.size() / topology_.hosts());
     std::size_t longest = 0;
@@ -58,7 +59,7 @@ class AllToAll {
     for (std::size_t round = 0; round < lag && round * chunk_ < longest; ++round) {
       co_await send_round(round);
     }
-    co_await self_.ensure_checked();
+    co_await self_.finish_handshake();
     // As far ahead as the credits let a sender get.
     const std::size_t rounds_posted = 2 * (lag + 1);
     for (std::size_t round = 0; round < rounds_posted; ++round) post_round(round);
@@ -170,17 +171,17 @@ class AllToAll {
     std::vector<std::size_t> forwarded(local_ranks_.size());
     for (int rank = 0; rank < group_.size(); ++rank) {
       own[proxy(topology_.host_of(rank))] += small(local_rank_, rank).*direction;
-      for (std::size_t local_rank = 0;
-           local_rank < forwarded.size() && is_proxy_for(topology_.host_of(rank)); ++local_rank)
+      if (!is_proxy_for(topology_.host_of(rank))) continue;
+      for (std::size_t local_rank = 0; local_rank < forwarded.size(); ++local_rank)
         forwarded[local_rank] += small(local_rank, rank).*direction;
     }
     return {PackBuffer(own), PackBuffer(forwarded)};
   }
 
   std::size_t bundle_bytes(int host, std::uint64_t Counts::* direction) const {
+    if (!is_proxy_for(host)) return 0;
     std::size_t bytes = 0;
-    for (std::size_t local_rank = 0; local_rank < local_ranks_.size() && is_proxy_for(host);
-         ++local_rank) {
+    for (std::size_t local_rank = 0; local_rank < local_ranks_.size(); ++local_rank) {
       for (const int rank : topology_.members(host)) bytes += small(local_rank, rank).*direction;
     }
     return bytes;

@@ -12,9 +12,11 @@ CallSummarizer::Head CallSummarizer::own_head() const {
   const std::size_t item = size_of(signature.dtype);
   std::size_t count = 0;
   std::size_t sent = 0;
-  for (int segment = 0; segment < segments() && has_input(); ++segment) {
-    count += call_.in.at(segment).count;
-    if (!keeps_segment(segment)) sent += call_.in.at(segment).count;
+  if (has_input()) {
+    for (int segment = 0; segment < segments(); ++segment) {
+      count += call_.in.at(segment).count;
+      if (!keeps_segment(segment)) sent += call_.in.at(segment).count;
+    }
   }
   const std::size_t as_input =
       count == 0 ? 0 : sizeof(Input) + table_bytes() + round_up(sent * item, alignof(Input));
@@ -42,10 +44,11 @@ NetBuffer CallSummarizer::own() const {
   std::byte* next = summary.data() + sizeof head;
   summary.put(0, &head, sizeof head);
   if (head.content == Content::kInputs && head.bytes > 0) write_input(next, head.bytes);
-  for (int segment = 0; segment < segments() && head.content == Content::kPartialResult;
-       ++segment) {
-    reduction_stages.begin(next, call_.in.at(segment).data, call_.in.at(segment).count);
-    next += call_.in.at(segment).count * size_of(call_.signature.dtype);
+  if (head.content == Content::kPartialResult) {
+    for (int segment = 0; segment < segments(); ++segment) {
+      reduction_stages.begin(next, call_.in.at(segment).data, call_.in.at(segment).count);
+      next += call_.in.at(segment).count * size_of(call_.signature.dtype);
+    }
   }
   return summary;
 }
@@ -127,8 +130,10 @@ void CallSummarizer::finish_from_partial_results(std::span<const NetBuffer> summ
   const std::size_t count = Route(call_, rank_).received_from(rank_).count;
   if (count == 0) return;
   std::size_t first = 0;
-  for (int segment = 0; segment < rank_ && segments() > 1; ++segment) {
-    first += call_.in.at(segment).count;
+  if (segments() > 1) {
+    for (int segment = 0; segment < rank_; ++segment) {
+      first += call_.in.at(segment).count;
+    }
   }
   if (call_.residual == nullptr) {
     return combine_partial_results(call_.out.data, summaries, first, count, true);
@@ -138,7 +143,7 @@ void CallSummarizer::finish_from_partial_results(std::span<const NetBuffer> summ
   StagedReduction(call_, size_).deliver(result.data(), 0, count);
 }
 
-// With all inputs at hand, a reduction has the bits that it has on one host.
+// With all inputs at hand, a reduction gives the same bits as on one host.
 void CallSummarizer::finish_from_inputs(std::span<const NetBuffer> summaries) const {
   const Signature signature = call_.signature;
   const Route route(call_, rank_);

@@ -24,12 +24,12 @@ constexpr std::size_t kMaxSplits = 16;
 struct Chunk {
   int sender;  // kEveryRank means that all ranks' inputs are reduced.
   int owner;
-  int receiver;
-  std::size_t turn;
+  int receiver;      // kEveryRank means that all ranks get the result.
+  std::size_t turn;  // For Topology::delegate.
   int segment;
-  std::size_t first;  // The first element's index within the segment.
-  std::size_t count;  // Zero where a segment is shorter than the others.
-  NetBuffer held = {};
+  std::size_t first;    // The first element's index within the segment.
+  std::size_t count;    // Zero where a segment is shorter than the others.
+  NetBuffer held = {};  // What this rank has of the chunk between two stages.
 };
 
 class ChunkedPipeline {
@@ -47,13 +47,14 @@ class ChunkedPipeline {
     const Tuning& tuning = self.tuning();
     std::size_t longest =
         std::clamp(tuning.in_flight / (2 * lag_), tuning.min_chunk / kMaxSplits, tuning.max_chunk);
-    // Then a message holds the inputs of all of a host's ranks.
+    // If a message holds the inputs of all of a host's ranks, a chunk must be that much shorter.
     if (reduction_.needs_all_inputs()) longest = divide_up(longest * hosts, group_.size());
     // Every owner gets as many chunks as any other.
     const std::size_t share = divide_up(
         self.bytes(whole.count), input_is_per_peer(op) || output_is_per_peer(op) ? 1 : hosts);
     const std::size_t even = divide_up(share, std::max<std::size_t>(divide_up(share, longest), 1));
-    // An owner's link carries its chunk once for each other host, so more hosts want more owners.
+    // An owner's link carries its chunk once for each other host. So with more hosts the smallest
+    // chunk is shorter, which spreads a message over more owners.
     const std::size_t least = divide_up(tuning.min_chunk, std::min(hosts - 1, kMaxSplits));
     const std::size_t step = divide_up(std::min(std::max(even, least), longest), self.bytes(1));
     for (std::size_t first = 0; first < whole.count; first += step) {
@@ -159,7 +160,7 @@ class ChunkedPipeline {
 
   // Posts the outputs as far ahead as the credits let a sender get.
   void post_outputs() {
-    if (!self_.is_checked() || call_.residual != nullptr) return;
+    if (!self_.has_begun_handshake() || call_.residual != nullptr) return;
     for (; posted_ < std::min(iteration_ + 4 * lag_, chunks_.size()); ++posted_) {
       if (const auto source = source_of_result(posted_)) {
         self_.post(source->first, source->second, output(chunks_[posted_]));
@@ -176,7 +177,7 @@ class ChunkedPipeline {
       co_await self_.receive_chunk(source->first, source->second, chunk.held);
       co_return;
     }
-    co_await self_.ensure_checked();
+    co_await self_.finish_handshake();
     post_outputs();
     co_await self_.receive_chunk_into(source->first, source->second, output(chunk));
     chunk.held = NetBuffer::borrowing(output(chunk).data(), output(chunk).size());
@@ -234,16 +235,18 @@ class ChunkedPipeline {
       co_await receive_result(index);
     }
     const MatchKey onward = self_.key(Phase::kFromOwner, index);
-    if (chunk.receiver != kEveryRank && chunk.receiver != group_.rank())
+    if (chunk.receiver == kEveryRank) {
+      for (int step = 1; step < topology_.hosts(); ++step) {
+        const int rank = delegate(chunk, (group_.host() + step) % topology_.hosts());
+        if (rank != chunk.sender) co_await self_.send_chunk(rank, onward, chunk.held);
+      }
+    } else if (chunk.receiver != group_.rank()) {
       co_await self_.send_chunk(chunk.receiver, onward, chunk.held);
-    for (int step = 1; step < topology_.hosts() && chunk.receiver == kEveryRank; ++step) {
-      const int rank = delegate(chunk, (group_.host() + step) % topology_.hosts());
-      if (rank != chunk.sender) co_await self_.send_chunk(rank, onward, chunk.held);
     }
   }
 
   Coroutine broadcast_on_host(std::size_t index) {
-    co_await self_.ensure_checked();  // This stage writes the output.
+    co_await self_.finish_handshake();  // This stage writes the output.
     Chunk& chunk = chunks_[index];
     if (chunk.owner != group_.rank()) co_await receive_result(index);
     NetBuffer held = std::exchange(chunk.held, {});

@@ -11,10 +11,6 @@ namespace {
 int input_segments(Op op, int size) { return input_is_per_peer(op) ? size : 1; }
 int output_segments(Op op, int size) { return output_is_per_peer(op) ? size : 1; }
 
-std::size_t segment_bytes(const Call& call) {
-  return longest_segment(call) * size_of(call.signature.dtype);
-}
-
 bool has_equal_segments(const Call& call, int size) {
   for (int rank = 0; rank < size; ++rank) {
     if (call.in.at(rank).count != call.out.at(rank).count) return false;
@@ -33,7 +29,7 @@ std::size_t FusedCalls::count_followers(const Call& first, std::span<const Call>
   const std::size_t segments = op == Op::kAllReduce ? 1 : group.size();
   std::size_t total = 0;
   const auto add = [&](const Call& call) {
-    const std::size_t bytes = segment_bytes(call) * segments;
+    const std::size_t bytes = longest_segment_bytes(call) * segments;
     total += bytes;
     return call.signature.dtype == first.signature.dtype && call.residual == nullptr &&
            has_equal_segments(call, group.size()) && bytes <= tuning.fused / 8 &&
@@ -61,7 +57,7 @@ FusedCalls::FusedCalls(const Call& first, std::span<const Call> followers, int s
   std::byte* next = in_.data();
   for (int segment = 0; segment < input_segments(op, size); ++segment) {
     for (const Call* call : calls_) {
-      next = std::copy_n(call->in.at(segment).data, segment_bytes(*call), next);
+      next = std::copy_n(call->in.at(segment).data, longest_segment_bytes(*call), next);
     }
   }
 }
@@ -70,8 +66,8 @@ void FusedCalls::unpack_outputs() const {
   const std::byte* next = out_.data();
   for (int segment = 0; segment < output_segments(fused_.signature.op, size_); ++segment) {
     for (const Call* call : calls_) {
-      std::copy_n(next, segment_bytes(*call), call->out.at(segment).data);
-      next += segment_bytes(*call);
+      std::copy_n(next, longest_segment_bytes(*call), call->out.at(segment).data);
+      next += longest_segment_bytes(*call);
     }
   }
 }

@@ -31,8 +31,8 @@ Coroutine exchange_summaries(HierarchicalCollective& self, std::span<const int> 
   }
 }
 
-// Hosts beyond the largest power of two hand their summaries in first, and are told the result
-// last.
+// With many hosts it uses recursive doubling among the largest power of two of them. Each further
+// host first sends its summary to a partner among those, and gets the result from it at the end.
 template <class Summarizer>
 Coroutine merge_over_hosts(HierarchicalCollective& self, Phase phase, const Summarizer& summarizer,
                            NetBuffer& summary) {

@@ -38,13 +38,13 @@ Coroutine HierarchicalCollective::run() {
 
 Coroutine HierarchicalCollective::run_call() {
   key_ = net_.next_collective(channel_.stream());
-  checked_ = false;
+  has_begun_handshake_ = false;
   finished_by_handshake_ = false;
   early_bytes_ = 0;
   flows_.clear();
-  if (summarizer().may_finish()) co_await ensure_checked();
+  if (summarizer().may_finish()) co_await finish_handshake();
   if (!finished_by_handshake_) co_await run_algorithm();
-  if (!checked_) co_await ensure_checked();
+  if (!has_begun_handshake_) co_await finish_handshake();
   // A credit that nobody took would stay in the transport for ever.
   for (const auto& entry : flows_) {
     co_await await_credits(entry.first, entry.second.sent / credit_window_);
@@ -107,13 +107,14 @@ Suspend HierarchicalCollective::until(std::function<Progress()> poll) {
 }
 
 // The flag is set first, so the handshake itself can use `receive` and `on_host`.
-Coroutine HierarchicalCollective::ensure_checked() {
-  if (!std::exchange(checked_, true)) co_await handshake(*this, finished_by_handshake_);
+Coroutine HierarchicalCollective::finish_handshake() {
+  if (!std::exchange(has_begun_handshake_, true)) co_await handshake(*this, finished_by_handshake_);
 }
 
 Coroutine HierarchicalCollective::receive(int from, MatchKey key, NetBuffer& into) {
-  if (!checked_) co_await ensure_checked();
-  // The version spares a poller the transport's mutex while nothing arrives.
+  if (!has_begun_handshake_) co_await finish_handshake();
+  // While the network's version stays the same nothing has arrived, so the transport's mutex need
+  // not be taken.
   std::optional<std::uint64_t> empty_at_version;
   const auto poll = [&] {
     const std::uint64_t version = net_.network()->version();
@@ -149,12 +150,12 @@ Coroutine HierarchicalCollective::await_shorter_queue() {
 // Before the check, the receiver may be stopped or absent. A chunk is then copied, so that a
 // failure need not wait to take the program's memory back from the engine.
 Coroutine HierarchicalCollective::send_chunk(int to, MatchKey key, NetBuffer buffer) {
-  if (!checked_ && buffer.is_borrowed()) {
+  if (!has_begun_handshake_ && buffer.is_borrowed()) {
     early_bytes_ += buffer.bytes();
     if (early_bytes_ <= tuning().early) {
       buffer = net_.copy_if_lent(buffer);
     } else {
-      co_await ensure_checked();
+      co_await finish_handshake();
     }
   }
   const std::size_t windows = flows_[to].sent++ / credit_window_;
@@ -181,7 +182,7 @@ Coroutine HierarchicalCollective::receive_chunk_into(int from, MatchKey key,
 }
 
 Coroutine HierarchicalCollective::on_host(const Call& call) {
-  if (!checked_) co_await ensure_checked();
+  if (!has_begun_handshake_) co_await finish_handshake();
   Call guarded = call;
   guarded.guard = call_->guard;
   local_collective_.emplace(channel_, local_call_.emplace(guarded, channel_.size(), nullptr));

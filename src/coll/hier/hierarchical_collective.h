@@ -40,7 +40,8 @@ class HierarchicalCollective final : public SupervisedCall {
   // The rest is for the algorithms, which must await each Coroutine and Suspend immediately, one at
   // a time.
   const Call& call() const { return *call_; }
-  // The Call as the program made it, which `call` may be a fusion or a snapshot of.
+  // The Call as the program made it. `call` differs from it if Calls have been fused, or if the
+  // input has been copied because it overlaps the output.
   const Call& programs_call() const { return *programs_call_; }
   std::span<const Call> upcoming_calls() const { return calls_.upcoming(); }
   std::size_t bytes(std::size_t count) const { return count * size_of(call_->signature.dtype); }
@@ -67,8 +68,8 @@ class HierarchicalCollective final : public SupervisedCall {
 
   // Runs the handshake, the first time. A large call may send its first chunks before that, which
   // saves a round trip, but must not write its output. `receive` and `on_host` begin with it.
-  Coroutine ensure_checked();
-  bool is_checked() const { return checked_; }
+  Coroutine finish_handshake();
+  bool has_begun_handshake() const { return has_begun_handshake_; }
 
   // For the few small messages of a call. The buffer must not be borrowed.
   void send(int to, const MatchKey& key, const NetBuffer& buffer) {
@@ -125,7 +126,7 @@ class HierarchicalCollective final : public SupervisedCall {
   std::optional<Snapshot> snapshot_;
   MatchKey key_;
   bool started_ = false;
-  bool checked_ = false;
+  bool has_begun_handshake_ = false;
   bool finished_by_handshake_ = false;
   std::size_t early_bytes_ = 0;  // What has been copied, to be sent before the check.
   std::size_t credit_window_ = 1;
@@ -143,7 +144,8 @@ class HierarchicalCollective final : public SupervisedCall {
   Coroutine coroutine_;
 };
 
-// handshake.cpp: makes sure that all ranks made the same call, and may `finish` a small one too.
+// handshake.cpp: makes sure that all ranks made the same call, and sets `finished` if it has also
+// written the output, as it does for a small call.
 Coroutine handshake(HierarchicalCollective& collective, bool& finished);
 // chunked_pipeline.cpp: all_reduce, reduce, reduce_scatter, broadcast and all_gather.
 Coroutine chunked_pipeline(HierarchicalCollective& collective);

@@ -13,7 +13,7 @@ class StagedReduction {
  public:
   StagedReduction(const Call& call, int size) : call_(call), size_(size) {}
 
-  // The exact mean of integers cannot be had from partial results of their own width.
+  // The mean of integers must be exact, and a partial sum in their own dtype could overflow.
   bool needs_all_inputs() const {
     return reduces(call_.signature.op) && op() == ReduceOp::kAvg &&
            info(dtype()).category == Category::kInteger;
@@ -26,7 +26,8 @@ class StagedReduction {
     return {op() == ReduceOp::kAvg ? ReduceOp::kSum : op(), call_.factor};
   }
 
-  // If it does not, an input is a partial result as it stands.
+  // Whether the first stage multiplies the inputs. If not, an input can serve as a partial result
+  // unchanged.
   bool scales_inputs() const { return first().op == ReduceOp::kPremulSum; }
 
   void begin(std::byte* out, const std::byte* in, std::size_t count) const {

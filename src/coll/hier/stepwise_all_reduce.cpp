@@ -47,7 +47,9 @@ std::vector<Step> ring_steps(int host, int hosts, std::size_t count) {
   return steps;
 }
 
-// Hosts beyond the largest power of two hand their parts in first, and are given the result last.
+// Recursive halving and doubling runs among the largest power of two of the hosts. Each further
+// host first sends its whole message to a partner among those, and gets the result from it at the
+// end.
 std::vector<Step> halving_steps(int host, int hosts, std::size_t count) {
   using enum Step::Use;
   const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(hosts)));
@@ -86,7 +88,7 @@ class StepwiseAllReduce {
                                   self.bytes(1))) {}
 
   Coroutine run() {
-    co_await self_.ensure_checked();
+    co_await self_.finish_handshake();
     if (call_.residual == call_.out.data) {  // The partial results would overwrite it.
       residual_ = NetBuffer(call_.residual, self_.bytes(call_.out.count));
       call_.residual = residual_.data();
@@ -115,13 +117,15 @@ class StepwiseAllReduce {
  private:
   static constexpr std::size_t kChunksAhead = 4;
 
-  // Halving sends up to twice the message more if the hosts are no power of two, and a ring takes
-  // as many steps as there are hosts.
+  // If the number of hosts is no power of two, halving makes some hosts move the whole message
+  // twice more. A ring avoids that, but its number of steps grows with the hosts, so it suits only
+  // long messages.
   std::vector<Step> choose_steps() const {
     const int hosts = group_.topology().hosts();
     const bool halves = std::has_single_bit(static_cast<unsigned>(hosts)) ||
                         self_.bytes(call_.out.count) / hosts < self_.tuning().min_chunk;
-    return (halves ? halving_steps : ring_steps)(group_.host(), hosts, call_.out.count);
+    if (halves) return halving_steps(group_.host(), hosts, call_.out.count);
+    return ring_steps(group_.host(), hosts, call_.out.count);
   }
 
   std::span<std::byte> chunk_of(ElementRange range, std::size_t index) const {
@@ -140,8 +144,10 @@ class StepwiseAllReduce {
     };
     const std::size_t chunks =
         divide_up(std::max(step.sent.count, step.received.count), chunk_elements_);
-    for (std::size_t i = 0; i < chunks && step.use == Step::Use::kStore; ++i) {
-      self_.post(from, key(i), chunk_of(step.received, i));
+    if (step.use == Step::Use::kStore) {
+      for (std::size_t i = 0; i < chunks; ++i) {
+        self_.post(from, key(i), chunk_of(step.received, i));
+      }
     }
     for (std::size_t i = 0; i < chunks + kChunksAhead; ++i) {
       if (const auto chunk = chunk_of(step.sent, i); !chunk.empty()) {

@@ -30,8 +30,8 @@ class Algorithm {
  protected:
   // Offers this rank's input for zero-copy reading, by writing each peer's Offset into the next
   // buffer. Returns false unless all of the input is in the arena and is large enough.
-  template <class PieceFor>
-  bool expose(std::size_t bytes, PieceFor segment_for) {
+  template <class SegmentFor>
+  bool expose(std::size_t bytes, SegmentFor segment_for) {
     if (bytes < channel_.tuning().zero_copy) return false;
     const Mapping& arena = channel_.peer(channel_.rank()).process->mapping();
     Offset* offsets = nullptr;
@@ -95,7 +95,8 @@ class Algorithm {
 
   bool has_factor() const { return call_.signature.reduction == ReduceOp::kPremulSum; }
   void read_factors() {
-    for (int rank = 0; has_factor() && rank < channel_.size(); ++rank) {
+    if (!has_factor()) return;
+    for (int rank = 0; rank < channel_.size(); ++rank) {
       channel_.factors[rank] = channel_.header(rank).details.factor;
     }
   }

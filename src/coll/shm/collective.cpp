@@ -62,7 +62,7 @@ Progress Collective::begin_or_finish() {
 bool Collective::spin_if_small() {
   constexpr Oversubscription kNone = Oversubscription::kNone;
   return phase_ == Phase::kData && channel_.transport().runtime().oversubscription() == kNone &&
-         longest_segment(*call_) * size_of(call_->signature.dtype) <= channel_.small_bytes &&
+         longest_segment_bytes(*call_) <= channel_.small_bytes &&
          spin_briefly(kNone, [&] { return channel_.arrived(); });
 }
 
@@ -88,7 +88,7 @@ void Collective::begin() {
 
 void Collective::choose_algorithm() {
   const Signature signature = call_->signature;
-  const std::size_t bytes = longest_segment(*call_) * size_of(signature.dtype);
+  const std::size_t bytes = longest_segment_bytes(*call_);
   // Two-shot would only add traffic where at most one rank sends.
   const bool has_one_sender = channel_.size() <= (signature.op == Op::kReduce ? 2 : 1);
   if (CrossMemoryCopy::suits(channel_, *call_)) {

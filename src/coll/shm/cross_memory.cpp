@@ -10,7 +10,7 @@ bool CrossMemoryCopy::suits(const Channel& channel, const Call& call) {
   // In a one-way call, the sender stages while the receiver reads.
   const Op op = call.signature.op;
   const bool can_gain = op == Op::kAllToAll || (op == Op::kAllGather && channel.size() == 2);
-  const std::size_t bytes = longest_segment(call) * size_of(call.signature.dtype);
+  const std::size_t bytes = longest_segment_bytes(call);
   if (!can_gain || bytes < channel.tuning().cross_memory || channel.cross_memory_has_failed) {
     return false;
   }

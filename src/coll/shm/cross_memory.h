@@ -11,10 +11,10 @@ namespace stretto::detail {
 //
 // Round 0 carries the inputs' addresses. After each round a rank reads one step from each peer, and
 // says in the next round whether a read has failed. The closing round follows the last of those.
-// A rank posts that only after it has seen that all reads have ended, and only if it has not given
-// up and still has its buffer. No rank finishes before all have posted it, so a call that succeeds
-// has read nothing that its owner had got back. A rank also starts no step of a peer that has given
-// up or died. Nobody ever writes to another process.
+// A rank posts the closing round only after it has seen that all reads have ended, and only if it
+// has not given up and still has its buffer. No rank finishes before all have posted it, so a call
+// that succeeds has never read a buffer that the peer's program was using again. A rank also starts
+// no read from a peer that has given up or died. Nobody ever writes to another process.
 //
 // All ranks must choose it in round 0. Otherwise, or after a failed read, they all start the call
 // again with CopyCollective, which is safe because no input has been written to.
@@ -22,7 +22,7 @@ class CrossMemoryCopy final : public Algorithm {
  public:
   using Algorithm::Algorithm;
 
-  // This rank's own choice.
+  // Whether this rank chooses it for the call. Its peers may choose otherwise.
   static bool suits(const Channel& channel, const Call& call);
 
   void stage(std::size_t round) override;

@@ -10,7 +10,8 @@ void DirectAlgorithm::stage(std::size_t round) {
     if (has_factor()) channel_.next_header().details.factor = call_.factor;
   }
   if (zero_copy_) return;
-  // From its third round on, a one-way call writes over lines that only its receivers have read.
+  // From its third round on, a one-way call overwrites cache lines that its receivers have just
+  // read, so non-temporal stores may be faster.
   const bool refills = round >= 2 && has_root(call_.signature.op);
   const std::size_t offset = round * cells_.cell_bytes;
   for (int rank = 0; rank < channel_.size(); ++rank) {

@@ -22,7 +22,8 @@ bool OneShot::collect(std::size_t round) {
       channel_.operands[rank] = cell_from(rank, cells_, round);
     }
     const std::byte* residual = call_.residual != nullptr ? call_.residual + offset : nullptr;
-    // When the input is the output, its next cell is the next to be staged, so it is prefetched.
+    // If the message is too large for the caches, the output's next cell is prefetched. In place,
+    // that is also the next input to be staged.
     const std::size_t total = out.count * element_bytes_;
     const bool cold = total * channel_.size() >= channel_.tuning().uncached;
     const std::size_t ahead = cold ? part(total, offset + bytes, bytes) : 0;

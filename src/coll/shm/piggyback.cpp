@@ -14,22 +14,18 @@ namespace {
 // Each call is checked against the outputs of all before it, so a long offer is quadratic.
 constexpr std::size_t kMaxOfferedCalls = 127;
 
-std::size_t segment_bytes_of(const Call& call) {
-  return longest_segment(call) * size_of(call.signature.dtype);
-}
-
-// The ranks' counts can be compared one by one only where they must all be equal.
+// Ranks compare the bytes of their Descriptors, which works only if their counts must be equal.
 bool can_share_round(const Channel& channel, const Call& call) {
   const Op op = call.signature.op;
   return op != Op::kBarrier && !counts_vary(op) && has_plain_arguments(call) &&
-         is_small(channel, call, op, channel.size(), segment_bytes_of(call));
+         is_small(channel, call, op, channel.size(), longest_segment_bytes(call));
 }
 
 // Appends calls to this rank's next buffer.
 class Offer {
  public:
   Offer(Channel& channel, const Call& first) : channel_(channel), state_(channel.piggyback) {
-    const StagingLayout cells(channel, first.signature, segment_bytes_of(first));
+    const StagingLayout cells(channel, first.signature, longest_segment_bytes(first));
     end_ = cells.in_header ? 0 : cells.cell_bytes * (cells.per_peer ? channel.size() - 1 : 1);
     state_.outputs = {output_of(first)};
   }
@@ -49,7 +45,7 @@ class Offer {
     if (state_.calls.size() == kMaxOfferedCalls || !can_share_round(channel_, call)) return false;
     const Op op = call.signature.op;
     const std::size_t bytes =
-        segment_bytes_of(call) * (input_is_per_peer(op) ? channel_.size() : 1);
+        longest_segment_bytes(call) * (input_is_per_peer(op) ? channel_.size() : 1);
     const std::size_t next =
         end_ + round_up(sizeof(Piggyback::Descriptor) + bytes, sizeof(Piggyback::Descriptor));
     const bool sends = !from_root(op) || call.signature.root == channel_.rank();
@@ -117,7 +113,8 @@ void agree_on_piggyback(Channel& channel) {
       return std::memcmp(channel.buffer(rank) + own.offset, &own.descriptor,
                          sizeof own.descriptor) == 0;
     };
-    for (agreed = 0; agreed < both && is_alike(state.calls[agreed]);) ++agreed;
+    agreed = 0;
+    while (agreed < both && is_alike(state.calls[agreed])) ++agreed;
   }
   // A rank that is far ahead of a peer would otherwise copy its whole queue in every round.
   state.task_limit = 2 * agreed + 1;
@@ -135,7 +132,8 @@ bool finish_if_piggybacked(Channel& channel, const Call& call) {
   }
   channel.log_start(call, count);
   const std::size_t segment = input_is_per_peer(call.signature.op) ? channel.rank() : 0;
-  const std::size_t at = entry.offset + sizeof entry.descriptor + segment * segment_bytes_of(call);
+  const std::size_t at =
+      entry.offset + sizeof entry.descriptor + segment * longest_segment_bytes(call);
   write_small_output(channel, call, call.signature, channel.size(), count,
                      [&](int rank) { return channel.buffer(rank) + at; });
   return true;

@@ -64,13 +64,15 @@ void TwoShot::read_headers() {
 
 bool TwoShot::collect(std::size_t round) {
   if (round == 0) read_headers();
-  for (int i = 1; receives_ && round > 0 && i < channel_.size(); ++i) {
-    const int rank = (channel_.rank() + i) % channel_.size();
-    const Window step = window(rank, round - 1);
-    if (step.bytes == 0) continue;
-    const std::byte* result = channel_.sources[rank].result;
-    deliver(step,
-            result != nullptr ? result + step.offset : channel_.buffer(rank) + rank * cell_bytes_);
+  if (receives_ && round > 0) {
+    for (int i = 1; i < channel_.size(); ++i) {
+      const int rank = (channel_.rank() + i) % channel_.size();
+      const Window step = window(rank, round - 1);
+      if (step.bytes == 0) continue;
+      const std::byte* result = channel_.sources[rank].result;
+      deliver(step, result != nullptr ? result + step.offset
+                                      : channel_.buffer(rank) + rank * cell_bytes_);
+    }
   }
   if (round * cell_bytes_ >= slice_bytes_) return true;
   sum(round);
@@ -90,7 +92,8 @@ void TwoShot::sum(std::size_t step) {
   }
   std::byte* const cell = channel_.next_buffer(at + own.bytes) + at;
   if (receives_ && call_.residual == nullptr) {
-    // A copy overwrites the cell's lines without first fetching them from their last readers.
+    // The sum goes to the output first, because a copy can overwrite the cell's cache lines without
+    // fetching them from the peers that last read them.
     reduce_operands(call_.out.data + own.offset, nullptr, own.bytes);
     return copy(cell, call_.out.data + own.offset, own.bytes);
   }

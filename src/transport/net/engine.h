@@ -60,7 +60,7 @@ class NetEngine {
 
   // Moves what can be moved without waiting.
   virtual void poll() {}
-  // The caller has stopped polling, and the Listener has sleepers.
+  // The caller is about to sleep and so stops polling. The engine's own thread must take over.
   virtual void hand_over() {}
 
   // When it returns, nothing is reported and no borrowed memory is touched. It may be repeated.

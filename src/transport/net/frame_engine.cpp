@@ -48,7 +48,10 @@ class FrameEngine final : public NetEngine {
 
   void send(int to, const NetHeader& header, const NetBuffer& payload, Done done) override {
     Peer& peer = peers_[to];
-    if (peer.has_partial_send) return done ? done(false) : void();
+    if (peer.has_partial_send) {
+      if (done) done(false);
+      return;
+    }
     const bool is_rendezvous = goes_by_rendezvous(header);
     const std::vector<NetBuffer> frames =
         make_frames(header, is_rendezvous ? NetBuffer() : payload);

@@ -27,10 +27,9 @@ class NetBuffer {
       : owner_(std::move(owner)), bytes_(bytes) {}
 
   template <class Head>
-  static NetBuffer of(const Head& head, const void* data = nullptr, std::size_t bytes = 0) {
-    NetBuffer buffer(sizeof head + bytes);
+  static NetBuffer of(const Head& head) {
+    NetBuffer buffer(sizeof head);
     buffer.put(0, &head, sizeof head);
-    buffer.put(sizeof head, data, bytes);
     return buffer;
   }
 

@@ -65,7 +65,8 @@ void NetLink::expect_data(std::span<std::byte> buffer, const BufferGuard* guard)
 
 Packet NetLink::peek() {
   Network& network = *transport_.network();
-  // The version spares a poller the transport's mutex while nothing arrives.
+  // While the network's version stays the same nothing has arrived, so the transport's mutex need
+  // not be taken.
   if (!front_ && empty_at_version_ == network.version()) network.poll();
   const std::uint64_t version = network.version();
   if (!front_ && empty_at_version_ != version) front_ = transport_.take_packet(peer_);

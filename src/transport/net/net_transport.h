@@ -24,7 +24,7 @@ namespace stretto::detail {
 class NetTransport final : public Transport, public PeerMonitor {
  public:
   // `addresses` has each rank's address in the network. `local_peers` answers requests for a
-  // status or a vote. It becomes one of the group's monitors.
+  // status or a vote. The new object becomes one of the group's monitors.
   NetTransport(Runtime& runtime, GroupState& group, PeerMonitor& local_peers,
                std::shared_ptr<Network> network, std::vector<int> addresses);
   ~NetTransport() override;
@@ -46,7 +46,7 @@ class NetTransport final : public Transport, public PeerMonitor {
   bool would_lend(const NetBuffer& buffer) const {
     return buffer.is_borrowed() && buffer.bytes() > network_->traits().copied_bytes;
   }
-  // Returns a copy if it would, and else the buffer itself.
+  // Returns a copy if `would_lend` is true of the buffer, and else the buffer itself.
   NetBuffer copy_if_lent(const NetBuffer& buffer) const;
 
   // See Network::post.

@@ -220,7 +220,8 @@ void Network::deliver_to_group(NetMessage message) {
     send(message.from, {key.group, MatchKey::kStatusReply, key.sequence}, {});
   } else if (!detached_.contains(key.group)) {
     // News is kept anyway, and is often about a group that this rank will never be in.
-    if (key.channel != MatchKey::kFailureNews) early_[key.group].push_back(std::move(message));
+    if (key.channel != MatchKey::kFailureNews)
+      before_set_up_[key.group].push_back(std::move(message));
   } else if (key.channel == MatchKey::kWatch || key.channel == MatchKey::kVoteRequest) {
     const std::string_view vote = detached_[key.group];
     send(message.from, {key.group, MatchKey::kClose}, {vote.data(), vote.size()});
@@ -237,7 +238,7 @@ std::uint64_t Network::next_group_key(const std::string& name, const std::vector
 
 void Network::attach(std::uint64_t group, Receiver receiver) {
   const std::scoped_lock lock(delivery_mutex_);
-  if (auto early = early_.extract(group)) {
+  if (auto early = before_set_up_.extract(group)) {
     for (NetMessage& message : early.mapped()) receiver(std::move(message));
   }
   if (auto news = news_of_failure(group)) receiver(std::move(*news));

@@ -136,7 +136,8 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   };
 
   struct Peer {
-    std::mutex sending;  // A number is used up only if its message has been sent.
+    // It is held during a send, so that a message's number is used up only if the send succeeds.
+    std::mutex sending;
     std::uint64_t messages_sent = 0;
     std::atomic<int> arriving = 0;  // The messages of which only the header is here.
     // `delivery_mutex_` guards these three.
@@ -214,8 +215,9 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   // By the asked rank and the question's sequence.
   std::map<std::pair<int, std::uint64_t>, std::promise<std::string>> unanswered_;
 
-  // What is kept of each group for good has memory of its own. On the heap, these small blocks
-  // would keep the allocator from reusing the freed tensors around them.
+  // The entries that stay after a group is gone come from `news_memory_` and `groups_memory_`. On
+  // the ordinary heap, these small, long-lived blocks would keep the allocator from reusing the
+  // freed tensors around them.
   std::mutex news_mutex_;
   std::pmr::monotonic_buffer_resource news_memory_;
   // The failures and exceptions that have been passed on.
@@ -226,9 +228,9 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   std::pmr::monotonic_buffer_resource groups_memory_;
   std::pmr::map<std::uint64_t, std::uint64_t> next_epochs_{&groups_memory_};
   std::map<std::uint64_t, Receiver> receivers_;
-  std::map<std::uint64_t, std::vector<NetMessage>> early_;
-  std::pmr::map<std::uint64_t, std::pmr::string> detached_{
-      &groups_memory_};  // With the last votes.
+  std::map<std::uint64_t, std::vector<NetMessage>> before_set_up_;
+  // This rank's last vote in each group that has been detached.
+  std::pmr::map<std::uint64_t, std::pmr::string> detached_{&groups_memory_};
 
   std::unique_ptr<NetEngine> engine_;
 };

@@ -148,7 +148,8 @@ std::string Network::exception_of(int address) {
   return found != exceptions_.end() ? found->second : "";
 }
 
-// A rank that has destroyed its world has closed its connections, and may still run.
+// A rank that has destroyed its world has closed its connections, and may still run. It counts as
+// kExiting.
 ExitState Network::exit_state_of(int address) const {
   const Connection connection = connection_to(address);
   const bool has_left = !connection.is_open && connection.exit_state == ExitState::kRunning;

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-// Keeps another library's TCP sockets from this process's children, for as long as it lives. A
+// For as long as it lives, this process's children do not inherit another library's TCP sockets. A
 // DataLoader's worker that held them would hide its rank's death from the other hosts.
 class STRETTO_API ParentsSockets {
  public:

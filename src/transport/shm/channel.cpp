@@ -97,6 +97,9 @@ void Channel::note_different_lines() noexcept try {
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the call matters more.
 }
 
+// A rank fills in its ChannelBlock, and then makes it the head of its list with one seq_cst store.
+// A block's name and `next` never change after that, so peers walk the list without a lock. The
+// last rank to make that store finds all blocks here, and wakes those that are asleep.
 bool Channel::connect() {
   bool all = true;
   for (int rank = 0; rank < size_; ++rank) {

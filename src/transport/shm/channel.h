@@ -29,13 +29,15 @@ struct alignas(kFalseSharingBytes) Header {
   static constexpr int kChoiceBits = 3;
   static_assert(Site::kIndexBits + Site::kLineBits + kChoiceBits <= 32);
 
-  // A rank's own choices. Where one has to be the same on all ranks and is not, they start again.
+  // What a rank has chosen for its own part of a call. If the ranks' choices do not go together,
+  // all of them restart the call with another algorithm (see Collective::read_headers).
   enum Choices : std::uint8_t {
     kZeroCopyInput = 1,   // The buffer holds the input's Offset for each rank, not the input.
     kZeroCopyResult = 2,  // Its slice of a two-shot result is in its output, at details.result.
     kWantsTwoShot = 4,
-    // The buffer holds the input's address for each rank. The site leaves no bit for it, so it
-    // takes one that only calls which reduce use.
+    // The buffer holds the input's address for each rank. The header has no free bit for this
+    // choice, so it shares one with kZeroCopyResult. Only reductions use that, and they never use
+    // this.
     kCrossMemoryInput = kZeroCopyResult,
   };
   struct Details {
@@ -48,8 +50,8 @@ struct alignas(kFalseSharingBytes) Header {
     std::size_t calls = 0;
   };
 
-  // The two share a word that is written whole. Bit-fields would have to load it first, and so wait
-  // for a cache line that the peers have been polling.
+  // The site and the choices share a word that is written whole. Bit-fields would have to load it
+  // first, and so wait for a cache line that the peers have been polling.
   void set(Site site, std::uint32_t choices) {
     site_and_choices = site.bits() << kChoiceBits | choices;
   }
@@ -85,7 +87,7 @@ Offset find_channel(const ShmPeer& peer, std::string_view stream);
 
 // The work of one rank, counted to show how it grows with the size of the group.
 struct WorkCounters {
-  std::uint64_t rounds = 0;  // Each reads one line from each peer.
+  std::uint64_t rounds = 0;  // Each round reads one cache line from each peer.
   std::uint64_t bytes_read = 0;
 };
 
@@ -174,7 +176,8 @@ class Channel {
     own_->calls_across_hosts.store(++calls);
   }
 
-  // For two ranks: has both lines of the next round fetched side by side.
+  // In a group of two, prefetches both headers of the next round, so that the two cache misses
+  // overlap.
   void prefetch_next_headers() {
     prefetch_for_writing(reinterpret_cast<const std::byte*>(&next_header()), 1);
     __builtin_prefetch(&peers_[1 - rank_].block->headers[(round_ + 1) % 2]);

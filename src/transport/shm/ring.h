@@ -23,7 +23,7 @@ struct alignas(kFalseSharingBytes) RingSlot {
 };
 static_assert(sizeof(RingSlot) == kFalseSharingBytes);
 
-// The way from one sender to one receiver, in the sender's arena: a ring of slots, and after this
+// The queue from one sender to one receiver, in the sender's arena: a ring of slots, and after this
 // block a ring of bytes. It outlives the sender, so a packet is delivered once it has been written.
 //
 // The sender fills a slot and its payload, then stores the slot's number with release. The receiver
@@ -68,7 +68,7 @@ class RingLink final : public Link {
     LazyRange bytes;
     std::uint64_t sent = 0;
     std::uint64_t consumed = 0;  // The last value that was loaded from the block.
-    // Positions in the endless sequence of bytes that the ring is a window on.
+    // These count bytes and never wrap. A position in the ring is such a count modulo its size.
     std::uint64_t head = 0;
     std::uint64_t tail = 0;
     std::vector<std::uint64_t> head_after_slot;

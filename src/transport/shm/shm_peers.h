@@ -54,7 +54,7 @@ class ShmPeers final : public PeerMonitor {
   // memory, and then one store makes it the current one. So a reader never sees half a vote, even
   // if the rank dies while it writes.
   bool publish_vote(const Vote& vote);
-  // That of a rank on this host, also after its death.
+  // The vote of a rank on this host, which stays readable after its death.
   Vote vote_of(int rank) override;
 
   PeerState state_of(int rank) override;

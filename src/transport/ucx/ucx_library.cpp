@@ -72,8 +72,9 @@ UcxLibrary open_ucx(const std::string& file) {
   return ucx;
 }
 
-// The system's own UCX comes first, because only that knows the machine's RDMA devices. If it loads
-// but is too old, the bundled one would be linked with its parts, so that is tried only without it.
+// The system's own UCX comes first, because only that knows the machine's RDMA devices. The bundled
+// one is tried only if the system's does not load at all. After one that has loaded but is too old,
+// it would be linked against that one's libraries.
 UcxLibrary find_ucx(const std::string& bundled) {
   const std::string system = "libucp.so.0";
   try {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from manual import ON_LOOPBACK, commands, shell_settings, snippets
+from manual import ON_LOOPBACK, command, commands, shell_settings, snippets
 from ranks import ROOT, run
 
 pytestmark = pytest.mark.timeout(3600)
@@ -21,16 +21,15 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-def shell(command, folder, settings=None, status=0):
-    done = run("sh", "-c", command, cwd=folder, env=settings, timeout=1800)
-    assert done.returncode == status, f"{command}\n{done.stdout}{done.stderr}"
+def shell(line, folder, settings=None, status=0):
+    done = run("sh", "-c", line, cwd=folder, env=settings, timeout=1800)
+    assert done.returncode == status, f"{line}\n{done.stdout}{done.stderr}"
     return done.stdout + done.stderr
 
 
 def test_the_demo(clone):
-    demo, test = (command for command in commands("README") if command.startswith("make"))
-    assert test == "make test"  # It would run for as long again, and CI runs it.
-    output = shell(demo, clone, {"MAKEFLAGS": None})
+    assert "make test" in commands("README")  # It would run for as long again, and CI runs it.
+    output = shell(command("README", "make demo"), clone, {"MAKEFLAGS": None})
     assert "The losses agree" in output and "ERROR" not in output
     assert re.search(r"^\[\d+/\d+\] Building CXX", output, re.M), "the build shows no progress"
 
@@ -45,10 +44,10 @@ def test_an_installed_package(clone, tmp_path):
         f"import torch, torch.distributed as dist\n{old}\n"
         "print(type(dist.group.WORLD._get_backend(torch.device('cpu'))).__module__)"
     )
-    for command in dict.fromkeys(commands("pytorch") + commands("README")):
-        if not command.startswith("make"):
-            output = shell(command, clone, settings | {"XDG_CACHE_HOME": str(tmp_path / "cache")})
-            assert output.count("_stretto_adapter") == 2 * ("train.py" in command), output
+    for line in dict.fromkeys(commands("pytorch") + commands("README")):
+        if not line.startswith("make"):
+            output = shell(line, clone, settings | {"XDG_CACHE_HOME": str(tmp_path / "cache")})
+            assert output.count("_stretto_adapter") == 2 * ("train.py" in line), output
     assert (packages / "stretto/py.typed").exists() and [*packages.glob("stretto/adapter-*")]
     (tmp_path / "train.py").write_text((clone / "train.py").read_text().replace(old, new))
     shutil.rmtree(clone)
@@ -56,25 +55,18 @@ def test_an_installed_package(clone, tmp_path):
 
 
 def test_the_cpp_library(clone, tmp_path):
-    for command in commands("cpp"):
-        shell(command, clone, {"HOME": str(tmp_path), "CMAKE_BUILD_PARALLEL_LEVEL": "2"})
+    for line in commands("cpp"):
+        shell(line, clone, {"HOME": str(tmp_path), "CMAKE_BUILD_PARALLEL_LEVEL": "2"})
     (project := tmp_path / "project").mkdir()
-    (project / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.20)\nproject(p CXX)\nadd_executable(program main.cpp)\n"
-        + snippets("cpp", "cmake")[0]
-    )
-    (project / "main.cpp").write_text(
-        "#include <stretto/stretto.h>\n#include <vector>\nint main(int, char** words) {\n"
-        "const char* folder = \"store\"; int rank = words[1][0] - '0', size = 2;\n"
-        f"{snippets('cpp', 'cpp')[0]} return values[999] == 2 ? 0 : 1; }}"
-    )
+    (project / "CMakeLists.txt").write_text(snippets("cpp", "cmake")[0])
+    (project / "main.cpp").write_text(snippets("cpp", "cpp")[0])
     shell(f"cmake . -DCMAKE_PREFIX_PATH={tmp_path}/.local && cmake --build .", project)
-    shell("./program 1 & ./program 0 && wait $!", project)
+    assert shell("./program 1 & ./program 0 && wait $!", project).count("sum 2") == 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="run `make gpu-check` itself")
 def test_the_gpu_check_says_when_there_is_no_gpu(clone):
-    offline, check = commands("cuda")
+    offline, check = command("cuda", "make offline"), command("cuda", "make gpu-check")
     shell(offline, clone)
     assert (clone / "build/offline/hwy/highway.h").exists()
     assert "PyTorch sees no GPU" in shell(f"{check} PYTHON={sys.executable}", clone, status=2)

@@ -1,84 +1,73 @@
-"""Runs what the README and the docs show."""
+"""Runs what the README and the docs show. docs/contributing.md says how a page marks its
+examples."""
 
+import ast
 import re
 import sys
 
 import pytest
-from manual import ON_LOOPBACK, PAGES, commands, shell_settings, snippets
+from manual import ON_LOOPBACK, PAGES, blocks, lines_of, programs, shell_settings, snippets
 from ranks import LOOPBACK, ROOT, run
 
 from stretto import _cli
 
-# For each page: what it leaves to the reader, and what must hold after its snippets.
-AROUND = {
-    "pytorch": ("", "assert dist.get_backend() == 'stretto'"),
-    "streams": (
-        "dist.init_process_group('stretto'); x, pending = torch.ones(3), []",
-        "with stretto.Stream('a'): z = Exchange.apply(torch.ones(2, requires_grad=True))\n"
-        "z.sum().backward(); work.wait(); pending[0].wait()\n"
-        "assert pending[0].result()[0].tolist() == [2, 2] and x.shape == (4096, 1024)",
-    ),
-    "pipelines": (
-        "import torch.distributed.checkpoint as dcp\n"
-        "from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict\n"
-        "dist.init_process_group('stretto'); x, target = torch.ones(2, 16, 4); folder = 'saved'\n"
-        "build, loss_fn = lambda stage: torch.nn.Linear(4, 4), torch.nn.functional.mse_loss",
-        "assert mine == [[0, 3], [1, 2]][dist.get_rank()] and pipe.evaluate(x, target) < loss",
-    ),
-    "models": (
-        "import transformers; dist.init_process_group('stretto')\n"
-        "model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=12, n_layer=4))\n"
-        "input_ids = labels = mask = torch.ones(8, 3, dtype=torch.long)",
-        "assert cache.get_seq_length() == 6 and type(model).from_pretrained('tuned')",
-    ),
-    "recovery": (
-        "dist.init_process_group('stretto')\n"
-        "train = lambda group: exit() if dist.get_rank() == 0 else dist.barrier(group)",
-        "assert dist.get_process_group_ranks(group) == [1]",
-    ),
-    "embeddings": ("", "assert pooled['user'].shape == (3, 64) and not pooled['item'][1].any()"),
-}
 TRAIN = """
 import torch, torch.distributed as dist
 dist.init_process_group("stretto")
 dist.all_reduce(x := torch.ones(5))
 assert x.sum() == 10
 """
-RUN_HERE = ("pipelines", "embeddings", "recovery", "traces", "watch")
-# These take their commands from the pages too.
-RUN_ELSEWHERE = {
-    "hosts": "test_hosts.py",
-    "README": "../compat/test_first_hour.py",
-    "pytorch": "../compat/test_first_hour.py",
-    "cpp": "../compat/test_first_hour.py",
-    "cuda": "../compat/test_first_hour.py",
+# devices/test_device_embedding.py runs the programs that need a GPU.
+PROGRAMS = {
+    f"{page}-{number}": text
+    for page in PAGES
+    for number, text in enumerate(programs(page), 1)
+    if page != "cuda"
 }
+# The other pages' commands build Stretto or need hosts: see compat/test_first_hour.py and
+# test_hosts.py.
+PAGES_WITH_COMMANDS = ("tutorial", "pipelines", "embeddings", "recovery", "traces", "watch")
 
 
-def test_no_page_is_left_out():
-    # devices/test_device_embedding.py runs the snippets that need a GPU.
-    assert {page for page in PAGES if snippets(page, "python")} == {*AROUND, "cuda"}
-    assert {page for page in PAGES if commands(page)} == {*RUN_HERE, *RUN_ELSEWHERE}
+def test_every_python_snippet_parses():
+    for page in PAGES:
+        for text in snippets(page, "python"):
+            ast.parse(text, page)
 
 
-@pytest.mark.parametrize("page", AROUND)
-def test_python_snippets_run(tmp_path, page):
-    before, after = AROUND[page]
-    parts = ["import stretto, torch, torch.distributed as dist", before, *snippets(page, "python")]
-    (script := tmp_path / "page.py").write_text("\n".join([*parts, after]))
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_python_programs_run(tmp_path, name):
+    (script := tmp_path / "page.py").write_text(PROGRAMS[name])
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *LOOPBACK]
     done = run(*torchrun, script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", RUN_HERE)
+def apply(diff, file):
+    old, new = (line[1:] for line in diff.splitlines())
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_COMMANDS)
 def test_commands_run(tmp_path, page):
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    settings = shell_settings(tmp_path) | ON_LOOPBACK
-    for command in commands(page):
-        done = run("sh", "-c", command, cwd=tmp_path, env=settings)
-        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    settings, output = shell_settings(tmp_path) | ON_LOOPBACK, ""
+    for marker, language, text in blocks(page):
+        if marker.startswith("file: "):
+            (tmp_path / marker.removeprefix("file: ")).write_text(text)
+        elif marker == "edits train.py":
+            apply(text, tmp_path / "train.py")
+        elif marker == "output":
+            # The number of calls that DDP makes at its start depends on PyTorch's release.
+            shown, printed = (re.sub(r"call \d+", "call", each) for each in (text, output))
+            assert all(line in printed for line in shown.splitlines()), output
+        elif language == "sh":
+            for command in lines_of(text):
+                done = run("sh", "-c", command, cwd=tmp_path, env=settings)
+                output = done.stdout + done.stderr
+                assert (done.returncode != 0) == (marker == "fails"), f"{command}\n{output}"
 
 
 def test_links_lead_somewhere():

@@ -14,11 +14,11 @@ import namespaces
 import pytest
 import torch
 import torch.distributed as dist
-from manual import commands, shell_settings
+from manual import command, shell_settings
 from ranks import ROOT, finish, run, run_forked, run_ranks
 from test_trace import counts_for, json_of
 
-TORCHRUN, MPIRUN, SRUN = commands("hosts")
+TORCHRUN, MPIRUN, SRUN = (command("hosts", s) for s in ("torchrun --nnodes", "mpirun", "srun"))
 BUILT = ROOT / "build/core/tests"
 PROGRAM = f"""
     import sys, torch, torch.distributed as dist

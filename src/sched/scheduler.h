@@ -148,6 +148,8 @@ class Scheduler {
     kInspect
   };
 
+  Progress start(Task& task);
+  Progress hand_over(Task& task);
   void drive_while_it_moves(const Task& task);
   void refresh(View& view);
   Progress step(Task& task, Sleepers then_wake, StepMode mode = StepMode::kAdvance);

@@ -1,99 +1,11 @@
-// The scheduler's bookkeeping: a task's way from submission through its queue to its end.
+// The scheduler's bookkeeping: a task's way through its queue to its end.
 #include <algorithm>
-#include <limits>
 #include <thread>
 
 #include "base/stopwatch.h"
-#include "sched/runtime.h"
-#include "sched/wait_predictor.h"
+#include "sched/scheduler.h"
 
 namespace stretto::detail {
-namespace {
-
-constexpr std::uint64_t kUnreported = std::numeric_limits<std::uint64_t>::max();
-constexpr Duration kLongestEagerRun = 20 * WaitPredictor::kHandOver;
-
-}  // namespace
-
-std::shared_ptr<Task> Scheduler::submit(Submission submission) {
-  free_deferred();
-  wait_predictor.note_next_call();
-  const bool is_collective = submission.kind == TaskKind::kCollective && submission.call_sequence;
-  const Site site = is_collective ? submission.call_sequence->site : Site();
-  const bool may_spin = is_collective && !submission.needs_engine_threads &&
-                        runtime_.oversubscription() == Oversubscription::kNone;
-  auto task = std::make_shared<Task>(runtime_, std::move(submission));
-  std::unique_lock lock(mutex_);
-  const std::uint64_t activations = activations_.load();
-  enqueue(task);
-  // The task is claimed before the mutex is released, so that sends and receives begin in the order
-  // of their submission.
-  const bool started = !task->queued_;
-  task->claimed_.store(started);
-  note_use_and_unlock(lock);
-
-  Progress progress = started ? step(*task, kNobody, StepMode::kStart) : Progress::kBlocked;
-  while (started && progress != Progress::kDone && task->state_machine_->spin_if_small()) {
-    progress = step(*task, kNobody, StepMode::kStart);
-  }
-  const bool is_unfinished = progress != Progress::kDone;
-  if (is_unfinished && may_spin && wait_predictor.expects_wait(site)) {
-    begin_driving();
-    if (started) task->claimed_.store(false, std::memory_order_release);
-    drive_while_it_moves(*task);
-    wait_predictor.note_return(*task, site);
-    return task;
-  }
-  if (started && is_unfinished) {
-    progress = step(*task, kProgress);
-    if (progress != Progress::kDone) task->claimed_.store(false, std::memory_order_release);
-  }
-  if (progress == Progress::kMoved || activations_.load() > activations + (started ? 1 : 0)) {
-    kick();
-  }
-  if (is_unfinished && may_spin) wait_predictor.note_return(*task, site);
-  return task;
-}
-
-// The prediction may be wrong, so this stops as soon as a peer is late. It also stops after 2 ms,
-// since a hand-over adds little to a longer call. It ends the driving that the caller has begun.
-void Scheduler::drive_while_it_moves(const Task& task) {
-  View view;
-  const Clock::time_point start = Clock::now();
-  for (Clock::time_point moved_at = start; !task.done(); cpu_relax()) {
-    const std::uint64_t moves = view.moves;
-    pass(view, kNobody);
-    const Clock::time_point now = Clock::now();
-    if (view.moves != moves) moved_at = now;
-    if (now - moved_at > WaitPredictor::kHandOver || now - start > kLongestEagerRun) break;
-  }
-  end_driving(view);
-}
-
-std::shared_ptr<Task> Scheduler::adopt(StateMachine& state_machine,
-                                       std::shared_ptr<TaskQueue> queue, const void* owner,
-                                       bool needs_engine_threads) {
-  const TaskKind kind = queue ? TaskKind::kCollective : TaskKind::kTransfer;
-  auto task =
-      std::make_shared<Task>(runtime_, Submission{.kind = kind,
-                                                  .queue = std::move(queue),
-                                                  .owner = owner,
-                                                  .needs_engine_threads = needs_engine_threads});
-  task->state_machine_ = &state_machine;
-  task->holds_queue_ = kind == TaskKind::kCollective;
-  std::unique_lock lock(mutex_);
-  task->position_ = unfinished_.insert(unfinished_.end(), task);
-  activate(task);
-  note_use_and_unlock(lock);
-  return task;
-}
-
-void Scheduler::note_use_and_unlock(std::unique_lock<std::mutex>& lock) {
-  used_ = true;
-  const bool dormant = std::exchange(dormant_, false);
-  lock.unlock();
-  if (dormant) bell_.ring(kProgress);
-}
 
 void Scheduler::enqueue(const std::shared_ptr<Task>& task) {
   task->position_ = unfinished_.insert(unfinished_.end(), task);
@@ -253,85 +165,6 @@ bool Scheduler::is_quiet() {
   return freeing_threads_ == 0 && pool_.idle();
 }
 
-void Scheduler::set_taint(TaskQueue& queue, bool tainted) {
-  if (std::exchange(queue.tainted_, tainted) != tainted) queue.slow_path_count_ += tainted ? 1 : -1;
-}
-
-void Scheduler::inherit_error(Task& task) {
-  TaskQueue& queue = *task.parts_.queue;
-  if (!queue.error_) return;
-  if (task.index_ >= queue.reported_at_) {
-    queue.error_.reset();
-    set_taint(queue, false);
-  } else if (task.parts_.kind == TaskKind::kLocal ||
-             (queue.tainted_ && task.parts_.kind != TaskKind::kCallbackTurn)) {
-    task.cancel_cause_ = queue.error_;
-    task.cancelled_.store(true);
-  }
-}
-
-void Scheduler::pass_on_error(Task& task) {
-  if (!task.error_ || !task.parts_.queue || task.parts_.kind == TaskKind::kTransfer) return;
-  TaskQueue& queue = *task.parts_.queue;
-  if (!queue.error_) {
-    queue.error_ = task.error_;
-    queue.reported_at_ = kUnreported;
-  }
-  if (task.parts_.kind == TaskKind::kLocal) set_taint(queue, true);
-}
-
-void Scheduler::mark_reported(Task& task) {
-  const std::scoped_lock lock(mutex_);
-  // The queue is moved out, so this happens only once for each task. Otherwise waiting again could
-  // hide a later error.
-  if (const std::shared_ptr<TaskQueue> queue = std::move(task.parts_.queue)) {
-    queue->reported_at_ = std::min(queue->reported_at_, queue->issued_);
-  }
-}
-
-void Scheduler::mark_cancelled(Task& task, const Error& cause) {
-  if (task.done()) return;
-  if (!task.cancelled_.load()) task.cancel_cause_ = cause;
-  task.cancelled_.store(true);
-  reactivate(task);
-  if (!std::exchange(task.queued_, false)) return;
-  TaskQueue& queue = *task.parts_.queue;
-  queue.waiting_.erase(std::find(queue.waiting_.begin(), queue.waiting_.end(), *task.position_));
-  // It keeps its share of slow_path_count_, and holds the queue back until it has ended.
-  ++queue.cancellations_;
-  task.was_cancelled_in_queue_ = true;
-  activate(*task.position_);
-}
-
-void Scheduler::cancel(Task& task, const Error& cause) {
-  const std::scoped_lock lock(mutex_);
-  mark_cancelled(task, cause);
-}
-
-void Scheduler::cancel_awaited(const Error& cause) {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& task : unfinished_) {
-    if (task->interest() == Interest::kAwaited) mark_cancelled(*task, cause);
-  }
-}
-
-void Scheduler::cancel_deadlocked(const Error& cause, bool as_last_resort) {
-  auto tasks = unfinished(nullptr);
-  std::erase_if(tasks, [](const auto& task) {
-    return task->waiters_.load() == 0 || task->interest() != Interest::kAwaited;
-  });
-  for (const auto& task : tasks) {
-    if (as_last_resort || !task->parts_.fails_last) cancel(*task, cause);
-  }
-  if (tasks.empty()) cancel_awaited(cause);
-}
-
-void Scheduler::on_failure() {
-  failure_.store(true);
-  urgent_.store(true);
-  bell_.ring(kEverybody);
-}
-
 std::vector<std::shared_ptr<Task>> Scheduler::unfinished(const void* owner) {
   std::vector<std::shared_ptr<Task>> tasks;
   const std::scoped_lock lock(mutex_);
@@ -359,12 +192,6 @@ void Scheduler::flush(const void* owner) {
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its handle still reports it.
   }
-}
-
-bool Scheduler::try_go_dormant() {
-  const std::scoped_lock lock(mutex_);
-  dormant_ = !std::exchange(used_, false) && unfinished_.empty() && pool_.idle();
-  return dormant_;
 }
 
 }  // namespace stretto::detail

@@ -25,7 +25,7 @@ using Links = std::map<std::pair<NodeId, NodeId>, std::vector<RankCall>>;
 
 class CauseFinder {
  public:
-  CauseFinder(const Trace& trace, const Faults& faults, const StuckCalls& graph)
+  CauseFinder(const Trace& trace, const Faults& faults, const StuckCallGraph& graph)
       : trace_(trace),
         faults_(faults),
         calls_(faults.stuck_calls),
@@ -91,7 +91,7 @@ class CauseFinder {
     if (!explaining_.insert(rank).second) return;
     std::vector<std::size_t> pending;
     push_calls_awaiting(rank, 0, pending);
-    for (const StuckCalls::Part& part : graph_.parts_of(rank)) pending.push_back(part.call);
+    for (const StuckCallGraph::Part& part : graph_.parts_of(rank)) pending.push_back(part.call);
     explain_calls(std::move(pending));
   }
 
@@ -250,7 +250,7 @@ class CauseFinder {
   }
 
   void find_unexplained() {
-    const auto is_held = [](StuckCalls::Edge edge) { return edge.held_in != nullptr; };
+    const auto is_held = [](StuckCallGraph::Edge edge) { return edge.held_in != nullptr; };
     const auto is_outdated = [&](int rank) { return faults_.outdated.contains(rank); };
     for (std::size_t call = 0; call < calls_.size(); ++call) {
       if (is_explained_[call] || std::ranges::any_of(graph_.edges_from(call), is_held)) continue;
@@ -325,7 +325,7 @@ class CauseFinder {
   const Trace& trace_;
   const Faults& faults_;
   const std::vector<StuckCall>& calls_;
-  const StuckCalls& graph_;
+  const StuckCallGraph& graph_;
   std::map<int, std::vector<std::size_t>> calls_awaiting_;  // By rank.
   std::vector<bool> is_explained_;                          // By call.
   // By rank, the position among its stuck calls from which on they are explained.
@@ -338,7 +338,7 @@ class CauseFinder {
 
 }  // namespace
 
-Causes find_causes(const Trace& trace, const Faults& faults, const StuckCalls& graph) {
+Causes find_causes(const Trace& trace, const Faults& faults, const StuckCallGraph& graph) {
   return CauseFinder(trace, faults, graph).find();
 }
 

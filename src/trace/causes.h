@@ -4,7 +4,7 @@
 
 #include "trace/deaths.h"
 #include "trace/faults.h"
-#include "trace/stuck_calls.h"
+#include "trace/stuck_call_graph.h"
 
 namespace stretto::detail::trace {
 
@@ -38,6 +38,6 @@ struct Causes {
   std::vector<const StuckCall*> unexplained;
 };
 
-Causes find_causes(const Trace& trace, const Faults& faults, const StuckCalls& graph);
+Causes find_causes(const Trace& trace, const Faults& faults, const StuckCallGraph& graph);
 
 }  // namespace stretto::detail::trace

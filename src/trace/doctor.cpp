@@ -153,7 +153,7 @@ void judge(const Trace& trace, const Faults& faults, const Causes& causes, Diagn
 
 Diagnosis diagnose(const Trace& trace) {
   const Faults faults = faults_in(trace);
-  const StuckCalls graph(trace, faults.stuck_calls);
+  const StuckCallGraph graph(trace, faults.stuck_calls);
   const Causes causes = find_causes(trace, faults, graph);
   Diagnosis diagnosis;
   diagnosis.findings = findings_for(trace, faults, causes);

@@ -6,7 +6,8 @@
 #include <set>
 
 #include "base/numbers.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
 #include "trace/user_frames.h"
 
 namespace stretto::detail::trace {

@@ -1,7 +1,7 @@
 #pragma once
 
 // The faults that single calls show: mismatches, stuck calls, and ranks that call from different
-// lines. StuckCalls and find_causes combine them.
+// lines. StuckCallGraph and find_causes combine them.
 
 #include <set>
 #include <string>

@@ -4,7 +4,8 @@
 #include <utility>
 
 #include "base/text.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
 
 namespace stretto::detail::trace {
 

@@ -7,9 +7,11 @@
 
 #include "base/errors.h"
 #include "record/format.h"
+#include "trace/numbering.h"
 #include "trace/parse_json.h"
 #include "trace/parse_pickle.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_fields.h"
+#include "trace/pytorch_reader.h"
 #include "trace/read_record.h"
 
 namespace stretto::detail::trace {

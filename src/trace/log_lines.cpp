@@ -7,7 +7,8 @@
 
 #include "base/errors.h"
 #include "base/numbers.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
 #include "trace/user_frames.h"
 
 namespace stretto::detail::trace {
@@ -39,9 +40,17 @@ std::string_view up_to(std::string_view text, std::string_view ends) {
   return text.substr(0, text.find_first_of(ends));
 }
 
-// "[E1104 09:15:42.1" is the 4th of November. The month may have one digit.
+constexpr Time kDay = 86'400'000'000'000;
+
+// When a date such as 1104, the 4th of November, begins in a leap year. The year begins at kDay,
+// since zero means no time.
+constexpr Time start_of_date(std::int64_t date) {
+  constexpr std::array kDaysBefore = {0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335};
+  return (kDaysBefore.at(date / 100 - 1) + date % 100) * kDay;
+}
+
+// Reads a time such as "[E1104 09:15:42.1". The month may have one digit.
 Time time_in(std::string_view message) {
-  constexpr std::array kDaysBefore = {0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334};
   std::string_view rest = text_after(message, "[E").value_or("");
   std::array<std::int64_t, 4> numbers{};
   for (std::int64_t& number : numbers) {
@@ -51,8 +60,7 @@ Time time_in(std::string_view message) {
   }
   const auto [date, hour, minute, second] = numbers;
   if (date < 100) return 0;
-  const std::int64_t day = kDaysBefore.at(date / 100 - 1) + date % 100;
-  return (((day * 24 + hour) * 60 + minute) * 60 + second) * 1'000'000'000;
+  return start_of_date(date) + ((hour * 60 + minute) * 60 + second) * 1'000'000'000;
 }
 
 // Releases write "[PG 1 Rank 0]", "[PG 1 (tp) Rank 0]", "[PG ID 2 PG GUID 35(tp) Rank 0]" or
@@ -242,6 +250,24 @@ LogContents scan_log(const Source& source) {
   }
   scanner.read_line(line);
   return std::move(scanner).finish();
+}
+
+void sort_by_time(std::vector<LogMessage>& messages) {
+  constexpr Time kYear = 366 * kDay;
+  const auto is_on_leap_day = [](const LogMessage& message) {
+    return message.time >= start_of_date(229) && message.time < start_of_date(301);
+  };
+  const bool has_leap_day = std::ranges::any_of(messages, is_on_leap_day);
+  Time latest = 0;
+  for (const LogMessage& message : messages) latest = std::max(latest, message.time);
+  for (LogMessage& message : messages) {
+    if (message.time == 0) continue;
+    const bool is_in_next_year = latest - message.time > kYear / 2;
+    // Without a 29th of February, the dates before it move up to the 1st of March.
+    if (!has_leap_day && message.time < start_of_date(229)) message.time += kDay;
+    if (is_in_next_year) message.time += has_leap_day ? kYear : kYear - kDay;
+  }
+  std::ranges::stable_sort(messages, {}, &LogMessage::time);
 }
 
 }  // namespace stretto::detail::trace

@@ -39,4 +39,9 @@ struct LogContents {
 // Reads nothing from a binary file.
 LogContents scan_log(const Source& source);
 
+// Sorts all messages of a job, and makes the differences between their times right. A log names no
+// years, so this takes a job to last less than half a year, and a year to have no 29th of February
+// unless a message has that date.
+void sort_by_time(std::vector<LogMessage>& messages);
+
 }  // namespace stretto::detail::trace

@@ -5,7 +5,8 @@
 #include <utility>
 
 #include "base/text.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -83,7 +84,6 @@ void LoggedJob::assign_ranks(TraceBuilder& builder) {
 // already logged a timeout.
 void LoggedJob::keep_last_hang(TraceBuilder& builder) {
   constexpr Time kRoundingOfTimes = 2'000'000'000;
-  std::ranges::stable_sort(log_.messages, {}, &LogMessage::time);
   std::map<int, Time> first_timeouts;
   Time start = 0;
   for (const LogMessage& message : log_.messages) {
@@ -155,6 +155,7 @@ std::vector<std::uint32_t> LoggedJob::find_channels(TraceBuilder& builder) const
 
 std::vector<RankTrace> LoggedJob::finish(TraceBuilder& builder) {
   assign_ranks(builder);
+  sort_by_time(log_.messages);
   keep_last_hang(builder);
   link_timeouts_to_groups();
   const std::vector<std::uint32_t> channels = find_channels(builder);

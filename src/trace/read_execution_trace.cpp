@@ -14,8 +14,11 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "trace/numbering.h"
 #include "trace/parse_json.h"
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
+#include "trace/pytorch_reader.h"
 
 namespace stretto::detail::trace {
 namespace {

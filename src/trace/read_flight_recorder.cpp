@@ -15,7 +15,10 @@
 
 #include "base/errors.h"
 #include "trace/dumped_job.h"
-#include "trace/pytorch.h"
+#include "trace/numbering.h"
+#include "trace/pytorch_calls.h"
+#include "trace/pytorch_fields.h"
+#include "trace/pytorch_reader.h"
 
 namespace stretto::detail::trace {
 namespace {

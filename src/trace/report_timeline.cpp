@@ -78,8 +78,7 @@ class TimelineWriter {
 
   void write_bar(const RankTrace& rank, const Bar& bar) {
     const Entry& entry = *bar.entry;
-    out_.array(bar.row, bar.time.begin - span_.begin, bar.time.end - span_.begin,
-               entry.waited != 0 ? entry.waited - span_.begin : -1, entry.number,
+    out_.array(bar.row, bar.time.begin - span_.begin, bar.time.end - span_.begin, entry.number,
                number_of(entry.operation()),
                number_of(cat(trace_.describe(entry), " in ", trace_.name_of(entry.channel))),
                number_of(rank.details_of(entry).label), number_of(state_of(entry)),

@@ -17,7 +17,7 @@ constexpr std::size_t kMaxSuspectsApart = 4;
 
 class WaitSummariser {
  public:
-  WaitSummariser(const Trace& trace, std::span<const StuckCall> calls, const StuckCalls& graph,
+  WaitSummariser(const Trace& trace, std::span<const StuckCall> calls, const StuckCallGraph& graph,
                  const std::vector<int>& suspects)
       : trace_(trace), calls_(calls), graph_(graph), suspects_(suspects) {}
 
@@ -42,7 +42,7 @@ class WaitSummariser {
 
   std::vector<int> ranks_awaited_by(std::size_t call) const {
     std::vector<int> ranks = calls_[call].unknown;
-    for (const StuckCalls::Edge edge : graph_.edges_from(call)) ranks.push_back(edge.rank);
+    for (const StuckCallGraph::Edge edge : graph_.edges_from(call)) ranks.push_back(edge.rank);
     for (const RankCall& participant : calls_[call].waiting) {
       if (is_suspect(participant.rank->rank)) ranks.push_back(participant.rank->rank);
     }
@@ -69,7 +69,7 @@ class WaitSummariser {
   }
 
   void place(int rank, int distance) {
-    const StuckCalls::Part* const part = graph_.holding_call(rank);
+    const StuckCallGraph::Part* const part = graph_.holding_call(rank);
     const bool is_far = distance == kMaxDistance;
     std::string call = is_far ? "calls that are further from the cause" : "";
     std::string site;
@@ -113,7 +113,7 @@ class WaitSummariser {
 
   const Trace& trace_;
   std::span<const StuckCall> calls_;
-  const StuckCalls& graph_;
+  const StuckCallGraph& graph_;
   const std::vector<int>& suspects_;
   // These three are by call.
   std::map<std::size_t, std::vector<int>> ranks_held_;
@@ -127,7 +127,7 @@ class WaitSummariser {
 }  // namespace
 
 WaitSummary summarise_waits(const Trace& trace, std::span<const StuckCall> calls,
-                            const StuckCalls& graph, const std::vector<int>& suspects) {
+                            const StuckCallGraph& graph, const std::vector<int>& suspects) {
   if (calls.empty()) return {};
   return WaitSummariser(trace, calls, graph, suspects).summarise();
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "trace/stuck_calls.h"
+#include "trace/stuck_call_graph.h"
 
 namespace stretto::detail::trace {
 
@@ -24,6 +24,6 @@ using WaitSummary = std::vector<WaitingRanks>;
 
 // `suspects` is sorted. The result is empty if no call is stuck.
 WaitSummary summarise_waits(const Trace& trace, std::span<const StuckCall> calls,
-                            const StuckCalls& graph, const std::vector<int>& suspects);
+                            const StuckCallGraph& graph, const std::vector<int>& suspects);
 
 }  // namespace stretto::detail::trace

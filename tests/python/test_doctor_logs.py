@@ -151,10 +151,31 @@ def test_a_log_in_which_all_known_ranks_arrived_is_inconclusive(diagnose):
     assert "does not say how many ranks" in found["notes"][0]
 
 
-def test_only_the_last_hang_of_a_restarted_job_counts(diagnose):
-    found = diagnose(timeouts([0, 1, 3]) + timeouts([0, 2, 3], call=12, at="1104 11:00:00"))
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ("1104 09:15:42", "1104 11:00:00"),
+        ("1231 22:00:00", "0101 01:00:00"),
+        ("0229 22:00:00", "0301 01:00:00"),
+    ],
+)
+def test_only_the_last_hang_of_a_restarted_job_counts(diagnose, first, last):
+    found = diagnose(timeouts([0, 1, 3], at=first) + timeouts([0, 2, 3], call=12, at=last))
     assert found["suspects"] == [1]
     assert "several hangs" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("eve", "day"), [("1231", "0101"), ("0228", "0301"), ("0228", "0229"), ("0229", "0301")]
+)
+def test_a_hang_over_midnight_is_one_hang(diagnose, eve, day):
+    before, after = f"{eve} 23:59:58", f"{day} 00:00:03"
+    found = diagnose(timeouts([0, 1], at=before) + timeouts([0, 3], call=732, at=after))
+    same_day = diagnose(
+        timeouts([0, 1], at="0610 11:59:58") + timeouts([0, 3], call=732, at="0610 12:00:03")
+    )
+    assert (found["verdict"], found["notes"]) == (same_day["verdict"], same_day["notes"])
+    assert not any("several hangs" in note for note in found["notes"])
 
 
 def test_old_releases_and_the_second_backend_are_read(diagnose):

@@ -1,21 +1,18 @@
-#include "trace/pytorch.h"
+#include "trace/pytorch_calls.h"
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <numeric>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "base/text.h"
-#include "trace/parse_json.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -98,57 +95,6 @@ Entry unknown_entry(bool is_transfer) {
   return {.signature = {Op::kRecv}, .flags = Entry::kNoOp | Entry::kNoRoot};
 }
 
-std::optional<std::int64_t> leading_number(std::string_view text) {
-  std::int64_t number = 0;
-  const auto result = std::from_chars(text.data(), text.data() + text.size(), number);
-  return result.ec == std::errc() ? std::optional(number) : std::nullopt;
-}
-
-std::uint64_t elements_of_shape(Json shape) {
-  __uint128_t count = 1;
-  for (const Json extent : shape.items()) {
-    count = std::min<__uint128_t>(count * static_cast<std::uint64_t>(extent.integer().value_or(0)),
-                                  kMaxElements);
-  }
-  return static_cast<std::uint64_t>(count);
-}
-
-std::uint64_t elements_of_shapes(Json shapes) {
-  std::uint64_t total = 0;
-  for (const Json shape : shapes.items())
-    total = std::min(total + elements_of_shape(shape), kMaxElements);
-  return total;
-}
-
-std::optional<std::vector<std::uint64_t>> counts_in(Json list) {
-  JsonStore store;
-  if (list.is_text()) list = parse_json(list.text(), store);
-  std::vector<std::uint64_t> counts;
-  for (const Json item : list.items()) counts.push_back(item.integer().value_or(-1));
-  const auto too_large = [](std::uint64_t count) { return count > kMaxElements; };
-  if (!list.is_array() || std::ranges::any_of(counts, too_large)) return std::nullopt;
-  return counts;
-}
-
-std::vector<int> ranks_in(Json list) {
-  std::vector<int> ranks;
-  for (const std::uint64_t rank : counts_in(list).value_or(std::vector<std::uint64_t>())) {
-    if (rank >= kMaxTracedRanks) return {};
-    ranks.push_back(static_cast<int>(rank));
-  }
-  return ranks;
-}
-
-std::vector<int> spaced_ranks(std::int64_t first, std::int64_t stride, std::int64_t size) {
-  if (size == 1) stride = 1;
-  if (first < 0 || stride < 1 || size < 1 ||
-      first + __int128_t{stride} * (size - 1) >= kMaxTracedRanks)
-    return {};
-  std::vector<int> ranks(size);
-  for (int i = 0; i < size; ++i) ranks[i] = static_cast<int>(first + i * stride);
-  return ranks;
-}
-
 void set_splits(Entry& entry, std::string_view operation, Splits in, Splits out, RankTrace& rank,
                 TraceBuilder& builder) {
   // The backend "nccl2" gives the sizes of the call's tensors in place of its splits. Those tell
@@ -181,70 +127,6 @@ std::vector<Entry> transfers_in_batch(std::string_view operation, std::string_vi
       transfers.push_back(entry_named(name, dtype, count, count).value_or(unknown_entry(true)));
   }
   return transfers;
-}
-
-int rank_in_name(const std::string& file) {
-  const std::size_t name_start = file.find_last_of('/') + 1;
-  int after_rank = -1;
-  int last = -1;
-  int in_folder = -1;
-  std::string word;  // The letters since the last number or folder.
-  for (std::size_t at = 0; at < file.size(); ++at) {
-    const auto c = static_cast<unsigned char>(file[at]);
-    if (c == '/') word.clear();
-    if (std::isalpha(c) != 0) word += static_cast<char>(std::tolower(c));
-    if (std::isdigit(c) == 0) continue;
-    const int number = to_rank(leading_number(std::string_view(file).substr(at)).value_or(-1));
-    const bool is_other =
-        word.ends_with("pid") || word.ends_with("localrank") || word.ends_with("noderank");
-    if (number >= 0 && !is_other) {
-      if (at >= name_start) {
-        last = number;
-        if (word.ends_with("rank")) after_rank = number;
-      } else if (word.ends_with("rank")) {
-        in_folder = number;
-      }
-    }
-    word.clear();
-    at = std::min(file.find_first_not_of("0123456789", at), file.size()) - 1;
-  }
-  if (after_rank >= 0) return after_rank;
-  return last >= 0 ? last : in_folder;
-}
-
-void number_in_order(RankTrace& rank) {
-  std::map<std::pair<std::uint32_t, bool>, const Entry*> latest;
-  for (Entry& entry : rank.calls) {
-    const Entry* before = std::exchange(latest[{entry.channel, is_transfer(entry.op())}], &entry);
-    if (entry.number == 0) entry.number = before != nullptr ? before->number + 1 : 1;
-    if (before != nullptr && before->number == entry.number) entry.part = before->part + 1;
-  }
-}
-
-void number_collectives_apart(Trace& trace) {
-  std::set<std::uint32_t> shared;
-  for (const auto& [number, rank] : trace.ranks) {
-    std::map<std::uint32_t, std::uint64_t> last_collectives;
-    std::set<std::uint32_t> after_transfer;
-    for (const Entry& entry : rank.calls) {
-      if (is_transfer(entry.op())) {
-        after_transfer.insert(entry.channel);
-        continue;
-      }
-      // A gap in the numbers after a transfer shows that the transfer may have taken one.
-      const std::uint64_t last = std::exchange(last_collectives[entry.channel], entry.number);
-      if (after_transfer.erase(entry.channel) > 0 && entry.number > last + 1)
-        shared.insert(entry.channel);
-    }
-  }
-  for (auto& [number, rank] : trace.ranks) {
-    std::map<std::uint32_t, std::uint64_t> counts;
-    for (Entry& entry : rank.calls) {
-      if (!shared.contains(entry.channel) || is_transfer(entry.op())) continue;
-      if (entry.part == 0) ++counts[entry.channel];
-      entry.number = counts[entry.channel];
-    }
-  }
 }
 
 std::string title_of_group(const std::string& name, const std::string& description) {

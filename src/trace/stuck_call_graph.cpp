@@ -1,4 +1,4 @@
-#include "trace/stuck_calls.h"
+#include "trace/stuck_call_graph.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -18,7 +18,8 @@ bool may_be_queued(const Entry& entry) {
 
 }  // namespace
 
-StuckCalls::StuckCalls(const Trace& trace, std::span<const StuckCall> calls) : calls_(calls) {
+StuckCallGraph::StuckCallGraph(const Trace& trace, std::span<const StuckCall> calls)
+    : calls_(calls) {
   std::unordered_map<const Entry*, std::size_t> call_of;
   for (std::size_t call = 0; call < calls.size(); ++call) {
     for (const auto& [rank, entry] : calls[call].waiting) {
@@ -41,13 +42,13 @@ StuckCalls::StuckCalls(const Trace& trace, std::span<const StuckCall> calls) : c
   }
 }
 
-std::span<const StuckCalls::Part> StuckCalls::parts_of(int rank) const {
+std::span<const StuckCallGraph::Part> StuckCallGraph::parts_of(int rank) const {
   const auto found = parts_.find(rank);
   if (found == parts_.end()) return {};
   return found->second;
 }
 
-const StuckCalls::Part* StuckCalls::holding_call(int rank, Time before) const {
+const StuckCallGraph::Part* StuckCallGraph::holding_call(int rank, Time before) const {
   const Part* oldest = nullptr;
   for (const Part& part : parts_of(rank)) {
     if (part.own.entry->issued > before) break;
@@ -58,7 +59,7 @@ const StuckCalls::Part* StuckCalls::holding_call(int rank, Time before) const {
   return oldest;
 }
 
-std::vector<StuckCalls::Edge> StuckCalls::edges_from(std::size_t call) const {
+std::vector<StuckCallGraph::Edge> StuckCallGraph::edges_from(std::size_t call) const {
   const StuckCall& stuck = calls_[call];
   std::vector<Edge> edges;
   edges.reserve(stuck.absent.size());

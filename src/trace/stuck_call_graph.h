@@ -14,7 +14,7 @@ namespace stretto::detail::trace {
 // A call waits for a rank that has not issued it, and for one that has it queued behind an earlier
 // call. On NCCL a rank may have issued dozens of calls beyond the one that it is really stuck in,
 // so what counts is the order of each rank's unfinished calls.
-class StuckCalls {
+class StuckCallGraph {
  public:
   // One rank's part in a stuck call.
   struct Part {
@@ -30,7 +30,7 @@ class StuckCalls {
     const Part* held_in;  // Null if the rank waits for nobody.
   };
 
-  StuckCalls(const Trace& trace, std::span<const StuckCall> calls);
+  StuckCallGraph(const Trace& trace, std::span<const StuckCall> calls);
 
   // By rank, and in the order of issue.
   const std::map<int, std::vector<Part>>& parts() const { return parts_; }

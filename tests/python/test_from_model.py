@@ -171,6 +171,8 @@ def test_a_sequential_keeps_its_names_and_its_tied_weight():
         )
         assert_close(pipe.step(x, x), loss.detach())
         assert_same_gradients(pipe, reference)
+    with pytest.raises(ValueError, match="were given different labels"):
+        pipe.step(x, x.roll(dist.get_rank()))
 
 
 class Residual(nn.Sequential):

@@ -11,15 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._groups import device_for_numbers, gathered, group_or_world
+from .._groups import device_for_numbers, group_or_world
 from . import _cut, _export, _setup, _weights
 from ._cache import SplitCache
 from ._copies import meta_copy
 from ._device import same_random_numbers_after
 from ._model_loss import ModelLoss
+from ._model_names import named_children, tied_in_stages
 from ._pipeline import Pipeline, ScheduleLike, checked_schedule
 from ._resharding import Resharding
-from ._same_batch import difference_in
+from ._same_batch import check_same_on_all_ranks
 from ._step import Batch
 
 _REFUSED_KEYWORDS = {
@@ -72,15 +73,11 @@ class ModelPipeline(Pipeline):
                 resharding.shard(stages[number])
 
         ties = cut.ties()
-        # The model itself is not kept, so that its other modules can be freed.
-        self._names = _named_tree(model, modules, [] if resharding.is_needed else ties)
-        self._own_loss = own_loss
-        # For a Transformers model, a copy on the meta device, which gives the configuration and is
-        # used for saving. It is None for an nn.Sequential.
-        self._meta_model: Any = None
-        if isinstance(cut, _cut.LanguageModelCut):
-            vars(self)["_meta_model"] = meta_copy(model)  # It must not become a submodule.
-        tied = _tied(cut, ties, modules, stages, group)
+        meta_model = meta_copy(model) if isinstance(cut, _cut.LanguageModelCut) else None
+        # The model itself is not kept, so that its other modules can be freed. Pipeline's
+        # constructor calls _register, which takes these.
+        self._children = named_children(model, modules, [] if resharding.is_needed else ties)
+        tied = tied_in_stages(cut, ties, modules, stages, group)
         super().__init__(
             stages,
             schedule=schedule,
@@ -90,13 +87,18 @@ class ModelPipeline(Pipeline):
             replicas=replicas,
         )
         self.training = model.training
+        self._own_loss = own_loss
+        # For a Transformers model, a copy on the meta device, which gives the configuration and is
+        # used for saving. It is None for an nn.Sequential.
+        self._meta_model: Any
+        vars(self)["_meta_model"] = meta_model  # It must not become a submodule.
         for stage in self._stages.values():
             stage.makes_own_leaves = self._meta_model is not None
         if own_loss is not None:
             own_loss.last_stage = stages.get(schedule._native.stages - 1)  # type: ignore[assignment]
 
     def _register(self, stages: Mapping[int, nn.Module]) -> None:
-        for name, child in vars(self).pop("_names").items():
+        for name, child in vars(self).pop("_children").items():
             if hasattr(self, name):
                 raise ValueError(f"the model's child {name!r} has the name of a part of Pipeline")
             self.add_module(name, child)
@@ -111,12 +113,16 @@ class ModelPipeline(Pipeline):
 
     def _agreed_batch(self, method: str, x: Any, target: Any, keywords: dict[str, Any]) -> Batch:
         if self._meta_model is None:
-            return super()._agreed_batch(method, x, target, keywords)
+            batch = super()._agreed_batch(method, x, target, keywords)
+            # The ranks' inputs may well differ, since each may augment them at random.
+            check_same_on_all_ranks(batch, {"labels": [target]}, self._comms[False])
+            return batch
         x = keywords.pop("input_ids", None) if x is None else x
         target = keywords.pop("labels", None) if target is None else target
         batch = super()._agreed_batch(method, x, target, keywords)
-        difference = difference_in(batch, self._comms[False])
-        batch.error = batch.error or difference
+        others = [batch.keywords[name] for name in sorted(batch.keywords)]
+        arguments = {"input_ids": [x], "labels": [target], "masks or other keywords": others}
+        check_same_on_all_ranks(batch, arguments, self._comms[False])
         try:
             _check_tokens(x, target if self._own_loss is not None else None)
             batch.keywords = self._model_keywords(batch, self._meta_model.config)
@@ -222,78 +228,3 @@ def _own_loss(cut: _cut.Cut) -> ModelLoss | None:
 def _device_for_weights(group: dist.ProcessGroup) -> torch.device:
     default = torch.get_default_device()
     return device_for_numbers(group) if default.type in ("cpu", "meta") else default
-
-
-def _parameter_at(name: str, modules: Mapping[str, nn.Module]) -> nn.Parameter | None:
-    for path, module in modules.items():
-        if name.startswith(f"{path}."):
-            return module.get_parameter(name.removeprefix(f"{path}."))
-    return None
-
-
-def _tied(
-    cut: _cut.Cut,
-    ties: list[list[str]],
-    modules: Mapping[int, Mapping[str, nn.Module]],
-    stages: Mapping[int, nn.Module],
-    group: dist.ProcessGroup,
-) -> list[dict[int, str]]:
-    """Makes Pipeline's argument `tied`: for each weight, its name in each stage that has it.
-
-    It is collective over the group.
-    """
-    # A module that runs both before and after the layers is in two stages, so its weights are tied
-    # although they have only one name.
-    in_both_ends = set(cut.pieces[0]) & set(cut.pieces[-1]) if len(cut.pieces) > 1 else set()
-    prefixes = tuple(f"{path}." for path in in_both_ends)
-    names = [name for name, _ in cut.model.named_parameters() if name.startswith(prefixes)]
-    ties = ties + [[name] for name in names if not any(name in tie for tie in ties)]
-    own: list[dict[int, str]] = [{} for _ in ties]
-    for number, stage in stages.items():
-        name_in_stage = {parameter: name for name, parameter in stage.named_parameters()}
-        for entry, tie in zip(own, ties, strict=True):
-            found = [p for name in tie if (p := _parameter_at(name, modules[number])) is not None]
-            if found:
-                entry[number] = name_in_stage[found[0]]
-    entries = [
-        {n: name for of_rank in of_ranks for n, name in of_rank.items()}
-        for of_ranks in zip(*gathered(own, group), strict=True)
-    ]
-    return [dict(sorted(entry.items())) for entry in entries if len(entry) > 1]
-
-
-def _named_tree(
-    model: nn.Module, modules: Mapping[int, Mapping[str, nn.Module]], ties: list[list[str]]
-) -> dict[str, nn.Module]:
-    """The pipeline's children: this rank's modules, nested as they are in the model.
-
-    Each weight in `ties` appears under all its names on each rank that has a copy. Its first name,
-    under which a checkpoint keeps its optimizer's state, is then the same as in the model, however
-    the model is cut.
-    """
-    own = {path: module for each in reversed([*modules.values()]) for path, module in each.items()}
-    aliases: dict[str, nn.Parameter] = {}
-    for tie in ties:
-        is_one_parameter = len(set(map(model.get_parameter, tie))) == 1
-        if is_one_parameter and any(_parameter_at(name, own) is not None for name in tie):
-            aliases |= dict.fromkeys(tie, model.get_parameter(tie[0]))
-
-    def holder_of(module: nn.Module, prefix: str) -> nn.Module | None:
-        holder = nn.Module()
-        for name in module._parameters:
-            if prefix + name in aliases:
-                holder.register_parameter(name, aliases[prefix + name])
-        if any(path.startswith(prefix) for path in own):
-            for name, buffer in module._buffers.items():
-                persistent = name not in module._non_persistent_buffers_set
-                holder.register_buffer(name, buffer, persistent)
-        for name, child in module._modules.items():
-            path = prefix + name
-            if path in own:
-                holder._modules[name] = own[path]
-            elif child is not None and (inner := holder_of(child, f"{path}.")) is not None:
-                holder._modules[name] = inner
-        return holder if holder._modules or holder._parameters or holder._buffers else None
-
-    root = holder_of(model, "")
-    return {} if root is None else dict(root._modules)  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from .._groups import device_for_numbers, first_report, group_or_world
 from . import _entry, _keywords, _setup
 from ._clipping import clip_by_norm
 from ._comm import StageComm
+from ._costs import gather_costs
 from ._device import DeviceStageComm, DeviceTimer
 from ._gradients import Gradients
 from ._schedule import Schedule, native_costs
@@ -320,20 +320,9 @@ class Pipeline(nn.Module):
         return self._measured_costs()
 
     def _measured_costs(self) -> list[tuple[float, float, float, float]]:
-        costs = torch.zeros(len(self._stage_to_rank), 4, dtype=torch.float64)
-        for number, seconds in self._executor.measured().items():
-            costs[number, :3] = torch.tensor(seconds)
-        for number, pair in enumerate(itertools.pairwise(self._stage_to_rank)):
-            if self._group.rank() in pair and pair[0] != pair[1]:
-                # Both ranks add their half in the all-reduce below.
-                costs[number, 3] = self._comms[True].time_transfer(*pair) / 2
-        costs = costs.to(self._device)
-        for group in self._all_groups():
-            dist.all_reduce(costs, group=group)
-        if not costs[:, 0].all():
-            raise RuntimeError("costs are measured during steps, and there has been none")
-        costs /= self._any_stage().replica_count
-        return [tuple(row) for row in costs.tolist()]
+        return gather_costs(
+            self._executor, self._stage_to_rank, self._comms[True], self._all_groups(), self._device
+        )
 
     def replan(
         self, *, memory: float | None = None, weight_memory: float = _core.WEIGHT_MEMORY

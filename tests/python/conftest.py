@@ -34,10 +34,11 @@ def pytest_sessionstart():
 
 
 ENGINES = ("ucx", "gloo")
+CALLS = ("calls", "calls_layouts", "calls_coalescing", "calls_futures")
 # Their tests run on one host and across hosts, unless they are marked `one_host`.
-ALSO_ACROSS_HOSTS = ("calls", "clients", "streams", "pipeline_replicas", "embedding_loop")
+ALSO_ACROSS_HOSTS = (*CALLS, "clients", "streams", "pipeline_replicas", "embedding_loop")
 # Their tests also run with every call forwarded, as on a GPU, unless they are marked otherwise.
-ALSO_FORWARDED = ("calls", "clients")
+ALSO_FORWARDED = (*CALLS, "clients")
 FORWARDED = "forwarded to gloo"
 # The tests in the folder `failures` run on each of these, or on those that their mark names.
 LAYOUTS = {"one host": "", "2+2": "a,a,b,b", "3+1": "a,a,a,b", "a rank a host": "a,b,c,d"}

@@ -2,31 +2,18 @@
 
 import functools
 import os
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import all_gather_single, is_forwarded, on_ranks, reduce_scatter_single, run_ranks
+from tensors import FLOATS, same, values
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 MOVED_ONLY = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
-same = functools.partial(assert_close, rtol=0, atol=0, equal_nan=True)
-
-
-def values(seed, *shape, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(seed)
-    if dtype.is_floating_point or dtype.is_complex:
-        drawn = torch.randn(shape, generator=generator, dtype=dtype)
-        # Across hosts and in Gloo, sums are rounded in another order. Small halves never are.
-        is_reordered = os.environ.get("STRETTO_PRETEND_HOSTS") or is_forwarded()
-        needs_halves = is_reordered and not dtype.is_complex
-        return drawn.mul(2).round().clamp(-5, 5).div(2) if needs_halves else drawn
-    return torch.randint(2 if dtype == torch.bool else 100, shape, generator=generator).to(dtype)
 
 
 def fold(operation, tensors):
@@ -174,131 +161,6 @@ def test_uneven_lists_and_splits():
         same(xs, mine)
 
 
-LAYOUTS = {
-    "a column": lambda x: torch.zeros(*x.shape, 3)[..., 1].copy_(x),
-    "a transpose": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
-    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
-    "a lazy negation": lambda x: torch._neg_view(-x),
-    "an odd offset": lambda x: torch.zeros(x.numel() + 1)[1:].view_as(x).copy_(x),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@on_ranks(2)
-def test_tensors_mean_their_logical_values_though_only_one_rank_has_the_layout(layout):
-    rank = dist.get_rank()
-    lay = LAYOUTS[layout] if rank == 0 else torch.clone
-    inputs = [values(peer, 2, 3, 4, 5) for peer in range(2)]
-    work = dist.all_reduce(x := lay(inputs[rank].clone()), async_op=True)
-    if is_forwarded():  # Gloo runs a group's calls side by side.
-        work.wait()
-    dist.all_reduce(x)  # It must pack only after the first has unpacked.
-    same(x, 2 * sum(inputs), check_stride=False)
-    dist.broadcast(x := lay(inputs[rank].clone()), 1)
-    same(x, inputs[1])
-    all_gather_single(x := lay(torch.zeros(4, 3, 4, 5)), lay(inputs[rank]))
-    same(x, torch.cat(inputs))
-    dist.all_to_all_single(x := lay(torch.zeros(2, 3, 4, 5)), lay(inputs[rank]))
-    same(x, torch.stack(inputs)[:, rank])
-    work = dist.isend(lay(inputs[rank]), 1 - rank)
-    dist.recv(x := lay(torch.zeros(2, 3, 4, 5)), 1 - rank)
-    work.wait()
-    same(x, inputs[1 - rank])
-
-
-@on_ranks(2)
-def test_gaps_scalars_expansions_conjugates_and_parameters():
-    rank = dist.get_rank()
-    matrix = torch.ones(4, 3)
-    dist.all_reduce(matrix[:, 1])
-    assert matrix.tolist() == [[1, 2, 1]] * 4
-    dist.all_reduce(scalar := torch.tensor(rank + 1.0))
-    assert scalar.item() == 3
-    all_gather_single(x := torch.empty(6), torch.tensor(float(rank)).expand(3))
-    assert x.tolist() == [0, 0, 0, 1, 1, 1]
-    dist.reduce(z := torch.tensor([1 + 2j]).conj(), 0)
-    assert z.item() == (2 - 4j if rank == 0 else 1 - 2j)
-    gathered = [torch.zeros(1), torch.zeros(1)]
-    dist.all_gather(gathered, torch._neg_view(torch.ones(1)), dist.new_group(backend="gloo"))
-    assert gathered == [-1, -1]  # Other backends are not handed lazy views.
-    dist.all_reduce(weight := torch.nn.Parameter(torch.ones(2, 3).t()))
-    assert weight.sum() == 12
-    with torch.inference_mode():
-        work = dist.all_reduce(frozen := torch.ones(2, 3).t(), async_op=True)
-    work.wait()
-    assert frozen.sum() == 12
-
-
-@pytest.mark.not_forwarded("Gloo gives wrong values")
-@pytest.mark.parametrize("count", [3, 100_000])
-@on_ranks(2)
-def test_inputs_may_alias_outputs(count):
-    rank = dist.get_rank()
-    inputs = [values(peer, 2, count) for peer in range(2)]
-    for part in (rank, 1 - rank):
-        x = inputs[rank].clone()
-        all_gather_single(x.view(-1), x[part])
-        same(x, torch.stack([inputs[peer][peer if part == rank else 1 - peer] for peer in (0, 1)]))
-        x = inputs[rank].clone()
-        reduce_scatter_single(x[part], x.view(-1))
-        same(x[part], sum(inputs)[rank])
-    dist.all_to_all_single(x := inputs[rank].clone(), x)
-    same(x, torch.stack(inputs)[:, rank])
-    dist.all_to_all(xs := list(inputs[rank].clone()), xs[::-1])
-    same(xs, [tensor[1 - rank] for tensor in inputs])
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@on_ranks(2)
-def test_coalesced_forms():
-    rank = dist.get_rank()
-    inputs = [[values(peer, 4), values(peer + 2, 2, 3).t()] for peer in range(2)]
-    totals = [a + b for a, b in zip(*inputs, strict=True)]
-    xs = [tensor.clone() for tensor in inputs[rank]]
-    same(dist.all_reduce_coalesced(xs, async_op=True).wait(), totals)
-    outs = [[torch.empty_like(tensor) for tensor in xs] for _ in inputs]
-    dist.all_gather_coalesced(outs, inputs[rank])
-    same(outs, inputs)
-    gathered, scattered = [torch.empty(8), torch.empty(6, 2)], [torch.empty(2), torch.empty(3)]
-    with dist._coalescing_manager():
-        for out, tensor in zip(gathered, inputs[rank], strict=True):
-            all_gather_single(out, tensor)
-    same(gathered, [torch.cat(pair) for pair in zip(*inputs, strict=True)])
-    with dist._coalescing_manager(async_ops=True) as manager:
-        for out, tensor in zip(scattered, inputs[rank], strict=True):
-            reduce_scatter_single(out, tensor.flatten())
-    manager.wait()
-    same(scattered, [total.flatten().chunk(2)[rank] for total in totals])
-    if is_forwarded():  # Gloo has no blocks that name a device.
-        return
-    with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
-        dist.broadcast(x := torch.tensor([rank]), 1, async_op=True)
-    manager.wait()
-    assert x.item() == 1
-
-
-@on_ranks(3)
-def test_many_coalesced_tensors_of_mixed_sizes():
-    rank = dist.get_rank()
-    counts = [3, 0, 256, 30_000, 600_000, 6, *[90_000] * 15, 9]
-    inputs = [[values(peer + i, n) for i, n in enumerate(counts)] for peer in range(3)]
-    totals = [sum(tensors) for tensors in zip(*inputs, strict=True)]
-    gathered = [torch.empty(3 * count) for count in counts]
-    with dist._coalescing_manager():
-        for out, tensor in zip(gathered, inputs[rank], strict=True):
-            all_gather_single(out, tensor)
-    same(gathered, [torch.cat(tensors) for tensors in zip(*inputs, strict=True)])
-    scattered = [torch.empty(count) for count in counts]
-    with dist._coalescing_manager():
-        for out, tensor in zip(scattered, gathered, strict=True):
-            reduce_scatter_single(out, tensor)
-    same(scattered, [3 * tensor for tensor in inputs[rank]])
-    with dist._coalescing_manager():
-        for tensor in (xs := [tensor.clone() for tensor in inputs[rank]]):
-            dist.all_reduce(tensor)
-    same(xs, totals)
-
-
 @on_ranks(3)
 def test_sparse_all_reduce():
     rank = dist.get_rank()
@@ -357,44 +219,6 @@ def test_split_group():
         assert x.item() == 4
 
 
-@on_ranks(2)
-def test_work_completes_with_no_wait_and_futures_chain():
-    time.sleep(0.05 * dist.get_rank())
-    work = dist.all_reduce(x := torch.ones(1_000_000), async_op=True)
-    while not work.is_completed():
-        time.sleep(0.001)
-    assert x.eq(2).all()
-    assert work.result()[0] is x
-    assert dist.group.WORLD._get_sequence_number_for_group() == 1
-
-    def again(future):
-        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
-
-    time.sleep(0.05 * dist.get_rank())
-    assert (
-        dist.all_reduce(x, async_op=True)
-        .get_future()
-        .then(again)
-        .then(again)
-        .wait()[0]
-        .eq(16)
-        .all()
-    )
-
-
-@pytest.mark.not_forwarded("Gloo does not order callbacks")
-@on_ranks(2)
-def test_a_callback_that_is_attached_late_comes_after_the_calls_before_it():
-    time.sleep(0.2 * dist.get_rank())
-    a, b, c = torch.tensor([1]), torch.tensor([10]), torch.tensor([100])
-    first = dist.all_reduce(a, async_op=True).get_future()
-    second = dist.all_reduce(b, async_op=True)
-    time.sleep(0.05)
-    first.then(lambda _: dist.all_reduce(c)).wait()
-    second.wait()
-    assert (a.item(), b.item(), c.item()) == (2, 20, 200)
-
-
 @pytest.mark.not_forwarded("Gloo has its own threads")
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 @on_ranks(1)
@@ -437,24 +261,3 @@ def test_a_bad_argument_is_quoted_before_anything_is_sent():
             bad_call()
     dist.all_reduce(x)
     assert x.eq(2).all()
-
-
-@pytest.mark.not_forwarded("Gloo does not order its asynchronous calls")
-@on_ranks(3)
-def test_a_long_coalesced_list_and_calls_behind_a_late_rank():
-    rank = dist.get_rank()
-    tensors = [torch.full((i % 50,), float(rank + i)) for i in range(300)]
-    columns = torch.full((4, 2), float(rank))
-    if rank == 1:
-        time.sleep(0.2)
-    with dist.distributed_c10d._coalescing_manager(async_ops=True) as block:
-        for tensor in tensors[:200]:
-            dist.all_reduce(tensor)
-    # A strided tensor's result is unpacked when its call ends, and the next call reads that.
-    chained = [columns[:, 0], columns, columns[1]]
-    works = [dist.all_reduce(tensor, async_op=True) for tensor in (*tensors[200:], *chained)]
-    for work in (block, *works):
-        work.wait()
-    for i, tensor in enumerate(tensors):
-        assert tensor.eq(3 + 3 * i).all()
-    assert columns.tolist() == [[9, 3], [27, 9], [9, 3], [9, 3]]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import all_gather_single, on_ranks, reduce_scatter_single, run_ranks
-from test_calls import FLOATS, same, values
+from tensors import FLOATS, same, values
 from test_clients import is_shared
 
 import stretto

@@ -18,9 +18,7 @@ _UCC = ProcessGroup.BackendType.UCC
 @functools.cache
 def install() -> None:
     _report_as_gloo()
-    _keep_backends_apart()
-    _answer_for_bound_device()
-    _forward_device_tensors()
+    _adjust_registration()
     _releases.never_split_other_backends_from_ours()
 
 
@@ -35,60 +33,39 @@ def _report_as_gloo() -> None:
     ProcessGroup._get_backend_name = _get_backend_name  # type: ignore[method-assign]
 
 
-def _wants_type_ucc(backend: Any) -> bool:
-    return is_strettos(backend) or type(unwrapped(backend)).__name__ == "ProcessGroupUCC"
+def _adjust_registration() -> None:
+    original = ProcessGroup._register_backend
+
+    def _register_backend(
+        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
+    ) -> None:
+        if is_strettos(backend):
+            # For a GPU, PyTorch would register the CPU's backend again.
+            backend = _devices.make_forwarder(self, unwrapped(backend), device) or backend
+        original(self, device, _free_type(self, backend_type, backend), backend)
+        # A new group inherits the world's `device_id`, and PyTorch then asks for the group's
+        # backend on that device. So Stretto serves it, as Gloo does, unless another backend does.
+        bound = self.bound_device_id
+        if bound and is_strettos(backend) and torch.device(bound.type) not in self._device_types:
+            original(self, bound, _free_type(self, backend_type, backend), backend)
+
+    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
 
 
-def _keep_backends_apart() -> None:
-    """Gives the second backend of the type UCC in a group the type CUSTOM instead.
+def _free_type(group: ProcessGroup, backend_type: Any, backend: Any) -> Any:
+    """The type to register a backend under. It is CUSTOM for a group's second of the type UCC.
 
     A group keeps one backend of each type, and would silently drop the second, as in
     "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc".
     """
-    original = ProcessGroup._register_backend
-
-    def _register_backend(
-        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
-    ) -> None:
-        if is_strettos(backend):
-            backend_type = _releases.type_of_plugin(self, backend_type, _UCC)
-        if backend is not None and backend_type == _UCC:
-            others = map(self._get_backend, self._device_types)
-            if any(other is not backend and _wants_type_ucc(other) for other in others):
-                backend_type = ProcessGroup.BackendType.CUSTOM
-        original(self, device, backend_type, backend)
-
-    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
+    if is_strettos(backend):
+        backend_type = _releases.type_of_plugin(group, backend_type, _UCC)
+    if backend is not None and backend_type == _UCC:
+        others = map(group._get_backend, group._device_types)
+        if any(other is not backend and _wants_type_ucc(other) for other in others):
+            return ProcessGroup.BackendType.CUSTOM
+    return backend_type
 
 
-def _answer_for_bound_device() -> None:
-    """Registers Stretto for the group's bound device too, unless another backend serves that.
-
-    A new group inherits the world's `device_id`, and PyTorch then asks for the group's backend on
-    that device. Gloo is registered for it in the same way.
-    """
-    original = ProcessGroup._register_backend
-
-    def _register_backend(
-        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
-    ) -> None:
-        original(self, device, backend_type, backend)
-        bound = self.bound_device_id
-        if bound and is_strettos(backend) and torch.device(bound.type) not in self._device_types:
-            original(self, bound, backend_type, backend)
-
-    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
-
-
-def _forward_device_tensors() -> None:
-    """Registers a forwarder for the GPU, where PyTorch would register the CPU's backend again."""
-    original = ProcessGroup._register_backend
-
-    def _register_backend(
-        self: ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
-    ) -> None:
-        if is_strettos(backend):
-            backend = _devices.make_forwarder(self, unwrapped(backend), device) or backend
-        original(self, device, backend_type, backend)
-
-    ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
+def _wants_type_ucc(backend: Any) -> bool:
+    return is_strettos(backend) or type(unwrapped(backend)).__name__ == "ProcessGroupUCC"

@@ -142,6 +142,8 @@ class Measurement {
 void find_crossovers(ShmTransport& transport, std::span<const RankResources> ranks) {
   if (ranks.size() == 1) return;
   const bool allows_cross_memory = std::ranges::all_of(ranks, &RankResources::allows_cross_memory);
+  // One rank's earlier measurement serves all. If that could not try cross-memory attach, this
+  // group does without it too.
   Crossovers found;
   for (RankResources rank : ranks) {
     if (!found.are_measured) found = rank.crossovers.of_group(ranks.size());

@@ -114,6 +114,17 @@ class STRETTO_API BufferGuard {
   virtual void check() const = 0;
 };
 
+// For code that touches a call's buffers outside of the call's own steps. If one is gone, the call
+// must fail at its next step, and not here. Buffers without a guard count as intact.
+inline bool buffers_are_intact(const BufferGuard* guard) {
+  try {
+    if (guard != nullptr) guard->check();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 // One rank's view of a collective, a send or a receive. An input or output that this rank does not
 // have stays empty.
 struct Call {

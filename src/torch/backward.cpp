@@ -7,6 +7,8 @@
 #include <mutex>
 #include <utility>
 
+#include "torch/per_process.h"
+
 namespace stretto::adapter {
 namespace {
 
@@ -16,18 +18,10 @@ struct BegunWaits {
   std::vector<std::pair<pthread_t, std::weak_ptr<const WaitAtEndOfBackward>>> waits;
 };
 
-BegunWaits& begun_waits() {
-  static BegunWaits* waits = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&begun_waits()) BegunWaits; });
-    return new BegunWaits;
-  }();
-  return *waits;
-}
-
 void begin_wait(const std::shared_ptr<const WaitAtEndOfBackward>& wait) {
   wait->on_begin();
   if (!wait->is_unfinished()) return;
-  BegunWaits& begun = begun_waits();
+  auto& begun = per_process<BegunWaits>();
   const std::scoped_lock lock(begun.mutex);
   std::erase_if(begun.waits, [](const auto& entry) { return entry.second.expired(); });
   begun.waits.emplace_back(pthread_self(), wait);
@@ -54,8 +48,8 @@ void expect_wait_at_end_of_backward(WaitAtEndOfBackward wait) {
 }
 
 std::vector<pthread_t> threads_at_end_of_backward(detail::WaitingThreads::Calls calls) {
-  std::unique_lock lock(begun_waits().mutex);
-  const auto waits = begun_waits().waits;
+  std::unique_lock lock(per_process<BegunWaits>().mutex);
+  const auto waits = per_process<BegunWaits>().waits;
   lock.unlock();
   std::vector<pthread_t> threads;
   for (const auto& [thread, weak] : waits) {

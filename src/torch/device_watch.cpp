@@ -15,6 +15,7 @@
 #include "comm/process.h"
 #include "torch/device_streams.h"
 #include "torch/errors.h"
+#include "torch/per_process.h"
 #include "torch/watch.h"
 
 namespace stretto::adapter {
@@ -22,19 +23,10 @@ namespace {
 
 using detail::watch::Watcher;
 
-// It is never destroyed, and a forked child starts with an empty one.
 struct AllDeviceWatches {
   std::mutex mutex;
   std::vector<std::weak_ptr<DeviceWatch>> watches;
 };
-
-AllDeviceWatches& all_device_watches() {
-  static AllDeviceWatches* all = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&all_device_watches()) AllDeviceWatches; });
-    return new AllDeviceWatches;
-  }();
-  return *all;
-}
 
 // Work::wait does not block the host, so a program can reach its end while its peers still need
 // its device. The device may also hold a receive whose send never comes, hence the limit.
@@ -118,7 +110,7 @@ std::shared_ptr<DeviceWatch> DeviceWatch::make(const detail::Communicator& root)
   if (take_whether_failure_was_raised()) detail::allow_success();
   report_before_termination();
   const std::shared_ptr<DeviceWatch> watch(new DeviceWatch(root));
-  AllDeviceWatches& all = all_device_watches();
+  auto& all = per_process<AllDeviceWatches>();
   const std::scoped_lock lock(all.mutex);
   std::erase_if(all.watches, [](const auto& weak) { return weak.expired(); });
   all.watches.push_back(watch);
@@ -153,8 +145,8 @@ DeviceWatch::DeviceWatch(const detail::Communicator& root) : groups_(std::make_s
 }
 
 void DeviceWatch::finish_all(bool has_succeeded) {
-  std::unique_lock lock(all_device_watches().mutex);
-  const auto watches = all_device_watches().watches;
+  std::unique_lock lock(per_process<AllDeviceWatches>().mutex);
+  const auto watches = per_process<AllDeviceWatches>().watches;
   lock.unlock();
   for (const auto& weak : watches) {
     const auto watch = weak.lock();

@@ -10,6 +10,7 @@
 
 #include "base/numbers.h"
 #include "torch/backward.h"
+#include "torch/per_process.h"
 #include "torch/python_frames.h"
 #include "torch/sites.h"
 
@@ -29,14 +30,6 @@ struct ThreadNames {
   std::mutex mutex;
   std::map<unsigned long, std::string> names;
 };
-
-ThreadNames& thread_names() {
-  static ThreadNames* names = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&thread_names()) ThreadNames; });
-    return new ThreadNames;
-  }();
-  return *names;
-}
 
 std::string look_up_thread_name() {
   if (PyGILState_GetThisThreadState() == nullptr || Py_IsInitialized() == 0)
@@ -99,8 +92,8 @@ std::string_view bytes_of_text(PyObject* text) {
 class SiteCache {
  public:
   ~SiteCache() {
-    const std::scoped_lock lock(thread_names().mutex);
-    thread_names().names.erase(pthread_self());
+    const std::scoped_lock lock(per_process<ThreadNames>().mutex);
+    per_process<ThreadNames>().names.erase(pthread_self());
   }
 
   CallOrigin origin() {
@@ -188,8 +181,8 @@ class SiteCache {
     if (pthread_self() == main_thread_id()) return "";
     if (name_.empty()) {
       name_ = look_up_thread_name();
-      const std::scoped_lock lock(thread_names().mutex);
-      thread_names().names[pthread_self()] = name_;
+      const std::scoped_lock lock(per_process<ThreadNames>().mutex);
+      per_process<ThreadNames>().names[pthread_self()] = name_;
     }
     return name_;
   }
@@ -227,9 +220,9 @@ unsigned long main_thread_id() { return python_main_thread.load(std::memory_orde
 void set_main_thread_id(unsigned long id) { python_main_thread.store(id); }
 
 std::string name_of_calling_thread(unsigned long id) {
-  const std::scoped_lock lock(thread_names().mutex);
-  const auto found = thread_names().names.find(id);
-  return found != thread_names().names.end() ? found->second : "";
+  const std::scoped_lock lock(per_process<ThreadNames>().mutex);
+  const auto found = per_process<ThreadNames>().names.find(id);
+  return found != per_process<ThreadNames>().names.end() ? found->second : "";
 }
 
 }  // namespace stretto::adapter

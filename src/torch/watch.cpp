@@ -1,8 +1,6 @@
 // The life of the process's watcher.
 #include "torch/watch.h"
 
-#include <pthread.h>
-
 #include <cstdlib>
 #include <exception>
 #include <mutex>
@@ -11,6 +9,7 @@
 #include <utility>
 
 #include "torch/device_watch.h"
+#include "torch/per_process.h"
 #include "torch/python_connect.h"
 #include "torch/store.h"
 #include "watch/watcher.h"
@@ -25,7 +24,6 @@ struct Watch {
   std::shared_ptr<CallEnds> ends;
 };
 
-// It is never destroyed, and a forked child starts without one.
 struct CurrentWatch {
   Watch get() {
     const std::scoped_lock lock(mutex);
@@ -39,14 +37,6 @@ struct CurrentWatch {
   std::mutex mutex;
   Watch watch;
 };
-
-CurrentWatch& current_watch() {
-  static CurrentWatch* watch = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&current_watch()) CurrentWatch; });
-    return new CurrentWatch;
-  }();
-  return *watch;
-}
 
 class CancellableStore final : public TorchStore {
  public:
@@ -108,11 +98,11 @@ void start_watching(WatchedWorld world) {
   options.on_tick = [ends] { ends->poll(); };
   const auto watcher = std::make_shared<Watcher>(std::move(options));
   ends->set_log(watcher->log());
-  current_watch().exchange({watcher, ends});
+  per_process<CurrentWatch>().exchange({watcher, ends});
 }
 
 void stop_watching() {
-  const Watch watch = current_watch().exchange({});
+  const Watch watch = per_process<CurrentWatch>().exchange({});
   if (!watch.watcher) return;
   watch.watcher->leave();
   watch.ends->drop_works();
@@ -120,16 +110,17 @@ void stop_watching() {
 
 void finish_watching_before_exit(bool has_succeeded) {
   DeviceWatch::finish_all(has_succeeded);
-  if (const auto watcher = current_watch().get().watcher) watcher->leave();
+  if (const auto watcher = per_process<CurrentWatch>().get().watcher) watcher->leave();
 }
 
 void watch_group(c10d::ProcessGroup& group, const std::string& id,
                  const std::vector<WatchedBackend>& backends) {
-  if (const auto ends = current_watch().get().ends) add_watch_hooks(group, id, backends, ends);
+  if (const auto ends = per_process<CurrentWatch>().get().ends)
+    add_watch_hooks(group, id, backends, ends);
 }
 
 WatchedWait::WatchedWait(const c10d::Work* work, bool has_limit) : has_limit_(has_limit) {
-  CurrentWatch& current = current_watch();
+  auto& current = per_process<CurrentWatch>();
   std::unique_lock lock(current.mutex);
   if (!current.watch.watcher) return;
   log_ = current.watch.watcher->log();

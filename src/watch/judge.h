@@ -51,12 +51,12 @@ class Judge {
 
   // Returns the cycle, if there is one.
   Cycle report_deadlock(const Standstill& standstill);
-  std::vector<int> lost_in(const OpenCall& call) const;
+  std::vector<int> lost_ranks_needed_by(const OpenCall& call) const;
   Report loss_report(std::string subject, const Awaiting& awaiting, const std::vector<int>& lost,
                      SitesByRank sites) const;
   bool report_loss(const Calls& calls);
   void report_deaths();
-  bool report_absence(const Calls& calls);
+  bool report_absence_if_due(const Calls& calls);
   void report_unfinished_calls(const Standstill& standstill);
   Awaiting awaiting_in(const OpenCall& call);
 

@@ -60,7 +60,7 @@ Awaiting Judge::awaiting_in(const OpenCall& call) {
 }
 
 // The ranks that are gone, and without which the call cannot finish.
-std::vector<int> Judge::lost_in(const OpenCall& call) const {
+std::vector<int> Judge::lost_ranks_needed_by(const OpenCall& call) const {
   std::vector<int> lost;
   const bool stands_still =
       call.view.age >= kLossTime && progress_.at(call.rank).since_last_end >= kLossTime;
@@ -96,7 +96,7 @@ Report Judge::loss_report(std::string subject, const Awaiting& awaiting,
 
 bool Judge::report_loss(const Calls& calls) {
   for (const OpenCall* call : calls) {
-    const std::vector<int> lost = lost_in(*call);
+    const std::vector<int> lost = lost_ranks_needed_by(*call);
     if (lost.empty()) continue;
     const bool is_trusted = trust_in(call->view.channel, *call->channel, progress_) == Trust::kFull;
     // All losses share one subject, since the later ones follow from the first.
@@ -135,7 +135,7 @@ void Judge::report_deaths() {
 }
 
 // Returns whether it has made a report, which takes a while.
-bool Judge::report_absence(const Calls& calls) {
+bool Judge::report_absence_if_due(const Calls& calls) {
   const OpenCall& call =
       **std::ranges::max_element(calls, {}, [](auto* each) { return each->view.age; });
   const Duration timeout =
@@ -229,7 +229,7 @@ void Judge::report_unfinished_calls(const Standstill& standstill) {
     });
   }
   for (const Calls& calls : in_order) {
-    if (report_absence(calls)) return;
+    if (report_absence_if_due(calls)) return;
   }
 }
 

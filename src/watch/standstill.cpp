@@ -166,8 +166,8 @@ ThreadState Standstill::state_of(int rank, bool on_stream) const {
 }
 
 // Whether that rank has had the call for this long, behind one of its first calls.
-bool Standstill::is_held_up_on(int rank, const OpenCall& call, Duration least_time,
-                               ThreadState least_state) const {
+bool Standstill::is_stuck_behind_earlier_call(int rank, const OpenCall& call, Duration least_time,
+                                              ThreadState least_state) const {
   const auto calls = open_.find(rank);
   if (!call.channel->is_stream_ordered || calls == open_.end()) return false;
   const auto theirs = std::ranges::find(calls->second, id_of(call), id_of);
@@ -197,18 +197,19 @@ WaitGraph Standstill::waits(Duration least_time, ThreadState least_state) const 
     }
   }
   WaitGraph graph;
-  std::map<CallId, std::vector<int>> held_up_on;
+  std::map<CallId, std::vector<int>> late_ranks_by_call;
   for (const auto& [rank, calls] : open_) {
     const std::vector<const OpenCall*> first = first_calls_of(rank);
     const auto is_recent = [&](const OpenCall* call) { return call->view.age < least_time; };
     if (progress_.at(rank).since_last_end < least_time || std::ranges::any_of(first, is_recent))
       continue;
     for (const OpenCall* call : first) {
-      const auto [late, is_new] = held_up_on.try_emplace(id_of(*call));
+      const auto [late, is_new] = late_ranks_by_call.try_emplace(id_of(*call));
       if (is_new && call->absent.empty()) {
         std::ranges::copy_if(
-            call->channel->ranks, std::back_inserter(late->second),
-            [&](int member) { return is_held_up_on(member, *call, least_time, least_state); });
+            call->channel->ranks, std::back_inserter(late->second), [&](int member) {
+              return is_stuck_behind_earlier_call(member, *call, least_time, least_state);
+            });
       }
       BlockedCall blocked = {.rank = rank, .site = call->site};
       blocked.awaited_ranks = call->absent.empty() ? late->second : call->absent;

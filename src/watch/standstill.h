@@ -47,8 +47,8 @@ class Standstill {
   void drop_unobserved_that_have_run();
   std::vector<const OpenCall*> first_calls_of(int rank) const;
   ThreadState state_of(int rank, bool on_stream) const;
-  bool is_held_up_on(int rank, const OpenCall& call, Duration least_time,
-                     ThreadState least_state) const;
+  bool is_stuck_behind_earlier_call(int rank, const OpenCall& call, Duration least_time,
+                                    ThreadState least_state) const;
 
   const ProgressByRank& progress_;
   const std::map<int, CallList>& lists_;

@@ -71,16 +71,6 @@ class Offer {
   std::size_t end_;
 };
 
-// A call whose buffer is gone must fail in its own turn, and not in an earlier call's.
-bool has_its_buffers(const Call& call) {
-  try {
-    call.check_buffers();
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 void offer_piggyback(Channel& channel, const Call& first, const CallSequence& calls,
@@ -93,7 +83,8 @@ void offer_piggyback(Channel& channel, const Call& first, const CallSequence& ca
     std::size_t tasks = 0;
     const auto add = [&](const CallSequence& next) {
       return tasks++ < state.task_limit && next.only_lists_calls() && !next.upcoming().empty() &&
-             has_its_buffers(next.upcoming().front()) && offer.add(next.upcoming(), next.site);
+             buffers_are_intact(next.upcoming().front().guard) &&
+             offer.add(next.upcoming(), next.site);
     };
     channel.transport().runtime().scheduler().visit_queued_behind(machine, add);
   }

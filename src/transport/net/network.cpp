@@ -16,15 +16,6 @@ namespace {
 // How long the transfers of a failed call may go on before their peers are disconnected.
 constexpr Duration kReclaimGrace = std::chrono::seconds(2);
 
-bool is_intact(const BufferGuard* guard) {
-  try {
-    if (guard != nullptr) guard->check();
-    return true;
-  } catch (const Error&) {
-    return false;  // The call will raise this at its next step.
-  }
-}
-
 }  // namespace
 
 Network::Network(Doorbell& bell, std::unique_ptr<NetEngine> engine, int address, int size)
@@ -131,7 +122,7 @@ NetEngine::Listener::Destination Network::on_header(const NetHeader& header) {
   const std::scoped_lock lock(posted_mutex_);
   const auto posted = posted_.find({header.key, message.from});
   if (posted != posted_.end() && header.offset + header.bytes <= posted->second.bytes.size() &&
-      is_intact(posted->second.guard)) {
+      buffers_are_intact(posted->second.guard)) {
     message.buffer =
         NetBuffer::borrowing(posted->second.bytes.data() + header.offset, header.bytes);
     lender = posted->second.transfers;

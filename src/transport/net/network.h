@@ -188,6 +188,8 @@ class Network final : public ExitHook, public RemoteProcesses, private NetEngine
   // The nearest rank on that side that is still there, which may be this one.
   int neighbour(Side side) const;
 
+  // Returns the ranks that it has sent the message to.
+  std::vector<int> send_to_connected(const MatchKey& key, const NetBuffer& message);
   std::optional<Pong> await_pong(int from, std::uint64_t sequence, Clock::time_point deadline);
   void ping_connected(Farewell farewell, Clock::time_point deadline);
   void say_farewell(Farewell farewell) noexcept;

@@ -92,6 +92,13 @@ void Network::tell_neighbours(const MatchKey& key, const NetBuffer& news) {
   }
 }
 
+std::vector<int> Network::send_to_connected(const MatchKey& key, const NetBuffer& message) {
+  std::vector<int> connected = iota(peers_.size());
+  std::erase_if(connected, [&](int to) { return to == address_ || !has_connected_to(to); });
+  for (const int to : connected) send(to, key, message);
+  return connected;
+}
+
 void Network::spread_exit(int address, Farewell farewell) {
   // With a connection to every rank, each one sees an exit for itself.
   if (address == address_ || !traits_.connects_lazily) return;
@@ -137,9 +144,7 @@ void Network::spread_own_exception() {
   const NetBuffer exception(text.data(), text.size());
   if (text.empty() || engine_->stopped() || !pass_on_exception(address_, exception)) return;
   const MatchKey key = {0, MatchKey::kExceptionNews, static_cast<std::uint64_t>(address_)};
-  for (int to = 0; to < std::ssize(peers_); ++to) {
-    if (to != address_ && has_connected_to(to)) send(to, key, exception);
-  }
+  send_to_connected(key, exception);
 }
 
 std::string Network::exception_of(int address) {
@@ -214,10 +219,9 @@ Duration Network::clock_offset(int peer) {
 
 void Network::ping_connected(Farewell farewell, Clock::time_point deadline) {
   const std::uint64_t sequence = ++pings_;
-  std::vector<int> connected = iota(peers_.size());
-  std::erase_if(connected, [&](int to) { return to == address_ || !has_connected_to(to); });
-  for (const int to : connected) send(to, {0, MatchKey::kPing, sequence}, NetBuffer::of(farewell));
-  for (const int from : connected) await_pong(from, sequence, deadline);
+  const MatchKey key = {0, MatchKey::kPing, sequence};
+  for (const int peer : send_to_connected(key, NetBuffer::of(farewell)))
+    await_pong(peer, sequence, deadline);
 }
 
 // Closing a socket that has unread bytes may destroy what is still on its way to the peer. So this
@@ -234,9 +238,7 @@ void Network::say_farewell(Farewell farewell) noexcept try {
     peers_[address_].news.store(farewell);
   }
   const MatchKey key = {0, MatchKey::kExitNews, static_cast<std::uint64_t>(address_)};
-  for (int to = 0; to < std::ssize(peers_); ++to) {
-    if (to != address_ && has_connected_to(to)) send(to, key, NetBuffer::of(farewell));
-  }
+  send_to_connected(key, NetBuffer::of(farewell));
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peers will see a death.
 }
 

@@ -91,6 +91,13 @@ def test_a_log_reads_the_same_however_it_was_saved(diagnose, encode):
     assert 'waited in group "default_pg", call 731' in found["findings"][0]["text"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_compressed_log_that_ends_early_is_noted(diagnose, encoding):
+    found = diagnose(timeouts([0, 1, 3]), lambda text: gzip.compress(text.encode(encoding))[:-4])
+    assert found["suspects"] == [2]
+    assert any("ends early" in note for note in found["notes"])
+
+
 def test_the_files_of_several_hosts_make_one_job(tmp_path):
     (tmp_path / "a.log").write_text(timeouts([0, 1, 2]))
     (tmp_path / "b.log").write_text("[rank3]: loading the next shard\n")

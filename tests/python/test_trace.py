@@ -86,7 +86,7 @@ def timeline_of(path, tmp_path):
     text = (tmp_path / "page.html").read_text().split('id="data">')[1].split("</script>")[0]
     timeline = json.loads(text)["timeline"]
     return [
-        [tuple(timeline["texts"][i] for i in bar[6:8]) for bar in rank["bars"]]
+        [tuple(timeline["texts"][i] for i in bar[5:7]) for bar in rank["bars"]]
         for rank in timeline["ranks"]
     ]
 
@@ -154,6 +154,28 @@ def test_a_replay_notices_a_wrong_result(record):
     done = run(sys.executable, "-c", broken, "replay", record(2, every_call))
     assert done.returncode == 1
     assert "rank 1 failed on stretto: call 3, reduce, gave a wrong result" in done.stderr
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+def test_a_replay_notices_one_element_from_the_wrong_rank(record, earlier_calls):
+    def body(rank, size):
+        for _ in range(earlier_calls):
+            dist.barrier()
+        dist.broadcast(torch.ones(1), 0)
+
+    broken = "import sys, torch.distributed as d, stretto._cli as c; real = d.broadcast\n"
+    broken += "d.broadcast = lambda x, group_src, **k: real(x, group_src=1, **k)\n"
+    done = run(sys.executable, "-c", broken + "sys.exit(c.main())", "replay", record(2, body))
+    assert "broadcast, gave a wrong result" in done.stderr
+
+
+def test_the_ranks_of_a_replay_end_when_the_command_is_killed(record):
+    killing = "import os, torch.distributed as d, stretto._cli as c; command = os.getpid()\n"
+    killing += "d.barrier = lambda **k: os.kill(command, 9) if d.get_rank() == 0 else None\n"
+    path = record(2, lambda rank, size: dist.barrier())
+    # `run` returns only once the ranks have closed their standard error too.
+    done = run(sys.executable, "-c", killing + "c.main()", "replay", path)
+    assert (done.returncode, done.stderr) == (-signal.SIGKILL, "")
 
 
 def test_pipelines_and_embeddings_label_their_calls_and_replay(record, tmp_path):

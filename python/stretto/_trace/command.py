@@ -155,6 +155,7 @@ def _write(outputs: dict[Path, Any], source: Path) -> None:
 
     inputs = {path.resolve() for path in files.paths_under(source)}
     for path in outputs:
+        # No trace is a page, so an earlier report in the trace's folder may be replaced.
         if path.resolve() in inputs and path.suffix != ".html":
             raise WrongCallError(
                 f"{path} is among the files that were read; choose another --output"

@@ -94,17 +94,21 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
     def child(rank: int, parent: Any) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         torch.set_num_threads(1)
+        # With its copies of the parent's ends closed, a rank notices if the parent is killed.
+        for pipe in pipes:
+            pipe.close()
+        with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
+            parent.send(result_or_failure(rank, parent))
+            parent.recv()
+
+    def result_or_failure(rank: int, parent: Any) -> dict[str, Any] | str:
         try:
             dist.init_process_group(
                 backend, f"file://{folder}/store", rank=rank, world_size=plan.size
             )
-            parent.send(_replay_rank(plan, channels, backend, paced, parent))
-            parent.recv()
-        except KeyboardInterrupt:
-            pass
+            return _replay_rank(plan, channels, backend, paced, parent)
         except Exception as error:
-            parent.send(f"rank {rank} failed on {backend}: {error}")
-            parent.recv()
+            return f"rank {rank} failed on {backend}: {error}"
 
     def gather_and_release() -> list[Any]:
         """Waits for a message from every rank, and then tells all ranks when to go on."""
@@ -128,11 +132,11 @@ def _run(plan: _core.Replay, channels: Channels, backend: str, paced: bool) -> l
         processes = []
         for rank in range(plan.size):
             ours, theirs = fork.Pipe()
+            pipes.append(ours)
             processes.append(fork.Process(target=child, args=(rank, theirs)))
             processes[-1].start()
             stack.callback(processes[-1].kill)
             theirs.close()
-            pipes.append(ours)
         # The ranks synchronise before and after each section.
         for half in range(2 * plan.sections):
             gather_and_release()

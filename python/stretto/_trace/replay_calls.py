@@ -69,12 +69,14 @@ class ReplayCall:
         self._start, self._work = self._function(), None
 
     def _pattern(self, sender: int, receiver: int) -> Tensor:
-        offset = self.replay_op.match_id + 3 * sender
+        offset = self.replay_op.match_id + sender
         if self._input_is_per_peer:
             offset += 5 * receiver
         values = (torch.arange(_PERIOD) + offset) % _PERIOD
         # The values are small, so that a reduction over many ranks stays within any dtype.
-        return values.clamp(max=1) if self.replay_op.reduction == "product" else values % 3
+        if self.replay_op.reduction == "product":
+            return values.clamp(max=1)
+        return (values + values // (_PERIOD - 1)) % 3  # No two neighbours are equal.
 
     def _tiled(self, pattern: Tensor, count: int) -> Tensor:
         pattern = pattern.to(self._device, self._dtype)

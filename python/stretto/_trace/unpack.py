@@ -83,12 +83,12 @@ def add(trace: _core.Trace, file: File) -> bool:
         max_bytes = (
             MAX_BYTES if start == b"STRETTO\n" else max(RATIO_CHECK_BYTES, MAX_RATIO * file.size)
         )
-        read = _Reader(stream, min(max_bytes, MAX_BYTES))
+        read = read_utf8 = _Reader(stream, min(max_bytes, MAX_BYTES))
         # The readers stream UTF-8, so UTF-16 is converted first.
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             whole = read(0, MAX_UTF16_BYTES + 1)
             if len(whole) > MAX_UTF16_BYTES:
                 raise ValueError(f"text in UTF-16 may have {MAX_UTF16_BYTES >> 20} MiB")
-            read = _Reader(io.BytesIO(_text.decode(whole).encode()), MAX_BYTES)
-        trace.add(os.fsencode(file.name), read, running)
+            read_utf8 = _Reader(io.BytesIO(_text.decode(whole).encode()), MAX_BYTES)
+        trace.add(os.fsencode(file.name), read_utf8, running)
         return not read.is_damaged

@@ -42,21 +42,22 @@ def _adjust_registration() -> None:
         if is_strettos(backend):
             # For a GPU, PyTorch would register the CPU's backend again.
             backend = _devices.make_forwarder(self, unwrapped(backend), device) or backend
-        original(self, device, _free_type(self, backend_type, backend), backend)
+        original(self, device, _choose_type(self, backend_type, backend), backend)
         # A new group inherits the world's `device_id`, and PyTorch then asks for the group's
         # backend on that device. So Stretto serves it, as Gloo does, unless another backend does.
         bound = self.bound_device_id
         if bound and is_strettos(backend) and torch.device(bound.type) not in self._device_types:
-            original(self, bound, _free_type(self, backend_type, backend), backend)
+            original(self, bound, _choose_type(self, backend_type, backend), backend)
 
     ProcessGroup._register_backend = _register_backend  # type: ignore[method-assign]
 
 
-def _free_type(group: ProcessGroup, backend_type: Any, backend: Any) -> Any:
+def _choose_type(group: ProcessGroup, backend_type: Any, backend: Any) -> Any:
     """The type to register a backend under. It is CUSTOM for a group's second of the type UCC.
 
     A group keeps one backend of each type, and would silently drop the second, as in
-    "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc".
+    "cpu:gloo,cuda:stretto" or "cpu:stretto,cuda:ucc". On older releases of PyTorch this also sets
+    the group's default backend; see `type_of_plugin`.
     """
     if is_strettos(backend):
         backend_type = _releases.type_of_plugin(group, backend_type, _UCC)

@@ -66,6 +66,8 @@ def gathered_by_rank(value: Any, groups: Iterable[dist.ProcessGroup]) -> dict[in
     return values
 
 
-def first_report(report: Any, group: dist.ProcessGroup) -> Any:
-    """Gathers the ranks' reports, and returns the first that is not empty, or None."""
-    return next(filter(None, gathered(report, group)), None)
+def first_report(report: Any, *groups: dist.ProcessGroup) -> Any:
+    """The first report that is not empty, or None, in the mesh whose dimensions are the groups."""
+    for group in groups:
+        report = next(filter(None, gathered(report, group)), None)
+    return report

@@ -114,6 +114,8 @@ void bind_pipeline(py::module_ module) {
          std::optional<double> memory, bool step_barrier) {
         return build(kind, {ranks, microbatches, stages_per_rank, costs, memory, step_barrier});
       },
+      py::arg("kind"), py::arg("ranks"), py::arg("microbatches"), py::arg("stages_per_rank"),
+      py::arg("costs"), py::arg("memory"), py::arg("step_barrier"),
       py::call_guard<py::gil_scoped_release>());
 
   module.def("balance_stages", &balance_stages);

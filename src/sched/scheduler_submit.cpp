@@ -63,13 +63,13 @@ Progress Scheduler::hand_over(Task& task) {
 // since a hand-over adds little to a longer call. It ends the driving that the caller has begun.
 void Scheduler::drive_while_it_moves(const Task& task) {
   View view;
-  const Clock::time_point start = Clock::now();
-  for (Clock::time_point moved_at = start; !task.done(); cpu_relax()) {
+  const Clock::time_point began = Clock::now();
+  for (Clock::time_point moved_at = began; !task.done(); cpu_relax()) {
     const std::uint64_t moves = view.moves;
     pass(view, kNobody);
     const Clock::time_point now = Clock::now();
     if (view.moves != moves) moved_at = now;
-    if (now - moved_at > WaitPredictor::kHandOver || now - start > kLongestEagerRun) break;
+    if (now - moved_at > WaitPredictor::kHandOver || now - began > kLongestEagerRun) break;
   }
   end_driving(view);
 }

@@ -1,8 +1,9 @@
 #pragma once
 
 // `stretto doctor` on a trace. It works in four steps. faults.h finds the calls that are mismatched
-// or stuck. stuck_calls.h links those into a graph of who waits for whom. causes.h follows that
-// graph to the suspects, which are the ranks at fault. findings.h puts the evidence into words.
+// or stuck. stuck_call_graph.h links those into a graph of who waits for whom. causes.h follows
+// that graph to the suspects, which are the ranks at fault. findings.h puts the evidence into
+// words.
 
 #include <cstdint>
 #include <optional>

@@ -141,6 +141,8 @@ def test_a_cache_gives_the_logits_of_the_whole_sequence(kind):
                 assert_close(output.logits[kept], expected[:, start:stop][kept])
     with pytest.raises(ValueError, match="rank 1 was given the keyword cache, but rank 0 was not"):
         pipe.evaluate(ids, cache=cache if dist.get_rank() == 1 else None)
+    with pytest.raises(ValueError, match="takes only a DynamicCache"):
+        pipe.evaluate(ids, cache=transformers.EncoderDecoderCache(cache, cache))
     with pytest.raises(ValueError, match="step takes no cache"):
         pipe.step(ids, ids, cache=cache)
 
@@ -171,8 +173,10 @@ def test_a_sequential_keeps_its_names_and_its_tied_weight():
         )
         assert_close(pipe.step(x, x), loss.detach())
         assert_same_gradients(pipe, reference)
-    with pytest.raises(ValueError, match="were given different labels"):
-        pipe.step(x, x.roll(dist.get_rank()))
+    labels = torch.tensor([[1, 0, 0, 1], [0, 1, 1, 0]])[dist.get_rank()]
+    for target in (labels, (x[:4], {"classes": labels})):
+        with pytest.raises(ValueError, match="were given different labels"):
+            pipe.step(x[:4], target)
 
 
 class Residual(nn.Sequential):

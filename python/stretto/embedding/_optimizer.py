@@ -45,11 +45,13 @@ class TableOptimizer(torch.optim.Optimizer):
         defaults = rule._settings()
         if not isinstance(rule, Adam):
             defaults = {"lr": rule.lr}
+        self._takes_groups = True  # The base class adds them with add_param_group.
         super().__init__(groups, defaults)
+        self._takes_groups = False
         self._tables = [table for table, _ in tables]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_tables"):
+        if not self._takes_groups:
             raise TypeError("the tables' optimizer takes no other parameters")
         super().add_param_group(param_group)
 
@@ -65,7 +67,8 @@ class TableOptimizer(torch.optim.Optimizer):
                         f"the tables' param_groups have {name!r}, but {type(self._rule).__name__} "
                         f"has only {', '.join(defaults)}"
                     )
-                # A scheduler's rounding can take a rate just below zero.
+                # As in PyTorch's groups, a rate may be negative: a scheduler's rounding can take it
+                # just below zero.
                 check_setting(name, abs(value) if name == "lr" else value, "the tables' ")
             known: dict[str, Any] = {"eps": 0, "betas": (0, 0)} | defaults | given
             numbers = known["lr"], known["weight_decay"], known["eps"], *known["betas"]

@@ -60,6 +60,7 @@ class prefetch(Generic[T]):
         self._staleness = staleness
         self._empty = empty
         self._training = torch.is_grad_enabled()
+        # The modules refer to a prefetched batch only weakly, so this is what keeps it alive.
         self._current: _FetchedBatch | None = None
         self._next: _FetchedBatch | None = None
         self._ended = False

@@ -21,7 +21,7 @@ from ._rules import SGD, Adam, RowwiseAdagrad, Rule
 from ._sharded import Box, Sharded
 from ._tables import Table
 
-_modules_made = itertools.count(1)
+_modules_made = 0
 
 
 class ShardedTables(nn.Module):
@@ -77,24 +77,23 @@ class ShardedTables(nn.Module):
         if isinstance(rule, Rule) and all(isinstance(table, Table) for table in tables):
             described = [(*table._native(), table.pooling, table.lr) for table in tables]
             described += [(rule,), (f"{update=}",)]
-        configs = gathered((described, next(_modules_made), torch.initial_seed()), self._group)
-        for rank, (other, *_) in zip(
-            dist.get_process_group_ranks(self._group), configs, strict=True
-        ):
+        own_config = described, _modules_made, torch.initial_seed()
+        descriptions, counts, seeds = zip(*gathered(own_config, self._group), strict=True)
+        ranks = dist.get_process_group_ranks(self._group)
+        for rank, other in zip(ranks, descriptions, strict=True):
             if other is None:
                 raise TypeError(
                     f"rank {rank}: the optimizer must be embedding.SGD(...), Adagrad(...), "
                     "RowwiseAdagrad(...) or Adam(...), and ShardedBags takes a list of "
                     "embedding.Table"
                 )
-            for first, own in itertools.zip_longest(configs[0][0], other):
+            for first, own in itertools.zip_longest(descriptions[0], other):
                 if first != own:
                     raise ValueError(f"rank {rank} has {own} where the first rank has {first}")
         if update not in ("backward", "step"):
             raise ValueError(f'update is "backward" or "step", not {update!r}')
-        number = max(config[1] for config in configs)
-        _modules_made = itertools.count(number + 1)
-        return number, configs[0][2]
+        _modules_made = max(counts) + 1
+        return _modules_made, seeds[0]
 
     def _make_tables(
         self, tables: Sequence[Table], rule: Rule, plan: _core.ShardingPlan, seed: int

@@ -19,8 +19,11 @@ class SplitCache:
     """
 
     def __init__(self, cache: Any, layer_count: int) -> None:
-        kinds = {type(layer).__name__ for layer in cache.layers}
-        if type(cache).__name__ != "DynamicCache" or cache.offloading or kinds - {*_GROWING_LAYERS}:
+        if (
+            type(cache).__name__ != "DynamicCache"
+            or cache.offloading
+            or any(type(layer).__name__ not in _GROWING_LAYERS for layer in cache.layers)
+        ):
             raise ValueError(
                 "a pipeline takes only a DynamicCache of attention layers, with no offloading"
             )

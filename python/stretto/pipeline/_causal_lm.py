@@ -89,7 +89,8 @@ class LanguageModelStage(nn.Module):
             hidden, self._received = self._received, None
         length = self._structure.result_length
         if index in self._layers:
-            result = layer(hidden, *others[0], **others[1])
+            arguments, keywords = others
+            result = layer(hidden, *arguments, **keywords)
         else:
             result = (hidden, *[None] * (length - 1)) if length > 0 else hidden
         if not self._is_last and index == max(self._layers.stop - 1, 0):

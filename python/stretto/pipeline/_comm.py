@@ -107,6 +107,8 @@ class StageComm:
         return time_ping_pong(self._channel, sender, receiver, frame)
 
     def max_over_ranks(self, numbers: list[int]) -> list[int]:
+        """To learn whether all ranks have the same x, pass both x and -x. That gives the highest x
+        and the negated lowest in one all-reduce."""
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX

@@ -122,7 +122,9 @@ def _build(arguments: argparse.Namespace) -> int:
     size = (arguments.ranks, arguments.microbatches, arguments.stages_per_rank)
     try:
         costs = _costs_in(arguments)
-        schedule = _core.build_schedule(arguments.kind, *size, costs, arguments.memory, False)
+        schedule = _core.build_schedule(
+            arguments.kind, *size, costs, arguments.memory, step_barrier=False
+        )
         csv = Schedule._of(schedule).csv(transfers=arguments.transfers, pytorch=arguments.pytorch)
     except ValueError as error:
         raise WrongCallError(error) from None

@@ -21,8 +21,7 @@ def _raising_on_all(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
         yield
     except Exception as error:
         report = f"rank {dist.get_rank()} could not save: {type(error).__name__}: {error}"
-    for group in groups:
-        report = first_report(report, group)
+    report = first_report(report, *groups)
     if report is not None:
         raise OSError(report)
 

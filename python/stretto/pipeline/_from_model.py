@@ -76,7 +76,9 @@ class ModelPipeline(Pipeline):
         meta_model = meta_copy(model) if isinstance(cut, _cut.LanguageModelCut) else None
         # The model itself is not kept, so that its other modules can be freed. Pipeline's
         # constructor calls _register, which takes these.
-        self._children = named_children(model, modules, [] if resharding.is_needed else ties)
+        self._children_to_register = named_children(
+            model, modules, [] if resharding.is_needed else ties
+        )
         tied = tied_in_stages(cut, ties, modules, stages, group)
         super().__init__(
             stages,
@@ -98,7 +100,7 @@ class ModelPipeline(Pipeline):
             own_loss.last_stage = stages.get(schedule._native.stages - 1)  # type: ignore[assignment]
 
     def _register(self, stages: Mapping[int, nn.Module]) -> None:
-        for name, child in vars(self).pop("_children").items():
+        for name, child in vars(self).pop("_children_to_register").items():
             if hasattr(self, name):
                 raise ValueError(f"the model's child {name!r} has the name of a part of Pipeline")
             self.add_module(name, child)
@@ -115,14 +117,14 @@ class ModelPipeline(Pipeline):
         if self._meta_model is None:
             batch = super()._agreed_batch(method, x, target, keywords)
             # The ranks' inputs may well differ, since each may augment them at random.
-            check_same_on_all_ranks(batch, {"labels": [target]}, self._comms[False])
+            check_same_on_all_ranks(batch, {"labels": [target]}, self._evaluation_comm)
             return batch
         x = keywords.pop("input_ids", None) if x is None else x
         target = keywords.pop("labels", None) if target is None else target
         batch = super()._agreed_batch(method, x, target, keywords)
         others = [batch.keywords[name] for name in sorted(batch.keywords)]
         arguments = {"input_ids": [x], "labels": [target], "masks or other keywords": others}
-        check_same_on_all_ranks(batch, arguments, self._comms[False])
+        check_same_on_all_ranks(batch, arguments, self._evaluation_comm)
         try:
             _check_tokens(x, target if self._own_loss is not None else None)
             batch.keywords = self._model_keywords(batch, self._meta_model.config)
@@ -172,7 +174,7 @@ class ModelPipeline(Pipeline):
         """Runs the extra forward pass that a mixture of experts needs; see ModelLoss."""
         # All ranks, and all replicas, must make the extra pass or none of them.
         wants = batch.has_target and bool(batch.keywords.get("output_router_logits"))
-        counts = self._comms[False].max_over_ranks([wants, not wants])
+        counts = self._evaluation_comm.max_over_ranks([wants, not wants])
         some_do, some_do_not = self._any_stage().sum_over_replicas([*counts])
         if not some_do:
             return batch
@@ -180,7 +182,8 @@ class ModelPipeline(Pipeline):
             mistake = ValueError("the ranks differ in output_router_logits, or in having labels")
             return dataclasses.replace(batch, error=batch.error or mistake)
         if not batch.is_split:
-            batch = dataclasses.replace(batch, error=ValueError("with a cache, pass no labels"))
+            mistake = ValueError("with a cache, pass no labels")
+            batch = dataclasses.replace(batch, error=batch.error or mistake)
         loss.reset(collects=True)
         # The second pass must draw the same dropout, or it would route differently.
         with torch.no_grad(), same_random_numbers_after(self._device):

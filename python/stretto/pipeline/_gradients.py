@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._autograd import graph_of
 from ._stage import Stage, WaitForReduction
 from ._tied import TiedWeight
 
@@ -107,12 +108,8 @@ class Gradients:
         """
         if number in self._has_untracked_leaves:
             return
-        seen, unvisited = set(), [getattr(output, "grad_fn", None) for output in outputs]
-        while unvisited:
-            if (node := unvisited.pop()) is not None and node not in seen:
-                seen.add(node)
-                unvisited += [following for following, _ in node.next_functions]
-        leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}
+        computed = [output for output in outputs if getattr(output, "grad_fn", None) is not None]
+        leaves = {item for item in graph_of(computed) if isinstance(item, Tensor)}
         if self._stages[number].makes_own_leaves:
             leaves = {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
         self._has_untracked_leaves[number] = bool(leaves - {anchor, *self._saved_gradients})

@@ -19,15 +19,15 @@ def given_names(keywords: Mapping[str, Any]) -> list[str]:
     return sorted(name for name, value in keywords.items() if value is not None)
 
 
-def completed(
+def with_missing_keywords(
     keywords: Mapping[str, Any],
-    takes: Callable[[str, bool], bool],
+    needs: Callable[[str, bool], bool],
     group: dist.ProcessGroup,
     device: torch.device,
 ) -> dict[str, Any]:
-    """Adds each keyword that this rank `takes` and lacks, from the first rank that has it.
+    """Adds each keyword that this rank `needs` and lacks, from the first rank that has it.
 
-    `takes` is also told whether the value can be sent. It is collective, and raises a
+    `needs` is also told whether the value can be sent. It is collective, and raises a
     ValueError on all ranks for a value that cannot be sent.
     """
     can_send = {name: _is_data(keywords[name]) for name in given_names(keywords)}
@@ -38,7 +38,7 @@ def completed(
     lacking = [
         name
         for name, (_, is_data) in sources.items()
-        if name not in can_send and takes(name, is_data)
+        if name not in can_send and needs(name, is_data)
     ]
     wanted = {name: rank for rank, names in enumerate(gathered(lacking, group)) for name in names}
     for name, rank in wanted.items():

@@ -118,10 +118,7 @@ class Pipeline(nn.Module):
         self._gradients = Gradients(self._stages, self._ties, loss_parameters)
         self._keywords = config.keywords
         # Training and evaluation send payloads of different sizes, which each comm remembers.
-        self._comms = {
-            training: DeviceStageComm(group, self._device) if self._on_device else StageComm(group)
-            for training in (False, True)
-        }
+        self._evaluation_comm, self._training_comm = self._make_comm(), self._make_comm()
         if replicas is not None:
             plain = [stage.module for stage in self._stages.values() if not stage.is_wrapped]
             if loss_parameters:
@@ -168,6 +165,11 @@ class Pipeline(nn.Module):
             raise ValueError(f"the schedule gives this rank the stages {mine}, not {list(stages)}")
         return schedule
 
+    def _make_comm(self) -> StageComm:
+        if self._on_device:
+            return DeviceStageComm(self._group, self._device)
+        return StageComm(self._group)
+
     def _use(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._executor = _core.Executor(schedule._native, self._group.rank(), self._on_device)
@@ -199,7 +201,7 @@ class Pipeline(nn.Module):
         return next(iter(self._stages.values()))
 
     def _enter(self, method: str, numbers: Sequence[int] = (0, 0, 0)) -> list[int]:
-        return _entry.enter(method, self._group, self._comms[False], self._any_stage(), numbers)
+        return _entry.enter(method, self._group, self._evaluation_comm, self._any_stage(), numbers)
 
     def _needs(self, keyword: str, can_be_sent: bool) -> bool:
         """Whether this rank must get a keyword that only other ranks were given.
@@ -218,7 +220,7 @@ class Pipeline(nn.Module):
         batch = Batch(x, target, keywords, has_target=bool(any_target))
         if highest != -negated_lowest:
             try:
-                batch.keywords = _keywords.completed(
+                batch.keywords = _keywords.with_missing_keywords(
                     keywords, self._needs, self._group, self._device
                 )
             except ValueError as error:
@@ -227,6 +229,7 @@ class Pipeline(nn.Module):
 
     def _run(self, batch: Batch) -> Any:
         native, training = self._schedule._native, torch.is_grad_enabled()
+        comm = self._training_comm if training else self._evaluation_comm
         timer = DeviceTimer(self._device) if self._on_device and training else None
         step = Step(
             self._stages,
@@ -239,10 +242,12 @@ class Pipeline(nn.Module):
         )
         unknown = sorted(batch.keywords.keys() - self._keywords)
         if unknown and "**" not in self._keywords:
-            step.error = TypeError(f"no stage's forward takes the keyword {unknown[0]!r}")
+            step.error = step.error or TypeError(
+                f"no stage's forward takes the keyword {unknown[0]!r}"
+            )
         first = next(self.parameters(), None)
         if first is not None and first.device != self._device:
-            step.error = ValueError(
+            step.error = step.error or ValueError(
                 f"the pipeline was made on {self._device}, but its stages are now on "
                 f"{first.device}; move them before you make it"
             )
@@ -251,8 +256,8 @@ class Pipeline(nn.Module):
                 stack.enter_context(stage.running())
             if training:
                 stack.enter_context(self._gradients.collecting())
-            self._executor.run(step, self._comms[training], not training)
-            error_in_transfer = self._comms[training].take_error()
+            self._executor.run(step, comm, not training)
+            error_in_transfer = comm.take_error()
             step.error = step.error or error_in_transfer
             if training:
                 error_in_ties = self._gradients.reduce_rest()
@@ -287,8 +292,7 @@ class Pipeline(nn.Module):
         error, report = step.error, None
         if error is not None:
             report = f"rank {dist.get_rank()} failed{step.where}: {type(error).__name__}: {error}"
-        for group in self._all_groups():
-            report = first_report(report, group)
+        report = first_report(report, *self._all_groups())
         if error is None:
             raise dist.DistBackendError(f"pipeline: {report}")
         error.add_note(f"The pipeline's rank {dist.get_rank()} failed{step.where}.")
@@ -321,7 +325,11 @@ class Pipeline(nn.Module):
 
     def _measured_costs(self) -> list[tuple[float, float, float, float]]:
         return gather_costs(
-            self._executor, self._stage_to_rank, self._comms[True], self._all_groups(), self._device
+            self._executor,
+            self._stage_to_rank,
+            self._training_comm,
+            self._all_groups(),
+            self._device,
         )
 
     def replan(
@@ -337,5 +345,6 @@ class Pipeline(nn.Module):
         self._enter("replan")
         costs = native_costs(self._measured_costs(), weight_memory)
         size = (native.ranks, native.microbatches, native.stages // native.ranks)
-        self._use(Schedule._of(_core.build_schedule("auto", *size, costs, memory, True)))
+        planned = _core.build_schedule("auto", *size, costs, memory, step_barrier=True)
+        self._use(Schedule._of(planned))
         return self._schedule

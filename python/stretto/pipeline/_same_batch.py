@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from ._comm import StageComm
 from ._step import Batch
@@ -24,14 +25,17 @@ def _is_dense_integers(value: Any) -> bool:
 
 def _checksum(values: list[Any]) -> int | None:
     """It covers only tensors of integers, as ids, labels, masks and positions are."""
-    tensors = [value.long() for value in values if _is_dense_integers(value)]
+    tensors = [value for value in pytree.tree_leaves(values) if _is_dense_integers(value)]
     if not tensors:
         return None
-    sums = [
-        (t.flatten() * torch.arange(1, t.numel() + 1, device=t.device)).sum().item()
-        for t in tensors
-    ]
+    sums = [(t.flatten().long() * _weights(t.numel(), t.device)).sum().item() for t in tensors]
     return zlib.crc32(repr((sums, [t.shape for t in tensors])).encode())
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    """A scattered number for each position, so that the same labels in another order differ."""
+    scattered = torch.arange(1, count + 1, device=device) * 2654435761 % (1 << 31)
+    return scattered ^ (scattered >> 13)
 
 
 def check_same_on_all_ranks(batch: Batch, arguments: dict[str, list[Any]], comm: StageComm) -> None:

@@ -93,9 +93,8 @@ class Schedule:
     ) -> Schedule:
         """As `stretto schedule build` does."""
         native = native_costs(costs, weight_memory)
-        return cls._of(
-            _core.build_schedule(kind, ranks, microbatches, stages_per_rank, native, memory, False)
-        )
+        size = ranks, microbatches, stages_per_rank
+        return cls._of(_core.build_schedule(kind, *size, native, memory, step_barrier=False))
 
     def csv(self, *, transfers: bool = False, pytorch: str | None = None) -> str:
         """In PyTorch's format "compute_only", or with `transfers` in its "compute_comms".

@@ -62,7 +62,8 @@ class Stage:
             return values
         sums = torch.tensor(values, dtype=torch.float64, device="cpu")
         for group in self.groups:
-            sums = sums.to(sums.device if device_for_numbers(group).type == "cpu" else self.device)
+            if device_for_numbers(group).type != "cpu":
+                sums = sums.to(self.device)
             dist.all_reduce(sums, group=group)
         return sums.tolist()
 

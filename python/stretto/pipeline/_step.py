@@ -14,6 +14,7 @@ from .. import _adapter
 from . import _batch, _keywords
 from ._comm import Payload
 from ._device import DeviceTimer
+from ._dtensor import is_distributed
 from ._gradients import Gradients
 from ._stage import Stage
 
@@ -304,7 +305,7 @@ def _tensors_of(output: Any, number: int) -> list[Tensor | None]:
         dense = (
             isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
         )
-        if tensor is not None and (not dense or hasattr(tensor, "to_local")):
+        if tensor is not None and (not dense or is_distributed(tensor)):
             raise TypeError(
                 f"stage {number} must return a dense local tensor, or a tuple of them, but gave "
                 f"{type(tensor).__name__} {str(tensor)[:60]}"

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ._autograd import graph_of
 from ._copies import make_weightless, shallow_copy, weightless_copy
 
 IGNORED_LABEL = -100
@@ -86,21 +87,6 @@ class StandIn(nn.Module):
         return self._run(arguments[0], (arguments[1:], keywords))
 
 
-def _graph_of(value: Any) -> set[Any]:
-    """The autograd nodes and the leaves that the tensors in `value` depend on."""
-    tensors = [t for t in pytree.tree_leaves(value) if isinstance(t, Tensor) and t.requires_grad]
-    found: set[Any] = {t for t in tensors if t.grad_fn is None}
-    unvisited = [t.grad_fn for t in tensors]
-    while unvisited:
-        node: Any = unvisited.pop()
-        if hasattr(node, "variable"):
-            found.add(node.variable)
-        elif node is not None and node not in found:
-            found.add(node)
-            unvisited += [following for following, _ in node.next_functions]
-    return found
-
-
 class Skeleton:
     """A copy of the model that runs on the CPU and needs almost no memory.
 
@@ -134,7 +120,7 @@ class Skeleton:
             weight = torch.ones((), requires_grad=isinstance(tensor, nn.Parameter))
             self.weights.setdefault(path, set()).add(weight)
             expanded = weight.expand(tensor.shape)
-            self.weight_graph |= _graph_of(expanded)
+            self.weight_graph |= graph_of(expanded)
             return expanded
 
         return make
@@ -206,7 +192,7 @@ def _trace(skeleton: Skeleton) -> Any:
 def _check_other_arguments(skeleton: Skeleton) -> None:
     for index, _, others in skeleton.inputs:
         layer = f"{skeleton.structure.layers}.{index}"
-        if _graph_of(others):
+        if graph_of(others):
             raise UncuttableError(f"{layer} takes a learned value besides the hidden state")
         # Layers could pass anything to each other through an object or an empty container.
         for leaf in pytree.tree_leaves(others, is_leaf=lambda x: type(x) in (dict, list) and not x):
@@ -257,7 +243,7 @@ def analyse(model: nn.Module) -> Skeleton:
     skeleton = Skeleton(model, structure)
     output = _trace(skeleton)
     _check_other_arguments(skeleton)
-    before, after = _graph_of(skeleton.inputs[0][1]), _graph_of(output.logits)
+    before, after = graph_of(skeleton.inputs[0][1]), graph_of(output.logits)
     last = skeleton.outputs[-1][0]
     earlier = {tensor for results in skeleton.outputs for tensor in results if tensor is not last}
     earlier |= before - skeleton.weight_graph

@@ -24,9 +24,9 @@ def test_what_passes_on_gloo_passes_on_stretto(tmp_path):
     passed = [name for name, outcome in on_gloo.items() if outcome == "passed"]
     assert len(passed) >= 85
     record = tmp_path / "record"
-    ours = outcomes(
-        tmp_path / "ours.json", *passed, STRETTO_REPLACE_GLOO="1", STRETTO_TRACE=str(record)
-    )
+    # The records only show that Stretto has run. At their default size they take many GB.
+    traced = {"STRETTO_TRACE": str(record), "STRETTO_TRACE_MIB": "1"}
+    ours = outcomes(tmp_path / "ours.json", *passed, STRETTO_REPLACE_GLOO="1", **traced)
     assert len(list(record.iterdir())) >= len(passed), "the tests did not run on Stretto"
     others = {name: outcome for name, outcome in ours.items() if outcome != "passed"}
     print(f"\nGloo passes {len(passed)}, and Stretto {len(passed) - len(others)} of those")

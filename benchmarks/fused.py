@@ -13,7 +13,7 @@ def contenders(count: int) -> dict[str, Contender]:
     shared = stretto.empty(count)
 
     # As with a buffer that peers can read, but that the input must first be copied into.
-    def staged(_: int) -> None:
+    def copy_first(_: int) -> None:
         stretto.all_reduce(shared.copy_(x), residual=residual, out=out)
 
     def fused(source: torch.Tensor) -> Contender:
@@ -28,10 +28,10 @@ def contenders(count: int) -> dict[str, Contender]:
         )
 
     return {
-        "staged": Contender(staged, lambda _: x.fill_(1)),
-        "fused": fused(x),
+        "copy first": Contender(copy_first, lambda _: x.fill_(1)),
+        "ordinary": fused(x),
         "zero-copy": fused(shared),
-        "in place": in_place(x),
+        "ordinary in place": in_place(x),
         "zero-copy in place": in_place(shared),
     }
 

@@ -1,8 +1,8 @@
 """Embedding tables on the host, under a dense model on the simulated device."""
 
 import functools
+import os
 import time
-import types
 
 import pytest
 import scenarios
@@ -110,26 +110,24 @@ def run_snippets_of_manual(store):
             super().__init__()
             self.bags, self.dense = bags, dense
 
-    join = functools.partial(
-        dist.init_process_group, init_method=f"file://{store}", rank=dist.get_rank(), world_size=2
-    )
+    rank = dist.get_rank()
     dist.destroy_process_group()
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group = functools.partial(
+        dist.init_process_group, init_method=f"file://{store}", rank=rank, world_size=2
+    )
     names = {
-        "torch": torch,
-        "dist": types.SimpleNamespace(init_process_group=join, all_reduce=dist.all_reduce),
         "embedding": embedding,
-        "local_rank": 0,
-        "gradients_on_the_gpu": torch.ones(1, device="sim"),
-        "a_count_on_the_cpu": torch.ones(1),
         "Model": Model,
         "Dense": lambda: nn.Linear(2, 2),
         "tables": [embedding.Table("user", 8, 4)],
         "features": {"user": (IDS, LENGTHS)},
         "numbers": torch.ones(2, device="sim"),
     }
-    code = "".join(snippets("cuda", "python"))
+    # The later snippets go on in the first one's group.
+    code = "".join(snippets("cuda", "python")).replace("dist.destroy_process_group()", "")
     exec(code.replace('"cuda"', '"sim"').replace(".cuda()", '.to("sim")'), names)
-    assert names["gradients_on_the_gpu"].item() == names["a_count_on_the_cpu"].item() == 2
+    assert names["gradients"].item() == names["count"].item() == 2
     assert (names["rows"].device.type, names["rows"].shape) == ("sim", (2, 4))
 
 

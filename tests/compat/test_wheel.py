@@ -11,8 +11,9 @@ from ranks import LOOPBACK, ROOT, run
 pytestmark = pytest.mark.timeout(1800)
 *_, WITHOUT_ADAPTER, OLDEST, PREVIOUS, NEWEST = environment.MINOR_RELEASES.values()
 PROGRAM = """
-import stretto, torch, torch.distributed as dist
+import stretto.embedding, torch, torch.distributed as dist
 dist.init_process_group("gloo")
+stretto.embedding.shard(torch.nn.Sequential(torch.nn.Embedding(4, 2)))  # It gathers objects.
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 model(torch.full((1,), 2.0 * dist.get_rank())).backward()
 print(f"{stretto.serves()} {model.module.weight.grad.item()} {torch.__version__}\\n", end="")

@@ -24,8 +24,8 @@ std::string describe_among(const SiteText& site, const std::vector<RanksAtSite>&
 const char* cure_for(Issuer issuer) {
   switch (issuer) {
     case Issuer::kDdp:
-      return "\n  DDP needs the same number of forward and backward passes on every rank. For "
-             "uneven data, use torch.distributed.algorithms.Join.";
+      return "\n  DDP needs the same number of forward and backward passes on every rank. If "
+             "the cause is uneven data, use torch.distributed.algorithms.Join.";
     case Issuer::kDdpConstructor:
       return "\n  Every rank must wrap the same model in DDP, at the same point of the program.";
     case Issuer::kFsdp:

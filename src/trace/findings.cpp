@@ -305,8 +305,20 @@ class FindingWriter {
     }
     for (const auto& error : errors)
       add("error", {}, [&] {
-        return cat("The first error on ", short_rank_list(error.second), " was: ", error.first);
+        return cat("The first error on ", short_rank_list(error.second),
+                   " was: ", without_repeated_details(error.first));
       });
+  }
+
+  // The lines after an error's first give its sites, which an earlier finding often has shown.
+  std::string without_repeated_details(const std::string& error) const {
+    const std::size_t end_of_first_line = std::min(error.find('\n'), error.size());
+    const std::string_view details = std::string_view(error).substr(end_of_first_line);
+    const auto shows_details = [&](const Finding& finding) {
+      return finding.kind != "error" && finding.text.find(details) != std::string::npos;
+    };
+    return std::ranges::any_of(findings_, shows_details) ? error.substr(0, end_of_first_line)
+                                                         : error;
   }
 
   const Trace& trace_;

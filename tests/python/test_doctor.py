@@ -322,6 +322,19 @@ def test_our_record_gives_the_lines_and_where_the_ranks_parted(tmp_path, monkeyp
     expect_the_parting(diagnosis_of(tmp_path))
 
 
+def test_an_error_does_not_repeat_the_lines_of_its_finding(tmp_path, monkeypatch):
+    def body(rank, size):
+        with pytest.raises(dist.DistBackendError):
+            dist.all_reduce(torch.ones(1 + rank))
+
+    monkeypatch.setenv("STRETTO_TRACE", str(tmp_path))
+    monkeypatch.setenv("STRETTO_TRACE_MIB", "1")
+    run_ranks(2, body)
+    mismatch, error = (finding["text"] for finding in diagnosis_of(tmp_path)["findings"])
+    assert "called from" in mismatch
+    assert error.endswith("but rank 1 called all_reduce(float32[2], sum)")
+
+
 def test_a_rank_that_is_merely_late_when_another_dies_is_no_suspect(tmp_path):
     code = """
         join()

@@ -42,7 +42,8 @@ function findViews() {
   if (shown.length) views["Steady steps"] = [Math.max(shown[0][0], first), shown.at(-1)[1]];
   if (stuck.length && shown.length) {
     const [begin, end] = [Math.max(shown.at(-1)[0], first), largest(stuck.map((bar) => bar.begin))];
-    if (end > begin) views["The hang"] = [begin, end + 0.3 * (end - begin)];
+    const name = stuck.every((bar) => bar.state === "failed") ? "The failure" : "The hang";
+    if (end > begin) views[name] = [begin, end + 0.3 * (end - begin)];
   }
   return Object.fromEntries(Object.entries(views).reverse());
 }
@@ -120,12 +121,13 @@ function showTimeline() {
   function drawCalls(pen, lane, bars, y, height) {
     const isWholeLane = bars === lane.bars;
     const oldest = bars.find((bar) => bar.neverEnds);
+    const outlines = [];
     for (const bar of bars) {
       const end = bar.neverEnds && bar !== oldest ? bar.begin : endOf(bar);
       if (!isInView({ begin: bar.begin, end }) || (isWholeLane && lane.actions.length && bar.state === "done")) continue;
       const isPale = end > bar.begin && (lane.tells_waits || bar.neverEnds);
       const [x, length] = fill(pen, bar.begin, end, y, height, COLOURS[bar.operation], isPale ? 0.3 : 1);
-      if (height > 5 && (bar === oldest || bar.state === "failed")) Object.assign(pen, { strokeStyle: ALARM }).strokeRect(x, y, length, height);
+      if (height > 5 && (bar === oldest || bar.state === "failed")) outlines.push([x, y, length, height]);
     }
     let next = 0;
     for (const each of lane.exposed.filter(isInView).sort((a, b) => a.begin - b.begin)) {
@@ -133,6 +135,7 @@ function showTimeline() {
       const isInRow = bars[next]?.operation === each.operation && bars[next].begin <= each.begin;
       if (isWholeLane || isInRow) fill(pen, each.begin, each.end, y, height, COLOURS[each.operation]);
     }
+    outlines.forEach((box) => Object.assign(pen, { strokeStyle: ALARM }).strokeRect(...box));
   }
 
   function drawAxis(ticks) {

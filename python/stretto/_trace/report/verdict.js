@@ -2,7 +2,7 @@
 function showVerdict() {
   byId("title").textContent = document.title = title;
   const { exposed_seconds: exposed, hidden_seconds: hidden } = summary;
-  const overlap = exposed + hidden > 0 ? `. Over all ranks, ${seconds(exposed)} are exposed and ${seconds(hidden)} hidden` : "";
+  const overlap = exposed + hidden > 0 ? `. Over all ranks, ${seconds(exposed)} are exposed (the program waited) and ${seconds(hidden)} hidden (it worked meanwhile)` : "";
   byId("headline").textContent = `${headline}${overlap}.`;
   Object.assign(byId("verdict"), { textContent: diagnosis.verdict, className: diagnosis.outcome });
   diagnosis.findings.forEach((finding) => add(byId("findings"), "p", finding.text, "finding"));
@@ -13,6 +13,7 @@ function showVerdict() {
 // The cause is at the top, and each level below waits for one above it.
 function showWaits() {
   byId("waits-section").hidden = !diagnosis.waits.length;
+  byId("arrows-hint").hidden = !diagnosis.waits.some((node) => node.awaits.length);
   const addShape = (parent, tag) => parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
   const arrows = addShape(byId("waits"), "svg");
   const distances = [...new Set(diagnosis.waits.map((node) => node.distance))].sort((a, b) => a - b);

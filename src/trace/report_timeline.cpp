@@ -76,9 +76,11 @@ class TimelineWriter {
     out_.add(ordered);
   }
 
+  // The columns keep their released order, so the fourth stays although the page does not draw it.
   void write_bar(const RankTrace& rank, const Bar& bar) {
     const Entry& entry = *bar.entry;
-    out_.array(bar.row, bar.time.begin - span_.begin, bar.time.end - span_.begin, entry.number,
+    out_.array(bar.row, bar.time.begin - span_.begin, bar.time.end - span_.begin,
+               entry.waited != 0 ? entry.waited - span_.begin : -1, entry.number,
                number_of(entry.operation()),
                number_of(cat(trace_.describe(entry), " in ", trace_.name_of(entry.channel))),
                number_of(rank.details_of(entry).label), number_of(state_of(entry)),

@@ -86,7 +86,7 @@ def timeline_of(path, tmp_path):
     text = (tmp_path / "page.html").read_text().split('id="data">')[1].split("</script>")[0]
     timeline = json.loads(text)["timeline"]
     return [
-        [tuple(timeline["texts"][i] for i in bar[5:7]) for bar in rank["bars"]]
+        [tuple(timeline["texts"][i] for i in bar[6:8]) for bar in rank["bars"]]
         for rank in timeline["ranks"]
     ]
 

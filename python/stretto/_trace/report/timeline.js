@@ -12,7 +12,7 @@ function actionsOf(rank) {
 }
 
 const lanes = timeline.ranks.map((rank) => {
-  const bars = rank.bars.map(([row, begin, end, number, ...texts]) => {
+  const bars = rank.bars.map(([row, begin, end, _waited, number, ...texts]) => {
     const [operation, call, label, state, site] = texts.map((index) => timeline.texts[index]);
     const neverEnds = ["queued", "unfinished"].includes(state) && end === timeline.end;
     return { row, begin, end, number, operation, call, label, state, site, neverEnds };

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/numbers.h"
 #include "base/system.h"
 #include "stretto/error.h"
 
@@ -24,14 +25,13 @@ void ForkJoin::add(std::size_t floats, std::function<void()> job) {
 
 void ForkJoin::add_sums(std::span<const std::uint32_t> lengths, std::size_t width,
                         const std::function<void(const SumRange&)>& job) {
-  SumRange range;
-  for (const std::uint32_t length : lengths) {
-    ++range.sums;
-    range.rows += length;
-    const std::size_t end = range.first_sum + range.sums;
-    if (range.rows * width < kFloatsPerThread && end < lengths.size()) continue;
+  const std::size_t rows_per_job = divide_up(kFloatsPerThread, std::max<std::size_t>(width, 1));
+  for (std::size_t sum = 0, row = 0; sum < lengths.size();) {
+    SumRange range = {.first_sum = sum, .first_row = row};
+    while (sum < lengths.size() && row < range.first_row + rows_per_job) row += lengths[sum++];
+    range.sums = sum - range.first_sum;
+    range.rows = row - range.first_row;
     add(range.rows * width, [job, range] { job(range); });
-    range = {.first_sum = end, .first_row = range.first_row + range.rows};
   }
 }
 

@@ -45,6 +45,10 @@ struct GradientPart {
     return request.lengths[bag] > 0 && !is_padding;
   }
 
+  const float* source_of(std::size_t bag) const {
+    return gradient->data + part->bag_index(bag) * gradient->row_stride + part->shard->first_column;
+  }
+
   // Returns whether all numbers that reach the table are finite.
   bool copy_to(float* to, float ranks) const {
     const BatchRouting::Output& output = gradient->routing->output(gradient->output);
@@ -52,10 +56,9 @@ struct GradientPart {
     const auto scale = row_kernels()[0].scale;
     bool are_finite = true;
     for (std::size_t bag = 0; bag < part->bags; ++bag, to += width) {
-      const std::size_t row = part->bag_index(bag);
-      const float* from = gradient->data + row * gradient->row_stride + part->shard->first_column;
-      const float factor = 1 / (ranks * output.divisor(row));
-      if (!scale(from, width, factor, to) && reaches_table(bag)) are_finite = false;
+      if (bag + kRowsAhead < part->bags) prefetch_row(source_of(bag + kRowsAhead), width);
+      const float factor = 1 / (ranks * output.divisor(part->bag_index(bag)));
+      if (!scale(source_of(bag), width, factor, to) && reaches_table(bag)) are_finite = false;
     }
     return are_finite;
   }

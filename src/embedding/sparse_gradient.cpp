@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "base/numbers.h"
 
@@ -34,16 +35,20 @@ void SparseGradient::group() {
   weights_.resize(count);
   ids_.resize(count);
   lengths_.resize(count);
+  // Each term overwrites the end of its row, so the loop needs no unpredictable branch.
   std::size_t row = 0;
+  std::uint32_t previous = terms_[0].id;
   for (std::size_t i = 0; i < count; ++i) {
-    if (i > 0 && terms_[i].id != terms_[i - 1].id) ++row;
-    ids_[row] = terms_[i].id;
-    ++lengths_[row];
-    gradients_[i] = terms_[i].gradient;
-    weights_[i] = terms_[i].weight;
+    const Term term = terms_[i];
+    row += static_cast<std::size_t>(term.id != std::exchange(previous, term.id));
+    ids_[row] = term.id;
+    lengths_[row] = i + 1;
+    gradients_[i] = term.gradient;
+    weights_[i] = term.weight;
   }
   ids_.resize(row + 1);
   lengths_.resize(row + 1);
+  std::adjacent_difference(lengths_.begin(), lengths_.end(), lengths_.begin());
   terms_ = std::vector<Term>();  // Unlike `clear`, this frees the memory.
 }
 

@@ -21,13 +21,26 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Wide = hn::ScalableTag<float>;
 using Single = hn::CappedTag<float, 1>;
 
-constexpr std::size_t kLineFloats = 16;
-constexpr std::size_t kRowsAhead = 12;
+constexpr std::size_t kBlockRows = 128;
 
-HWY_INLINE void prefetch_row(const float* row, std::size_t width) {
-  for (std::size_t at = 0; at < std::min(width, 16 * kLineFloats); at += kLineFloats) {
-    __builtin_prefetch(row + at);
+// Prefetches for a loop over `count` scattered rows, which has come to row `index`. In a large
+// table most rows miss the TLB, and the CPU overlaps the page walks only of prefetches that are
+// issued close together. So the first lines of a whole block of rows are prefetched at once, a
+// block ahead.
+template <class AddressOf>
+HWY_INLINE void prefetch_ahead(std::size_t index, std::size_t count, std::size_t width,
+                               AddressOf address_of) {
+  if (index % kBlockRows == 0) {
+    const std::size_t end = std::min(index + 2 * kBlockRows, count);
+    for (std::size_t i = index + kBlockRows; i < end; ++i) __builtin_prefetch(address_of(i));
   }
+  if (index + kRowsAhead < count) prefetch_row(address_of(index + kRowsAhead), width);
+}
+
+// The same for a loop over the rows `ids` of a matrix.
+HWY_INLINE void prefetch_ahead(std::size_t index, std::span<const std::uint32_t> ids,
+                               const float* matrix, std::size_t width) {
+  prefetch_ahead(index, ids.size(), width, [&](std::size_t i) { return matrix + ids[i] * width; });
 }
 
 // Sums `kVectors` vectors of columns at a time while they fit, and returns where it stopped.
@@ -40,8 +53,9 @@ HWY_INLINE std::size_t sum_columns(D d, const RowSums& sums, std::size_t first, 
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) totals[v] = hn::Zero(d);
     for (std::size_t i = first; i < last; ++i) {
-      if (column == 0 && i + kRowsAhead < sums.rows.size()) {
-        prefetch_row(sums.rows[i + kRowsAhead], sums.width);
+      if (column == 0) {
+        prefetch_ahead(i, sums.rows.size(), sums.width,
+                       [&](std::size_t j) { return sums.rows[j]; });
       }
       const float* row = sums.rows[i] + column;
       const auto weight = hn::Set(d, sums.weights != nullptr ? sums.weights[i] : 1);
@@ -171,16 +185,14 @@ void update_rows(const RowSums& gradients, const RowUpdate& given) {
   const std::size_t width = gradients.width;
   const bool by_element = update.rule == Rule::kAdagrad || update.rule == Rule::kAdam;
   const bool by_row = update.rule == Rule::kRowwiseAdagrad;
+  const std::span ids(update.ids, gradients.lengths.size());
   std::vector<float> gradient = padded_row(width);
   for_each_sum(gradients, gradient.data(), 0, [&](std::size_t b) HWY_ATTR {
-    if (b + kRowsAhead < gradients.lengths.size()) {
-      const std::size_t ahead = update.ids[b + kRowsAhead];
-      prefetch_row(update.table + ahead * width, width);
-      if (by_element) prefetch_row(update.squares + ahead * width, width);
-      if (update.rule == Rule::kAdam) prefetch_row(update.means + ahead * width, width);
-      if (by_row) __builtin_prefetch(update.squares + ahead);
-    }
-    const std::size_t id = update.ids[b];
+    prefetch_ahead(b, ids, update.table, width);
+    if (by_row) prefetch_ahead(b, ids, update.squares, 1);
+    if (by_element) prefetch_ahead(b, ids, update.squares, width);
+    if (update.rule == Rule::kAdam) prefetch_ahead(b, ids, update.means, width);
+    const std::size_t id = ids[b];
     add_weight_decay(gradient.data(), update, id, width);
     float rate = update.learning_rate;
     if (by_row) {

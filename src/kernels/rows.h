@@ -1,11 +1,23 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
 // Loops over rows of floats that lie anywhere in memory. All instruction sets give the same bits.
 namespace stretto::detail {
+
+constexpr std::size_t kLineFloats = 16;
+// A loop over rows prefetches the row that it will reach this many turns later.
+constexpr std::size_t kRowsAhead = 12;
+
+// It must be inlined: GCC drops a call to a function that only prefetches.
+[[gnu::always_inline]] inline void prefetch_row(const float* row, std::size_t width) {
+  for (std::size_t at = 0; at < std::min(width, 16 * kLineFloats); at += kLineFloats) {
+    __builtin_prefetch(row + at);
+  }
+}
 
 // Sum b is that of the next lengths[b] rows, in order, each times its weight.
 struct RowSums {

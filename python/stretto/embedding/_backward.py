@@ -14,7 +14,7 @@ from ._optimizer import TableOptimizer
 from ._parameters import TableParameter
 
 
-@dataclass
+@dataclass(slots=True)
 class Origin:
     """The lookup that an output comes from. Its batch is filled in when that is sent."""
 

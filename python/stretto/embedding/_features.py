@@ -61,7 +61,7 @@ class Features:
     def _add(self, name: str, table: Table, value: Any) -> None:
         if hasattr(value, "weights_or_none"):  # TorchRec's JaggedTensor.
             value = value.values(), value.lengths(), value.weights_or_none()
-        if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+        if not isinstance(value, (tuple, list)) or len(value) not in (2, 3):
             raise ValueError("is missing" if value is None else "must be (ids, lengths[, weights])")
         ids, lengths = (
             vector(value[0], "ids", torch.int64),
@@ -91,7 +91,7 @@ class Features:
                 rows = _pooled(rows, each.bags, table.pooling)
             if table.pooling is not None and name in self._repeats:
                 rows = rows.index_select(0, self._repeats[name].to(rows.device))
-            results[name] = rows.to(dtype)
+            results[name] = rows if rows.dtype == dtype else rows.to(dtype)
         return results
 
 

@@ -14,7 +14,7 @@ from ._tables import POOLINGS
 LENGTHS, OFFSETS, OFFSETS_AND_END = range(3)
 
 
-@dataclass
+@dataclass(slots=True)
 class Input:
     """One lookup. Its tensors are contiguous vectors."""
 
@@ -30,6 +30,16 @@ class Input:
         if self.pooling is None:
             return self.ids.numel()
         return max(self.bags.numel() - (self.bag_format == OFFSETS_AND_END), 0)
+
+    def native(self) -> tuple[object, ...]:
+        """The options, and the address and length of each tensor."""
+        ids, bags, weights = self.ids, self.bags, self.weights
+        return (
+            (self.feature, POOLINGS.index(self.pooling), self.bag_format, self.padding_row),
+            (ids.data_ptr(), ids.numel()),
+            (bags.data_ptr(), bags.numel()),
+            None if weights is None else (weights.data_ptr(), weights.numel()),
+        )
 
 
 def vector(value: object, what: str, dtype: torch.dtype) -> Tensor:
@@ -69,15 +79,7 @@ def bring_to_host(inputs: Sequence[Input], copies: CopiesByDevice) -> torch.devi
 
 def batch_of(inputs: Sequence[Input]) -> _core.Batch:
     """It points into the inputs' tensors, which must be on the host."""
-
-    def memory(tensor: Tensor | None) -> tuple[int, int] | None:
-        return None if tensor is None else (tensor.data_ptr(), tensor.numel())
-
-    def native(each: Input) -> tuple[object, ...]:
-        options = each.feature, POOLINGS.index(each.pooling), each.bag_format, each.padding_row
-        return options, memory(each.ids), memory(each.bags), memory(each.weights)
-
-    return _core.Batch([native(each) for each in inputs], "")
+    return _core.Batch([each.native() for each in inputs], "")
 
 
 def tensor_of(buffer: _core.WordBuffer, *shape: int) -> Tensor:

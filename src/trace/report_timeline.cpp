@@ -76,7 +76,7 @@ class TimelineWriter {
     out_.add(ordered);
   }
 
-  // The columns keep their released order, so the fourth stays although the page does not draw it.
+  // The page does not draw `waited`. It is written so that the columns keep their released order.
   void write_bar(const RankTrace& rank, const Bar& bar) {
     const Entry& entry = *bar.entry;
     out_.array(bar.row, bar.time.begin - span_.begin, bar.time.end - span_.begin,

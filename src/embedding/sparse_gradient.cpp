@@ -35,7 +35,8 @@ void SparseGradient::group() {
   weights_.resize(count);
   ids_.resize(count);
   lengths_.resize(count);
-  // Each term overwrites the end of its row, so the loop needs no unpredictable branch.
+  // At first `lengths_` holds the index that follows each row's last term. Every term overwrites
+  // it, which saves an unpredictable branch. The differences of those indices are the lengths.
   std::size_t row = 0;
   std::uint32_t previous = terms_[0].id;
   for (std::size_t i = 0; i < count; ++i) {

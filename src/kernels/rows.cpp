@@ -23,10 +23,10 @@ using Single = hn::CappedTag<float, 1>;
 
 constexpr std::size_t kBlockRows = 128;
 
-// Prefetches for a loop over `count` scattered rows, which has come to row `index`. In a large
-// table most rows miss the TLB, and the CPU overlaps the page walks only of prefetches that are
-// issued close together. So the first lines of a whole block of rows are prefetched at once, a
-// block ahead.
+// Prefetches for a loop over `count` scattered rows, which has come to row `index`. Each iteration
+// prefetches one whole row. But in a large table most rows miss the TLB, and the CPU overlaps the
+// page walks only of prefetches that are issued close together. So the first iteration of a block
+// also prefetches one cache line of every row of the next block.
 template <class AddressOf>
 HWY_INLINE void prefetch_ahead(std::size_t index, std::size_t count, std::size_t width,
                                AddressOf address_of) {

@@ -8,11 +8,13 @@
 // Loops over rows of floats that lie anywhere in memory. All instruction sets give the same bits.
 namespace stretto::detail {
 
+// The floats in a cache line. It also fixes the order of additions in a sum of squares.
 constexpr std::size_t kLineFloats = 16;
-// A loop over rows prefetches the row that it will reach this many turns later.
+// A loop over rows prefetches the row that it will reach this many iterations later.
 constexpr std::size_t kRowsAhead = 12;
 
-// It must be inlined: GCC drops a call to a function that only prefetches.
+// The rest of a row of more than 16 lines is left to the hardware's prefetcher. This must be
+// inlined, because GCC drops a call to a function that only prefetches.
 [[gnu::always_inline]] inline void prefetch_row(const float* row, std::size_t width) {
   for (std::size_t at = 0; at < std::min(width, 16 * kLineFloats); at += kLineFloats) {
     __builtin_prefetch(row + at);

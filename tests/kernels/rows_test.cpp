@@ -1,6 +1,7 @@
 #include "kernels/rows.h"
 
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "support/testing.h"
@@ -75,6 +76,36 @@ TEST(Rows, UpdatesFollowTheirFormulasWithTheSameBitsOnEveryInstructionSet) {
         }
       }
     }
+  }
+}
+
+// A long call prefetches whole blocks of rows, and must read no id beyond its last.
+TEST(Rows, UpdatingManyRowsAtOnceEqualsUpdatingEachAlone) {
+  constexpr std::size_t kRows = 300;
+  constexpr std::size_t kWidth = 19;
+  Floats source(kRows * kWidth);
+  std::iota(source.begin(), source.end(), 0);
+  const std::vector<std::uint32_t> lengths(kRows, 1);
+  std::vector<const float*> rows(kRows);
+  std::vector<std::uint32_t> ids(kRows);
+  for (std::size_t i = 0; i < kRows; ++i) {
+    rows[i] = &source[i * kWidth];
+    ids[i] = i * 7 % kRows;
+  }
+  const auto updated = [&](const detail::RowKernels& kernels, Rule rule, std::size_t at_once) {
+    Floats table(source.size(), 1);
+    Floats state(source.size(), 2);
+    Floats means(source.size(), 3);
+    for (std::size_t first = 0; first < kRows; first += at_once) {
+      kernels.update({{&lengths[first], at_once}, {&rows[first], at_once}, nullptr, kWidth},
+                     {rule, 0.5, 0.25, table.data(), state.data(), &ids[first], nullptr, kDecay,
+                      means.data(), 0.5, 0.25});
+    }
+    return table;
+  };
+  for (const Rule rule : {Rule::kSgd, Rule::kAdagrad, Rule::kRowwiseAdagrad, Rule::kAdam}) {
+    for (const auto& kernels : detail::row_kernels())
+      EXPECT_EQ(updated(kernels, rule, kRows), updated(kernels, rule, 1));
   }
 }
 

@@ -105,13 +105,21 @@ def make_environment(folder: Path, asked_for: str | None) -> None:
         shutil.rmtree(folder)  # It was made for another Python.
     if not (folder / "bin/pip").exists():
         run(sys.executable, "-m", "venv", folder)
+    stamp.unlink(missing_ok=True)  # If a step fails, the folder suits no release.
     pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
-    (next(folder.glob("lib/python*/site-packages")) / "torch-home.pth").write_text(f"{torch}\n")
+    packages = next(folder.glob("lib/python*/site-packages"))
+    (packages / "torch-home.pth").write_text(f"{torch}\n")
     run(*pip, "--quiet", "--upgrade", "pip")
-    run(*pip, "--quiet", "--no-warn-conflicts", "-r", REQUIREMENTS)  # Chakra lacks some on purpose.
-    run(*pip, "--quiet", "--no-deps", CHAKRA)
+    # Some tools depend on PyTorch. If it came after them, pip would install the newest for them.
     if not torch.exists():
         install_torch(folder / "bin/python", release)
+    run(*pip, "--quiet", "--no-warn-conflicts", "-r", REQUIREMENTS)  # Chakra lacks some on purpose.
+    run(*pip, "--quiet", "--no-deps", CHAKRA)
+    if asked_for and (packages / "torch").exists():
+        sys.exit(
+            f"{folder} has a PyTorch of its own, which would hide PyTorch {release}. "
+            "Remove that folder, or name another with `make VENV=...`"
+        )
     stamp.write_text(wanted)
 
 

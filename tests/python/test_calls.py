@@ -62,8 +62,9 @@ def test_collectives_at_small_and_large_sizes(size, asynchronous):
             same(x, total[rank])
             do(dist.all_to_all_single, x := torch.empty_like(own), own)
             same(x, torch.stack(inputs)[:, rank])
-            do(dist.all_to_all, xs := list(torch.empty_like(own)), list(own))
-            same(xs, [tensor[rank] for tensor in inputs])
+            if torch.__version__ >= "2.14" or not is_forwarded():  # Gloo lacks it in old releases.
+                do(dist.all_to_all, xs := list(torch.empty_like(own)), list(own))
+                same(xs, [tensor[rank] for tensor in inputs])
             do(dist.barrier)
 
     run_ranks(size, body)

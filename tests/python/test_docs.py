@@ -9,7 +9,7 @@ import pytest
 from manual import ON_LOOPBACK, PAGES, blocks, lines_of, programs, shell_settings, snippets
 from ranks import LOOPBACK, ROOT, run
 
-from stretto import _cli
+from stretto import _cli, _releases
 
 TRAIN = """
 import torch, torch.distributed as dist
@@ -51,6 +51,8 @@ def apply(diff, file):
 
 @pytest.mark.parametrize("page", PAGES_WITH_COMMANDS)
 def test_commands_run(tmp_path, page):
+    if page == "watch" and not _releases.HAS_HOOKS:
+        pytest.skip("this PyTorch has no hooks")
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     settings, output = shell_settings(tmp_path) | ON_LOOPBACK, ""

@@ -127,6 +127,10 @@ def test_a_subgroups_tables_are_saved_and_gathered_by_its_ranks_alone(tmp_path, 
     run_ranks(3, body, backend=backend)
 
 
+@pytest.mark.skipif(
+    "strides" not in dcp.metadata.TensorProperties.__dataclass_fields__,
+    reason="this PyTorch cannot read the metadata of the newer one that wrote the checkpoints",
+)
 def test_the_checkpoints_of_release_0_1_load(tmp_path):
     """The archive has what `state_of` gave on 3 ranks after a `step` with RULES[2], and the weights
     after one more. "parts" has each rank's own `torch.save`."""

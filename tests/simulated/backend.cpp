@@ -308,6 +308,7 @@ void bind_backend(pybind11::module_& module) {
                               const py::dict&) { return c10::make_intrusive<SimOptions>(self); })
       .def_readwrite("flavour", &SimOptions::flavour);
   py::class_<SimBackend, c10d::Backend, c10::intrusive_ptr<SimBackend>>(module, "Backend")
+      .def_property_readonly("options", &SimBackend::getBackendOptions)
       .def_readonly("history", &SimBackend::history)
       .def("break_down", [](SimBackend& self) { self.has_error = true; })
       .def("perform_nocolor_split",

@@ -166,6 +166,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
   library.impl("record_stream", record_tensor);
+  // Otherwise it becomes mse_loss.out, which in PyTorch 2.11 enlarges its output for a while. An
+  // alias on the CPU cannot be enlarged.
+  library.impl("mse_loss", torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {

@@ -51,9 +51,11 @@ def job(folder, backend, fault, hosts=""):
 
 def report_with(kind, pid):
     """Asks until the job has been stuck for long enough."""
-    while f'"kind": "{kind}"' not in stretto("doctor", "--pid", pid, "--json")[1]:
+    while True:
+        report = json_of("doctor", "--pid", pid)
+        if any(finding["kind"] == kind for finding in report["findings"]):
+            return report
         time.sleep(0.3)
-    return json_of("doctor", "--pid", pid)
 
 
 BACKENDS = [("stretto", ""), ("stretto", "a,a,b"), pytest.param("gloo", "a,a,b", marks=needs_hooks)]
@@ -62,9 +64,10 @@ BACKENDS = [("stretto", ""), ("stretto", "a,a,b"), pytest.param("gloo", "a,a,b",
 @pytest.mark.parametrize(("backend", "hosts"), BACKENDS)
 def test_it_names_the_absent_rank_and_groups_equal_stacks(backend, hosts, tmp_path):
     with job(tmp_path, backend, "absence", hosts) as (launcher, pids):
-        report = report_with("absence", pids[2])
+        # Until both have reached the barrier, rank 0 or rank 1 may be absent too.
         while "ranks 0-1 called" not in (answer := stretto("doctor", "--pid", launcher))[1]:
             time.sleep(0.3)
+        report = report_with("absence", pids[2])
     assert [(found["kind"], found["ranks"]) for found in report["findings"]] == [("absence", [2])]
     assert [place["pids"] for place in report["places"]] == [pids[2:], pids[:2]]
     assert answer[0] == 1

@@ -13,7 +13,6 @@
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "base/wire.h"
-#include "status/job.h"
 
 namespace stretto::detail::trace {
 namespace {
@@ -156,14 +155,25 @@ class LiveDoctor {
     return text + describe_sites(sites) + partings_of(sites);
   }
 
-  // The suspects are the awaited ranks that wait for nobody.
+  // For how long the rank has been waiting, even if that is too short to report.
+  Duration time_waited_by(int rank) const {
+    const auto each = job_.find(rank);
+    if (each == job_.end()) return {};
+    const std::optional<ProcessReport>& report = each->second.report;
+    return report && !report->waits.empty() ? report->waits.front().duration : Duration();
+  }
+
+  // The suspects are the awaited ranks that have no long wait of their own. A rank is not blamed
+  // for the time in which it has waited too. Otherwise, in a chain of receives, a rank that began
+  // to wait a moment after the others would be a suspect until its wait reached kMinLiveWait.
   void report_absences() {
     std::set<int> absent;
     Duration longest{};
     for (const auto& [rank, wait] : waits_) {
       longest = std::max(longest, wait.duration);
       for (const int awaited : wait.call.awaited_ranks) {
-        if (!waits_.contains(awaited)) absent.insert(awaited);
+        const Duration delay = wait.duration - time_waited_by(awaited);
+        if (!waits_.contains(awaited) && delay >= kMinLiveWait) absent.insert(awaited);
       }
     }
     const std::string time = seconds(std::chrono::floor<std::chrono::seconds>(longest));
@@ -215,11 +225,13 @@ class LiveDoctor {
 
 }  // namespace
 
+LiveDiagnosis diagnose_report(JobReport job) { return LiveDoctor(std::move(job)).examine(); }
+
 LiveDiagnosis diagnose_running_job(const std::vector<std::string>& arenas) {
   std::string first_refusal;
   for (const std::string& arena : arenas) {
     try {
-      return LiveDoctor(ask_for_job(arena)).examine();
+      return diagnose_report(ask_for_job(arena));
     } catch (const Error& error) {
       if (first_refusal.empty()) first_refusal = error.what();
     }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "status/job.h"
 #include "stretto/export.h"
 #include "trace/doctor.h"
 
@@ -24,6 +25,8 @@ struct LiveDiagnosis {
   std::vector<Place> places = {};
   std::vector<std::string> notes = {};
 };
+
+LiveDiagnosis diagnose_report(JobReport job);
 
 // `arenas` are paths under /proc of the descriptors of a job's arenas. The first of their processes
 // that answers asks all the others. Throws kSystem if none does.

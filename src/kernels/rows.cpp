@@ -21,6 +21,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Wide = hn::ScalableTag<float>;
 using Single = hn::CappedTag<float, 1>;
 
+// The rows of a block in prefetch_ahead. Sizes from 64 to 256 are equally fast.
 constexpr std::size_t kBlockRows = 128;
 
 // Prefetches for a loop over `count` scattered rows, which has come to row `index`. Each iteration

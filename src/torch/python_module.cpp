@@ -171,7 +171,7 @@ void bind_devices(py::module_& module) {
       .def_property_readonly("host", &Forwarder::host)
       .def_property_readonly("inner", &Forwarder::inner_if_made)
       .def_property_readonly("options", &Forwarder::getBackendOptions)
-      // Older releases bind this only for NCCL's backend, which does not know Stretto's failures.
+      // PyTorch 2.11 binds this only for NCCL's backend, which does not know Stretto's failures.
       .def("get_error", &Forwarder::getError, py::call_guard<py::gil_scoped_release>())
       .def("note_flight_recorder", [](Forwarder&) {})
       .def(

@@ -8,8 +8,9 @@ import sys
 import pytest
 from manual import ON_LOOPBACK, PAGES, blocks, lines_of, programs, shell_settings, snippets
 from ranks import LOOPBACK, ROOT, run
+from watched import needs_hooks
 
-from stretto import _cli, _releases
+from stretto import _cli
 
 TRAIN = """
 import torch, torch.distributed as dist
@@ -26,7 +27,14 @@ PROGRAMS = {
 }
 # The other pages' commands build Stretto or need hosts: see compat/test_first_hour.py and
 # test_hosts.py.
-PAGES_WITH_COMMANDS = ("tutorial", "pipelines", "embeddings", "recovery", "traces", "watch")
+PAGES_WITH_COMMANDS = (
+    "tutorial",
+    "pipelines",
+    "embeddings",
+    "recovery",
+    "traces",
+    pytest.param("watch", marks=needs_hooks),
+)
 
 
 def test_every_python_snippet_parses():
@@ -51,8 +59,6 @@ def apply(diff, file):
 
 @pytest.mark.parametrize("page", PAGES_WITH_COMMANDS)
 def test_commands_run(tmp_path, page):
-    if page == "watch" and not _releases.HAS_HOOKS:
-        pytest.skip("this PyTorch has no hooks")
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     settings, output = shell_settings(tmp_path) | ON_LOOPBACK, ""
